@@ -1,0 +1,108 @@
+// Number types and conversions. They need no toolkit header, which keeps a first call's compile short.
+#pragma once
+
+#define TRIMAT_INLINE __device__ __forceinline__
+#define TRIMAT_OFFSET(type, member) __INTADDR__(&((type*)0)->member)
+
+namespace trimat {
+
+using int64 = long long;
+using uint64 = unsigned long long;
+using uint32 = unsigned;
+using uint16 = unsigned short;
+
+constexpr uint32 kAllLanes = 0xffffffff;
+
+struct Half { uint16 bits; };
+struct BFloat16 { uint16 bits; };
+
+template <class T>
+struct alignas(2 * sizeof(T)) Complex {
+  T re, im;
+  TRIMAT_INLINE Complex operator+(Complex x) const { return {re + x.re, im + x.im}; }
+  TRIMAT_INLINE Complex operator*(Complex x) const { return {re * x.re - im * x.im, re * x.im + im * x.re}; }
+};
+
+template <class A, class B> constexpr bool kSame = false;
+template <class A> constexpr bool kSame<A, A> = true;
+template <class T> constexpr bool kComplex = false;
+template <class T> constexpr bool kComplex<Complex<T>> = true;
+
+template <bool kFirst, class A, class B> struct Select { using Type = A; };
+template <class A, class B> struct Select<false, A, B> { using Type = B; };
+template <bool kFirst, class A, class B> using Either = typename Select<kFirst, A, B>::Type;
+
+// The type in which products of T are added up, and the widest type of T's kind.
+template <class T> using Accumulator = Either<sizeof(T) == 2, float, T>;
+template <class T> using Widest = Either<kComplex<T>, Complex<double>, double>;
+
+template <class T> TRIMAT_INLINE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+template <class T> TRIMAT_INLINE constexpr T clamp(T x, T low, T high) { return x < low ? low : x > high ? high : x; }
+
+// Converts with one rounding, to nearest.
+template <class To, class From>
+TRIMAT_INLINE To convert(From x) {
+  if constexpr (kSame<To, From>) {
+    return x;
+  } else if constexpr (kComplex<To> && kComplex<From>) {
+    return {decltype(To::re)(x.re), decltype(To::re)(x.im)};
+  } else if constexpr (kComplex<To>) {
+    return {decltype(To::re)(x), 0};
+  } else if constexpr (kSame<From, BFloat16>) {
+    return convert<To>(__uint_as_float(uint32(x.bits) << 16));
+  } else if constexpr (kSame<From, Half>) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return convert<To>(wide);
+  } else if constexpr (sizeof(To) == 2 && kSame<From, double>) {
+    // Rounding to odd on the way keeps the second rounding exact.
+    const float truncated = __double2float_rz(x);
+    return convert<To>(__uint_as_float(__float_as_uint(truncated) | (double(truncated) != x)));
+  } else if constexpr (kSame<To, Half>) {
+    Half y;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+    return y;
+  } else if constexpr (kSame<To, BFloat16>) {
+    BFloat16 y;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+    return y;
+  } else {
+    return To(x);
+  }
+}
+
+// Two values rounded to a 16-bit type, `first` in the low half.
+template <class T>
+TRIMAT_INLINE uint32 pack_pair(float first, float second) {
+  static_assert(sizeof(T) == 2);
+  uint32 pair;
+  if constexpr (kSame<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
+}
+
+// The nearest TF32 value. It saturates, so a finite input stays finite; Inf becomes the largest value.
+TRIMAT_INLINE float nearest_finite_tf32(float x) {
+  constexpr float kLargest = 0x1.ffcp127f;
+  return __uint_as_float((__float_as_uint(fminf(fmaxf(x, -kLargest), kLargest)) + 0x1000) & 0xffffe000);
+}
+
+// x = high + low to 23 bits, both read as TF32. NaN and Inf end up in `low`.
+// high*high + high*low + low*high is then a float32 product.
+TRIMAT_INLINE void split_tf32(float x, uint32& high, uint32& low) {
+  const float nearest = nearest_finite_tf32(x);
+  high = __float_as_uint(nearest);
+  low = __float_as_uint(x - nearest);
+}
+
+// Plain TF32: tensor cores would truncate.
+TRIMAT_INLINE uint32 round_tf32(float x) {
+  uint32 rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
+  return rounded;
+}
+
+}  // namespace trimat

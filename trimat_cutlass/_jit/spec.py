@@ -1,0 +1,104 @@
+"""Plain descriptions of cards, programs and launches. Making one needs no GPU."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+# Shared memory that one block may ask for, in KiB. Cards not listed get the smallest.
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+_FLAGSHIP_MULTIPROCESSORS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, 120: 170}
+
+
+class Card(NamedTuple):
+    """What dispatch needs to know of a GPU."""
+
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int
+
+    @classmethod
+    def typical(cls, capability: int) -> Card:
+        """A card of this architecture, for planning where there is no GPU."""
+        multiprocessors = _FLAGSHIP_MULTIPROCESSORS.get(capability, 128)
+        return cls(capability, multiprocessors, _SHARED_KIB.get(capability, 99) * 1024)
+
+    @classmethod
+    def of_device(cls, index: int) -> Card:
+        device = torch.cuda.get_device_properties(index)
+        capability = device.major * 10 + device.minor
+        return cls(capability, device.multi_processor_count, device.shared_memory_per_block_optin)
+
+    @property
+    def arch(self) -> str:
+        # wgmma exists only in the "a" target.
+        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+
+
+class Program(NamedTuple):
+    """One kernel to compile. `text` may include files of custom_kernels/ by their relative path."""
+
+    entry: str  # its extern "C" name
+    label: str  # what tells it from the other programs of its family, for people
+    text: str
+    needs_cutlass: bool = False
+
+
+class TensorMap(NamedTuple):
+    """A TMA descriptor with the 128-byte swizzle. Dimensions run from the contiguous one outwards."""
+
+    slot: str
+    element: str  # the end of a CU_TENSOR_MAP_DATA_TYPE_ name
+    sizes: tuple[int, ...]
+    byte_strides: tuple[int, ...]  # of all dimensions but the first
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of `kernel(arguments, *tensor_maps)`.
+
+    `arguments` begins with the 8-byte fields that change from call to call, and `slots` names the value
+    of each. The slot "null" is always zero.
+    """
+
+    program: Program
+    blocks: int
+    threads: int
+    arguments: ctypes.Structure
+    slots: tuple[str, ...]
+    shared_bytes: int = 0
+    tensor_maps: tuple[TensorMap, ...] = ()
+    # The kernel calls wait_for_previous_kernel() before it touches memory, so it may start early.
+    overlaps_previous: bool = False
+
+
+@dataclass(frozen=True)
+class Work:
+    """The launches of one call, and the bytes of each temporary buffer, by slot."""
+
+    launches: tuple[Launch, ...]
+    workspace: dict[str, int] = field(default_factory=dict)
+    main_index: int = 0
+
+    @property
+    def main(self) -> Launch:
+        return self.launches[self.main_index]
+
+
+class Repeat(NamedTuple):
+    """A loop on the host: the work runs `count` times, and each pointer advances by its bytes."""
+
+    count: int
+    byte_steps: tuple[tuple[str, int], ...]
+
+
+def layout_checks(struct: type[ctypes.Structure], cuda_name: str) -> str:
+    """CUDA text that fails to compile unless `cuda_name` is laid out as `struct`."""
+    checks = [f"sizeof({cuda_name}) == {ctypes.sizeof(struct)}"]
+    for name, *_ in struct._fields_:
+        checks.append(f"TRIMAT_OFFSET({cuda_name}, {name}) == {getattr(struct, name).offset}")
+    return "".join(f"static_assert({check});\n" for check in checks)

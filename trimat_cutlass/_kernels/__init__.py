@@ -1,0 +1,1 @@
+"""One module per kernel family: which problems it serves, and the launches that serve them."""
