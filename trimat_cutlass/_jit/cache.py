@@ -1,8 +1,112 @@
-"""Compiled programs, kept on disk."""
+"""Compiled programs, kept on disk.
+
+There are no locks. An entry appears by an atomic rename, so processes that race each compile the same
+bytes, and a process that dies leaves nothing for the others to wait on.
+"""
+
+import functools
+import hashlib
+import logging
+import os
+import stat
+import tempfile
+from pathlib import Path
+from typing import Any
 
 from .spec import Program
-from .toolchain import compile_program
+from .toolchain import compile_program, fingerprint
+
+_log = logging.getLogger("trimat_cutlass")
+
+_MAX_BYTES = 2**30
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    """Where the entries are: always a subfolder, since the user's folder may hold other things."""
+    if root := os.environ.get("TRIMAT_CACHE_DIR"):
+        return Path(root).expanduser() / "trimat_kernels"
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(user_cache) / "trimat_cutlass" / "trimat_kernels"
+
+
+def _open(max_bytes: int | None = None) -> Any:
+    from cuda.core.utils import FileStreamProgramCache
+
+    return FileStreamProgramCache(folder(), max_size_bytes=max_bytes)
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
+
+
+def _read(key: str) -> bytes | None:
+    try:
+        entry = _open()[key]
+    except (KeyError, OSError):
+        return None
+    code, checksum = entry[:-_CHECKSUM_BYTES], entry[-_CHECKSUM_BYTES:]
+    if checksum == _checksum(key, code):
+        return code
+    _log.warning("trimat_cutlass found a damaged kernel in %s, and compiles it again", folder())
+    return None
+
+
+@functools.cache
+def _warn_once_unwritable(path: Path, cause: str | None) -> None:
+    _log.warning(
+        "trimat_cutlass cannot store kernels in %s (%s), so every process compiles them again. "
+        "Set TRIMAT_CACHE_DIR to a folder that it can write to.",
+        path,
+        cause,
+    )
 
 
 def cubin(program: Program, arch: str) -> bytes:
-    return compile_program(program, arch).code
+    """The program's machine code. A cache that fails costs a compile, never the call."""
+    key = fingerprint(program, arch)
+    code = _read(key)
+    if code is None:
+        code = compile_program(program, arch).code
+        try:
+            _open(_MAX_BYTES)[key] = code + _checksum(key, code)
+        except OSError as error:
+            _warn_once_unwritable(folder(), error.strerror)
+    return code
+
+
+def holds(program: Program, arch: str) -> bool:
+    return _read(fingerprint(program, arch)) is not None
+
+
+def count() -> int:
+    return len(_open()) if folder().is_dir() else 0
+
+
+def clear() -> int:
+    """Removes every entry, and says how many there were."""
+    entries = count()
+    if entries:
+        _open().clear()
+    return entries
+
+
+def check_writable() -> None:
+    """Raises OSError unless an entry could be stored now."""
+    folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder(), buffering=0) as probe:
+        probe.write(bytes(4096))
+
+
+def share() -> None:
+    """Lets whoever can read the folder read its entries, which cuda.core makes private to their writer.
+
+    An image is often built by one user and run by another.
+    """
+    readers = folder().stat().st_mode & 0o055
+    for path in folder().rglob("*"):
+        try:
+            mode = path.stat().st_mode
+            path.chmod(mode | readers & (0o055 if stat.S_ISDIR(mode) else 0o044))
+        except (FileNotFoundError, PermissionError):
+            continue  # another process's temporary file, or another user's entry

@@ -1,12 +1,39 @@
 """NVRTC and the headers that it needs."""
 
 import functools
-import io
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .source import KERNEL_ROOT, full_source
 from .spec import Program
+
+_log = logging.getLogger("trimat_cutlass")
+
+_OPTIONS = (
+    "--std=c++17",
+    "--device-as-default-execution-space",
+    "--ptxas-options=-v",
+    # NVRTC's own cache would start the CUDA driver, and keep a second copy of every kernel.
+    "--no-cache",
+)
+_STAND_INS = KERNEL_ROOT / "cutlass" / "stand_ins"
+_DEFAULT_TOOLKIT = Path("/usr/local/cuda/include")
+_FIRST_UNUSABLE_CCCL = (3, 2)  # the one of CUDA 13.2
+
+
+class ToolchainError(RuntimeError):
+    """The compiler or a header is missing or unusable. The message says how to get it."""
+
+    def __init__(self, fault: str, requirement: str) -> None:
+        super().__init__(fault, requirement)
+
+    def __str__(self) -> str:
+        return "{}. To mend it, run: pip install '{}'".format(*self.args)
 
 
 class Compiled(NamedTuple):
@@ -14,34 +41,142 @@ class Compiled(NamedTuple):
     log: str  # includes ptxas's report of registers and spills
 
 
+class Headers(NamedTuple):
+    folder: Path
+    version: tuple[int, ...]
+
+
 @functools.cache
-def _cutlass_include_path() -> list[str]:
-    import cutlass_library
+def nvrtc_version() -> tuple[int, int]:
+    requirement = "cuda-toolkit[nvrtc]>=13,<14"
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (RuntimeError, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ToolchainError(
+            f"NVRTC, the CUDA compiler, could not be loaded ({cause})", requirement
+        ) from error
+    if major < 13:
+        raise ToolchainError(f"NVRTC is version {major}.{minor}, but 13 is needed", "cuda-python>=13,<14")
+    return major, minor
+
+
+def _macro(header: Path, name: str) -> int:
+    return int(re.findall(rf"#\s*define\s+{name}\s+(\d+)", header.read_text(encoding="utf-8"))[0])
+
+
+def _toolkit_folder(header: str, requirement: str) -> Path:
+    """The folder that holds `header`: a wheel's, a conda environment's or a system toolkit's."""
     from cuda.pathfinder import find_nvidia_header_directory
 
-    cccl = Path(find_nvidia_header_directory("cccl"))
-    folders = [
-        KERNEL_ROOT / "cutlass" / "stand_ins",
-        Path(cutlass_library.source_path) / "include",
+    found = [Path(folder) for name in ("cccl", "cudart") if (folder := find_nvidia_header_directory(name))]
+    # CCCL's parent comes before the runtime's wheel, so that a system toolkit is used as a whole.
+    near = [folder for root in found for folder in (root, root.parent)]
+    for folder in (*near, _DEFAULT_TOOLKIT / "cccl", _DEFAULT_TOOLKIT):
+        if (folder / header).is_file():
+            return folder
+    raise ToolchainError(f"The CUDA header <{header}> is in no wheel and not under CUDA_HOME", requirement)
+
+
+@functools.cache
+def cutlass_headers() -> Headers:
+    requirement = "nvidia-cutlass>=4.2,<4.3"
+    try:
+        import cutlass_library
+    except ImportError as error:
+        raise ToolchainError(f"CUTLASS could not be imported ({error})", requirement) from error
+    folder = Path(cutlass_library.source_path) / "include"
+    header = folder / "cutlass" / "version.h"
+    if not header.is_file():
+        raise ToolchainError(f"CUTLASS's C++ headers are not in {folder}", requirement)
+    return Headers(folder, tuple(_macro(header, f"CUTLASS_{part}") for part in ("MAJOR", "MINOR", "PATCH")))
+
+
+@functools.cache
+def cccl_headers() -> Headers:
+    header, requirement = "cuda/std/__cccl/version.h", "nvidia-cuda-cccl==13.0.*"
+    folder = _toolkit_folder(header, requirement)
+    number = _macro(folder / header, "CCCL_VERSION")
+    major, minor, patch = number // 10**6, number // 1000 % 1000, number % 1000
+    if (major, minor) >= _FIRST_UNUSABLE_CCCL:
+        raise ToolchainError(
+            f"CUTLASS does not compile with CCCL {major}.{minor}, found in {folder}", requirement
+        )
+    return Headers(folder, (major, minor, patch))
+
+
+@functools.cache
+def runtime_headers() -> Headers:
+    header = "cuda_runtime_api.h"
+    folder = _toolkit_folder(header, "cuda-toolkit[cudart]>=13,<14")
+    number = _macro(folder / header, "CUDART_VERSION")
+    return Headers(folder, (number // 1000, number % 1000 // 10))
+
+
+@functools.cache
+def crt_folder() -> Path:
+    return _toolkit_folder("crt/host_defines.h", "cuda-toolkit[crt]>=13,<14")
+
+
+def _cutlass_include_path() -> list[str]:
+    cccl = cccl_headers().folder
+    folders = (
+        _STAND_INS,
+        cutlass_headers().folder,
         cccl,
         cccl.parent,
-        find_nvidia_header_directory("cudart"),
-    ]
-    return [str(folder) for folder in folders]
+        runtime_headers().folder,
+        crt_folder(),
+    )
+    return [str(folder) for folder in dict.fromkeys(folders)]
+
+
+def fingerprint(program: Program, arch: str) -> str:
+    """A hash of all that decides the cubin. It holds no path, so a cache can move between machines."""
+    parts: list[object] = [program.entry, full_source(program), arch, _OPTIONS, nvrtc_version()]
+    if program.needs_cutlass:
+        parts += [headers().version for headers in (cutlass_headers, cccl_headers, runtime_headers)]
+        stand_ins = sorted(path for path in _STAND_INS.rglob("*") if path.is_file())
+        parts += [(path.relative_to(_STAND_INS).as_posix(), path.read_bytes()) for path in stand_ins]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def compile_program(program: Program, arch: str, target: str = "cubin") -> Compiled:
-    """Compiles to "cubin" or "ptx", with no cache and no GPU."""
-    import cuda.core
+    """Compiles to "cubin" or "ptx", with no cache and no GPU. Threads compile in parallel."""
+    major, minor = nvrtc_version()
+    # Not cuda.core.Program, which refuses to make PTX on a machine without a driver.
+    from cuda.bindings import nvrtc
 
-    options = cuda.core.ProgramOptions(
-        name=f"{program.entry}.cu",
-        arch=arch,
-        std="c++17",
-        device_as_default_execution_space=True,
-        include_path=_cutlass_include_path() if program.needs_cutlass else None,
-        ptxas_options=["-v"],
-    )
-    log = io.StringIO()
-    compiled = cuda.core.Program(full_source(program), "c++", options).compile(target, logs=log)
-    return Compiled(bytes(compiled.code), log.getvalue())
+    include_path = _cutlass_include_path() if program.needs_cutlass else []
+    options = [*_OPTIONS, f"--gpu-architecture={arch}", *(f"--include-path={path}" for path in include_path)]
+    get_size, get_code = {
+        "cubin": (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+        "ptx": (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX),
+    }[target]
+    description = f"{program.entry} ({program.label}) for {arch}"
+    _log.info("compiling %s", description)
+
+    name = f"{program.entry}.cu".encode()
+    _, handle = nvrtc.nvrtcCreateProgram(full_source(program).encode(), name, 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), list(map(os.fsencode, options)))
+        log = _output(handle, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        text = log.rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise RuntimeError(
+                f"NVRTC {major}.{minor} could not compile {description}: {status.name}\n{text}"
+            )
+        code = _output(handle, get_size, get_code)
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)
+    return Compiled(code.rstrip(b"\0") if target == "ptx" else code, text)
+
+
+def _output(handle: object, get_size: Callable[..., Any], get_content: Callable[..., Any]) -> bytes:
+    buffer = bytearray(get_size(handle)[1])
+    (status,) = get_content(handle, buffer)
+    if status:
+        raise RuntimeError(f"NVRTC did not hand over its output: {status.name}")
+    return bytes(buffer)
