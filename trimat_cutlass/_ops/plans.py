@@ -1,0 +1,191 @@
+"""Plans: all that calls with the same layouts and flags have in common, worked out once."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._jit.spec import Card, Work
+from .checks import check
+from .operation import Call, Operation, Shape
+from .overlap import extent, overlap, overlaps_itself, same_layout
+
+MAX_PLANS = 2048
+
+# Takes a call's tensors, their addresses as `signature` lists them, its scalars and its `out`.
+Plan = Callable[[tuple[Any, ...], list[int], tuple[Any, ...], Tensor | None], Tensor]
+
+PLANS: dict[Hashable, Plan] = {}
+_INSERTING = threading.Lock()
+_MATMUL = torch.backends.cuda.matmul
+_MAY_USE_TF32 = (torch.float32, torch.complex64)
+
+
+def tf32_allowed(dtype: torch.dtype) -> bool:
+    return dtype in _MAY_USE_TF32 and _MATMUL.fp32_precision == "tf32"
+
+
+def signature(
+    op: Operation,
+    tensors: tuple[Any, ...],
+    flags: tuple[Any, ...],
+    scalars: tuple[Any, ...],
+    out: Any,
+    out_dtype: Any,
+    kernel: Any,
+) -> tuple[Hashable, list[int]]:
+    """A key that holds all that the checks and the plan depend on, and the addresses of the tensors and out.
+
+    It has the type of each option, because True == 1 == 1.0.
+    """
+    tf32 = tf32_allowed(tensors[0].dtype)
+    key = [op, flags, out_dtype, kernel, op.variant(scalars), tf32, *map(type, flags + scalars)]
+    addresses = []
+    for x in (*tensors, out):
+        if x is None:
+            key.append(None)
+            addresses.append(0)
+        else:
+            address = x.data_ptr()
+            aligned = address % 16 == 0 if address else None
+            key += (x.shape, x.stride(), x.dtype, x.device, aligned, x.is_conj(), x.is_neg())
+            addresses.append(address)
+    return tuple(key), addresses
+
+
+def run(op: Operation, call: Call) -> Tensor:
+    """Runs a call on real tensors. The first of its kind is checked and planned."""
+    key, addresses = signature(op, *call)
+    plan = PLANS.get(key)
+    if plan is None:
+        plan = make_plan(op, call, check_fully(op, call))
+        with _INSERTING:
+            if len(PLANS) >= MAX_PLANS:
+                del PLANS[next(iter(PLANS))]
+            PLANS[key] = plan
+    return plan(call.tensors, addresses, call.scalars, call.out)
+
+
+def check_fully(op: Operation, call: Call) -> Shape:
+    """`check`, and what cannot be asked while sizes are symbolic."""
+    shape = check(op, call)
+    if call.out is not None and overlaps_itself(call.out):
+        raise ValueError(
+            f"out overlaps itself (shape {shape}, strides {call.out.stride()}); "
+            "expected a place of its own for every element"
+        )
+    return shape
+
+
+def card_of(device: torch.device) -> Card | None:
+    return Card.of_device(device.index) if device.type == "cuda" else None
+
+
+def load(work: Work, problem: Any, device: torch.device) -> Callable[..., None]:
+    from .._jit.launch import Executable
+
+    return Executable(work, problem.POINTERS, problem.SCALARS, device.index, problem.repeats)
+
+
+def reason_for_torch(call: Call, shape: Shape, card: Card | None) -> str | None:
+    """Why the `torch` kernel serves this call, or None if it does not."""
+    if call.kernel == "torch":
+        return "forced by kernel='torch'"
+    if card is not None:
+        return "the result is empty, so nothing is launched" if 0 in shape else None
+    if call.kernel is not None:
+        raise ValueError(
+            f"kernel={call.kernel!r} cannot serve this call: the tensors are on {call.tensors[0].device}, "
+            "where the only kernel is 'torch'"
+        )
+    return "the tensors are not on a CUDA device"
+
+
+def make_plan(op: Operation, call: Call, shape: Shape) -> Plan:
+    """The plan of a call that has passed its checks. It keeps none of the call's tensors."""
+    device = call.tensors[0].device
+    card = card_of(device)
+    allocate = functools.partial(torch.empty, shape, dtype=call.dtype, device=device)
+    options = call._replace(tensors=(), out=None)
+    if reason_for_torch(call, shape, card):
+        return functools.partial(_in_torch, op, options, allocate)
+    assert card is not None
+    indirect = functools.partial(_indirectly, op, options, allocate)
+    if any(_is_lazy(x) for x in (*call.tensors, call.out)):
+        return indirect
+
+    result = torch.empty(shape, dtype=call.dtype, device="meta") if call.out is None else call.out
+    problem, views, launch_scalars = op.lower(call, result)
+    execute = load(op.choose(problem, card, call.kernel).work, problem, device)
+    sources = (*call.tensors, result)
+    pointers = [view and (view[0], view[1].data_ptr() - sources[view[0]].data_ptr()) for view in views]
+    result_bytes = extent(result)
+    inputs = [
+        (index, extent(sources[index]), index == op.in_place and same_layout(sources[index], result))
+        for index in {view[0] for view in views if view} - {-1}
+    ]
+
+    def launch(tensors: tuple[Any, ...], addresses: list[int], scalars: tuple[Any, ...], out: Any) -> Tensor:
+        if out is None:
+            out = allocate()
+            addresses[-1] = out.data_ptr()
+        else:
+            for index, size, in_place in inputs:
+                gap = addresses[index] - addresses[-1]
+                if -size < gap < result_bytes and (gap or not in_place) and overlap(tensors[index], out):
+                    return indirect(tensors, addresses, scalars, out)
+        execute(*[addresses[p[0]] + p[1] if p else 0 for p in pointers], *launch_scalars(*scalars))
+        return out
+
+    return launch
+
+
+def _is_lazy(x: Tensor | None) -> bool:
+    return x is not None and (x.is_conj() or x.is_neg())
+
+
+def resolved(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The tensors with lazy conjugation and negation carried out: kernels read memory as it is."""
+    return tuple(x.resolve_conj().resolve_neg() if _is_lazy(x) else x for x in tensors)
+
+
+def _in_torch(
+    op: Operation,
+    options: Call,
+    allocate: Callable[[], Tensor],
+    tensors: tuple[Any, ...],
+    addresses: list[int],
+    scalars: tuple[Any, ...],
+    out: Tensor | None,
+) -> Tensor:
+    result = allocate() if out is None else out
+    if result.numel():
+        with torch.no_grad(), torch.autocast(result.device.type, enabled=False):
+            op.compute(options._replace(tensors=tensors, scalars=scalars), result)
+    return result
+
+
+def _indirectly(
+    op: Operation,
+    options: Call,
+    allocate: Callable[[], Tensor],
+    tensors: tuple[Any, ...],
+    addresses: list[int],
+    scalars: tuple[Any, ...],
+    out: Tensor | None,
+) -> Tensor:
+    """Serves lazy views, and an `out` that overlaps an input, through temporaries."""
+    call = options._replace(tensors=resolved(tensors), scalars=scalars, out=out)
+    if out is None or (any(map(_is_lazy, tensors)) and not _is_lazy(out)):
+        return run(op, call)
+    temporary = allocate()
+    if keeps_part_of_out(op, call):
+        temporary.copy_(out)
+    return out.copy_(run(op, call._replace(out=temporary)))
+
+
+def keeps_part_of_out(op: Operation, call: Call) -> bool:
+    return any(name == "fill" and x is None for (name, _), x in zip(op.scalars, call.scalars, strict=True))
