@@ -108,5 +108,5 @@ def share() -> None:
         try:
             mode = path.stat().st_mode
             path.chmod(mode | readers & (0o055 if stat.S_ISDIR(mode) else 0o044))
-        except (FileNotFoundError, PermissionError):
-            continue  # another process's temporary file, or another user's entry
+        except OSError:
+            continue  # a temporary file that has gone, or an entry that is not ours to change

@@ -1,0 +1,125 @@
+"""Every kernel family compiles, with no GPU, within each card's limits; the tuned ones do not spill.
+
+A family has up to hundreds of programs, so these tests take a spread of them, the same each time.
+TRIMAT_COMPILE_ALL=1 takes them all.
+"""
+
+import collections
+import functools
+import os
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from trimat_cutlass._cli import catalogue, options
+from trimat_cutlass._jit.spec import Card, Program
+from trimat_cutlass._jit.toolchain import compile_program
+
+EVERYTHING = os.environ.get("TRIMAT_COMPILE_ALL") == "1"
+PRECISIONS = list(catalogue.precisions(options.DTYPES.values()))
+REGISTERS_PER_BLOCK = 65536
+SLOW_CODE = re.compile(r"\b[1-9]\d* bytes spill|instructions are serialized|setmaxnreg.*ignored")
+
+
+def is_tuned(kernel):
+    return kernel.startswith(("sm80", "sm90", "tri_shared"))
+
+
+@functools.cache
+def problems(precision):
+    found = catalogue.problems(precision)
+    return found if EVERYTHING else random.Random(0).sample(found, 400)
+
+
+def groups(kernel, card):
+    """The kernel's launches, grouped by function and precision, each group in a seeded random order."""
+    found = collections.defaultdict(list)
+    for precision in PRECISIONS:
+        for program, launch in catalogue.launches(problems(precision), card, kernel).items():
+            found[program.entry, precision].append(launch)
+    for launches in found.values():
+        random.Random(kernel).shuffle(launches)
+    return found
+
+
+def faults(launch, card, tuned):
+    log = compile_program(launch.program, card.arch).log
+    registers = int(re.search(r"Used (\d+) registers", log)[1])
+    shared = launch.shared_bytes + sum(map(int, re.findall(r"(\d+) bytes smem", log)))
+    found = [line for line in log.splitlines() if tuned and SLOW_CODE.search(line)]
+    if shared > card.shared_bytes:
+        found.append(f"{shared} bytes of shared memory, of {card.shared_bytes}")
+    if registers * launch.threads > REGISTERS_PER_BLOCK:
+        found.append(f"{registers} registers for each of {launch.threads} threads")
+    return [f"{launch.program.entry} ({launch.program.label}) on {card.arch}: {fault}" for fault in found]
+
+
+def check(launches, card, tuned):
+    distinct = {launch.program: launch for launch in launches}.values()
+    assert distinct, "the catalogue holds no problem that this kernel serves"
+    with ThreadPoolExecutor(2) as pool:
+        found = [x for each in pool.map(lambda launch: faults(launch, card, tuned), distinct) for x in each]
+    assert not found, "\n".join(found)
+
+
+def needs_hopper(kernel):
+    return "sm90" in kernel
+
+
+@pytest.mark.parametrize("kernel", catalogue.KERNEL_NAMES)
+def test_a_family_compiles_for_its_own_architecture(kernel):
+    card = Card.typical(90 if needs_hopper(kernel) else 80)
+    count = None if EVERYTHING else 2 if is_tuned(kernel) else 1
+    check([x for group in groups(kernel, card).values() for x in group[:count]], card, is_tuned(kernel))
+
+
+@pytest.mark.parametrize("capability", [86, 89, 90, 100, 120])
+@pytest.mark.parametrize("kernel", [name for name in catalogue.KERNEL_NAMES if not needs_hopper(name)])
+def test_a_portable_family_fits_other_cards(kernel, capability):
+    card = Card.typical(capability)
+    launches = [launch for group in groups(kernel, card).values() for launch in group]
+    hungriest = {x.program.entry: x for x in sorted(launches, key=lambda x: x.shared_bytes)}
+    check(launches if EVERYTHING else hungriest.values(), card, tuned=False)
+
+
+SPILLS = """
+extern "C" __global__ void __launch_bounds__(1024) faulty(float* x, int steps) {
+  float r[100];
+#pragma unroll
+  for (int i = 0; i < 100; ++i) r[i] = x[i + threadIdx.x];
+  while (steps--) {
+#pragma unroll
+    for (int i = 0; i < 100; ++i) r[i] *= r[(i + 1) % 100];
+  }
+#pragma unroll
+  for (int i = 0; i < 100; ++i) x[i + threadIdx.x] = r[i];
+}
+"""
+IGNORES_SETMAXNREG = """
+extern "C" __global__ void faulty() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+"""
+SERIALISES_WGMMA = """
+extern "C" __global__ void faulty(float* x, unsigned long long tile, int steps) {
+  float d[4] = {};
+  asm volatile("wgmma.fence.sync.aligned;");
+  while (steps--) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0,%1,%2,%3}, %4, %4, 1, 1, 1, 0, 0;"
+                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(tile));
+    d[0] *= x[steps];  // while the product is still under way
+  }
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;");
+  x[threadIdx.x] = d[0] + d[1] + d[2] + d[3];
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "word"),
+    [(SPILLS, "spill"), (IGNORES_SETMAXNREG, "setmaxnreg"), (SERIALISES_WGMMA, "serialized")],
+    ids=["spill", "setmaxnreg", "wgmma"],
+)
+def test_the_check_knows_how_ptxas_reports_slow_code(text, word):
+    log = compile_program(Program("faulty", "on purpose", text), "sm_90a").log
+    assert any(word in report for report in SLOW_CODE.findall(log)), log

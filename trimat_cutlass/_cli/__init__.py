@@ -1,0 +1,57 @@
+"""The `trimat` command. A subcommand is a module whose `register` adds a parser and sets its `run`."""
+
+import argparse
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+from . import clear_cache, doctor, precompile
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trimat",
+        description="Fast triangular matrix products and causal attention for PyTorch on NVIDIA GPUs.",
+        epilog="Each command has its own --help.",
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (precompile, doctor, clear_cache):
+        command.register(subparsers)
+    return parser
+
+
+@contextlib.contextmanager
+def _showing_compiles() -> Iterator[None]:
+    logger, handler = logging.getLogger("trimat_cutlass"), logging.StreamHandler()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        with _showing_compiles():
+            status = arguments.run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout once more when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (TypeError, ValueError, RuntimeError, OSError) as error:
+        if os.environ.get("TRIMAT_TRACEBACK") == "1":
+            raise
+        print(f"trimat: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, TypeError | ValueError) else 1
+    return status
