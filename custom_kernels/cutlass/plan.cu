@@ -1,0 +1,155 @@
+// Runs the main loop and the epilogue of `Plan`, an emitted TRMM or GEMM kernel, on one tile of a Product.
+// CUTLASS's own entry point has one batch stride, 65,535 batches, the main diagonal only, and short tiles first.
+#include "common/product.cuh"
+
+namespace trimat {
+
+using Mma = Plan::Mma;
+using Epilogue = Plan::Epilogue;
+using OutputTiles = Epilogue::OutputTileIterator;
+using Out = Config::Out;
+
+// CUTLASS writes only row-major results. It computes a column-major one as d.mT = b.mT @ a.mT.
+constexpr bool kTransposed = Config::kColumnMajorResult;
+constexpr int kTileRows = kTransposed ? Mma::Shape::kN : Mma::Shape::kM;
+constexpr int kTileCols = kTransposed ? Mma::Shape::kM : Mma::Shape::kN;
+constexpr int kTileDepth = Mma::Shape::kK;
+
+static_assert(sizeof(Plan::SharedStorage) == Config::kSharedBytes);
+static_assert(Plan::kThreadCount == Config::kThreads);
+
+TRIMAT_INLINE cutlass::MatrixCoord oriented(int row, int col) {
+  return kTransposed ? cutlass::MatrixCoord(col, row) : cutlass::MatrixCoord(row, col);
+}
+
+struct Tile {
+  BatchIndex batch;
+  int top, left;
+
+  // Bands of a few tile rows, the longest first. Going down a band before going across shares b in L2.
+  static TRIMAT_INLINE Tile of_block(const Product& p) {
+    constexpr uint32 kBand = Config::kTriangular ? 4 : 8;
+    const uint32 down = ceil_div(p.m, kTileRows), across = ceil_div(p.n, kTileCols);
+    const uint32 columns = across * p.batch_count();
+    const uint32 first = blockIdx.x / columns / kBand * kBand, height = min(kBand, down - first);
+    const uint32 in_band = blockIdx.x - first * columns;
+    const uint32 rank = first + in_band % height, column = in_band / height;
+    const uint32 row = Config::kTriangular && !Config::kUpper ? down - 1 - rank : rank;
+    return {BatchIndex::of(column / across, p.batch), int(row * kTileRows), int(column % across * kTileCols)};
+  }
+};
+
+// The iterator over tiles of a or b. Its parameters must outlive it.
+template <class Iterator>
+struct Operand {
+  typename Iterator::Layout layout;
+  typename Iterator::Params params;
+  typename Iterator::Element* data;
+
+  TRIMAT_INLINE Operand(const void* base, const Strides& strides, BatchIndex batch)
+      : layout(kSame<typename Iterator::Layout, cutlass::layout::RowMajor> != kTransposed ? strides.row : strides.col),
+        params(layout),
+        data(static_cast<typename Iterator::Element*>(const_cast<void*>(base)) + strides.start(batch)) {}
+
+  TRIMAT_INLINE Iterator tiles(int row, int col, int row_end, int col_end) const {
+    return Iterator(params, data, oriented(row_end, col_end), threadIdx.x, oriented(row, col));
+  }
+};
+
+// The tile's sums over [k_begin, k_end).
+TRIMAT_INLINE Mma::FragmentC multiply(const Product& p, Tile tile, int k_begin, int k_end, Mma::SharedStorage& shared) {
+  Operand<Either<kTransposed, Mma::IteratorB, Mma::IteratorA>> a(p.a, p.a_strides, tile.batch);
+  Operand<Either<kTransposed, Mma::IteratorA, Mma::IteratorB>> b(p.b, p.b_strides, tile.batch);
+  // CUTLASS masks along row == column. Renumbering the rows of a moves any diagonal there.
+  const int shift = !Config::kTriangular ? 0 : Config::kUpper ? p.low : p.high;
+  a.data -= a.layout(oriented(shift, 0));
+
+  Mma::FragmentC sums;
+  sums.clear();
+  const auto run = [&](auto a_tiles, auto b_tiles) {
+    Mma mma(shared, threadIdx.x, cutlass::canonical_warp_idx_sync(), threadIdx.x % 32);
+    const int steps = ceil_div(k_end - k_begin, kTileDepth);
+    if constexpr (kSame<decltype(a_tiles), Mma::IteratorA>) {
+      mma(steps, sums, a_tiles, b_tiles, sums);
+    } else {
+      mma(steps, sums, b_tiles, a_tiles, sums);
+    }
+  };
+  run(a.tiles(tile.top + shift, k_begin, p.m + shift, k_end), b.tiles(k_begin, tile.left, k_end, p.n));
+  return sums;
+}
+
+TRIMAT_INLINE Mma::FragmentC multiply(const Product& p, Tile tile, Mma::SharedStorage& shared) {
+  // Whole steps, which keeps vector loads aligned. The range is empty for a tile outside the triangle.
+  const int end = min(ceil_div(int(max(p.k_end(tile.top + kTileRows - 1), 0LL)), kTileDepth) * kTileDepth, p.k);
+  const int begin = min(int(p.k_begin(tile.top)) / kTileDepth * kTileDepth, end);
+  if constexpr (Config::kSumsInParts) {
+    // One long float32 sum would be less accurate than cuBLAS, which splits it.
+    constexpr int kPart = 1024;
+    Mma::FragmentC sums;
+    sums.clear();
+    for (int k = begin; k < end; k += kPart) {
+      sums = cutlass::plus<Mma::FragmentC>()(sums, multiply(p, tile, k, min(k + kPart, end), shared));
+    }
+    return sums;
+  } else {
+    return multiply(p, tile, begin, end, shared);
+  }
+}
+
+// The epilogue reads c only if it has the type and the alignment of d, and contiguous rows.
+TRIMAT_INLINE bool epilogue_can_read(const Product& p, const Out* c) {
+  constexpr int kVector = OutputTiles::kElementsPerAccess;
+  return p.c_has_result_type && p.c_strides.col == 1 && p.c_strides.row % kVector == 0 &&
+         reinterpret_cast<uint64>(c) % (kVector * sizeof(Out)) == 0;
+}
+
+// Any other c reaches it through this tile of d.
+TRIMAT_INLINE void copy_addend(const Product& p, Tile tile, Out* d) {
+  for (int i = threadIdx.x; i < kTileRows * kTileCols; i += Config::kThreads) {
+    const int row = tile.top + i / kTileCols, col = tile.left + i % kTileCols;
+    if (row >= p.m || col >= p.n) continue;
+    const int64 at = p.c_strides.start(tile.batch) + p.c_strides.at(row, col);
+    d[p.d_strides.at(row, col)] = p.c_has_result_type ? static_cast<const Out*>(p.c)[at]
+                                                      : convert<Out>(static_cast<const Config::In*>(p.c)[at]);
+  }
+  __syncthreads();
+}
+
+template <class Scalar>
+TRIMAT_INLINE Scalar scalar(double re, double im) {
+  if constexpr (cutlass::is_complex<Scalar>::value) {
+    return Scalar(typename Scalar::value_type(re), typename Scalar::value_type(im));
+  } else {
+    return Scalar(re);
+  }
+}
+
+TRIMAT_INLINE void store(const Product& p, Tile tile, const Mma::FragmentC& sums, Epilogue::SharedStorage& shared) {
+  const auto tiles = [&](const Out* data, const Strides& strides) {
+    return OutputTiles(OutputTiles::Params(cutlass::layout::RowMajor(kTransposed ? strides.col : strides.row)),
+                       reinterpret_cast<OutputTiles::Element*>(const_cast<Out*>(data)), oriented(p.m, p.n),
+                       threadIdx.x, oriented(tile.top, tile.left));
+  };
+  Out* d = static_cast<Out*>(p.d) + p.d_strides.start(tile.batch);
+  const Out* c = static_cast<const Out*>(p.c) + p.c_strides.start(tile.batch);
+  const bool adds = !Config::kTriangular && p.c, reads_c = adds && epilogue_can_read(p, c);
+  if (adds && !reads_c) copy_addend(p, tile, d);
+
+  using Scalar = Epilogue::OutputOp::ElementCompute;
+  const Epilogue::OutputOp::Params scalars(scalar<Scalar>(p.alpha, p.alpha_imag),
+                                           adds ? scalar<Scalar>(p.beta, p.beta_imag) : Scalar(0));
+  Epilogue epilogue(shared, threadIdx.x, cutlass::canonical_warp_idx_sync(), threadIdx.x % 32);
+  epilogue(Epilogue::OutputOp(scalars), tiles(d, p.d_strides), sums,
+           tiles(reads_c ? c : d, reads_c ? p.c_strides : p.d_strides));
+}
+
+}  // namespace trimat
+
+extern "C" __global__ void __launch_bounds__(Config::kThreads) trimat_cutlass(const __grid_constant__ trimat::Product p) {
+  using namespace trimat;
+  extern __shared__ __align__(128) char memory[];
+  auto& shared = *reinterpret_cast<Plan::SharedStorage*>(memory);
+  const Tile tile = Tile::of_block(p);
+  store(p, tile, multiply(p, tile, shared.main_loop), shared.epilogue);
+}

@@ -1,0 +1,26 @@
+// What must come before CUTLASS's kernel headers.
+#pragma once
+#include <cuda/std/utility>
+#include <cutlass/numeric_conversion.h>
+
+#include "common/numeric.cuh"
+
+// The host half of CUTLASS's TRMM names std::swap, and NVRTC has no standard library.
+namespace std {
+using cuda::std::swap;
+}
+
+// The split of a float32 into two TF32 values. CUTLASS's own rounds the low part up, so that the parts of
+// float32's maximum add up to 2**128, and truncates the high part, which biases sums of one sign.
+template <>
+struct cutlass::NumericConverterFastF32<cutlass::FloatRoundStyle::round_toward_zero,
+                                        cutlass::FloatRoundStyle::round_half_ulp_truncate> {
+  TRIMAT_INLINE Array<tfloat32_t, 2> operator()(float x) const {
+    trimat::uint32 high, low;
+    trimat::split_tf32(x, high, low);
+    Array<tfloat32_t, 2> parts;
+    parts[0] = tfloat32_t::bitcast(high);
+    parts[1] = tfloat32_t::bitcast(low);
+    return parts;
+  }
+};
