@@ -1,0 +1,48 @@
+"""The examples that compare with plain PyTorch, at small sizes."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+import trimat_cutlass as tc
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+SMALL = {
+    "quick_start": ("--n 128", "syrk"),
+    "trimat_steps": ("--shape 2 136 2 64", "trimat_forward"),
+    "muon": ("--shape 1 64 192 --shape 3 32 128", "gemm"),
+    "gaussian_cholesky": ("--n 64 --samples 128 --steps 10", "trmm"),
+    "linear_attention": ("--heads 2 --chunks 3 --chunk-length 64", "trmm"),
+}
+
+
+def run(name, device, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    main = runpy.run_path(EXAMPLES / f"{name}.py")["main"]
+    return main([*SMALL[name][0].split(), "--device", str(device)])
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_it_passes_and_prints_its_error_and_speed_up(name, device, monkeypatch, capsys):
+    status = run(name, device, monkeypatch)
+    text = capsys.readouterr().out
+    assert status == 0 and " error " in text and "speed-up " in text, text
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_it_fails_on_a_wrong_result(name, monkeypatch, capsys):
+    op = SMALL[name][1]
+    right, explain, verify = getattr(tc, op), tc.explain, tc.verify
+
+    def wrong(*args, **options):
+        return right(*args, **options).mul_(0.9)
+
+    def unwrapped(function):
+        return lambda op, *args, **options: function(right if op is wrong else op, *args, **options)
+
+    monkeypatch.setattr(tc, op, wrong)
+    monkeypatch.setattr(tc, "explain", unwrapped(explain))
+    monkeypatch.setattr(tc, "verify", unwrapped(verify))
+    assert run(name, "cpu", monkeypatch) == 1
+    assert "FAILED" in capsys.readouterr().out

@@ -1,0 +1,154 @@
+"""Every row that `trimat bench` knows by name."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from .case import Case
+
+_GPT2, _LLAMA = (8, 1024, 12, 64), (1, 4096, 32, 128)
+_MAIN_PRECISIONS = ("bfloat16", "float32", "float64")
+
+ROWS = {
+    case.name: replace(case, group=case.name[0])
+    for case in (
+        Case("S1", "trimat_forward", "float32", _GPT2, 3.6, unfilled=True),
+        Case("S2", "trimat_forward", "float32", _GPT2, 2.4),
+        Case("S3", "trimat_forward", "tf32", _GPT2, 1.7, unfilled=True),
+        Case("S4", "trimat_forward", "bfloat16", _GPT2, 1.6, unfilled=True),
+        Case("S5", "trimat_forward", "bfloat16", _GPT2, 1.1),
+        Case("S6", "trimat_forward", "bfloat16", _LLAMA, 1.7, unfilled=True),
+        Case("T1", "trmm", "bfloat16", (1, 8192, 8192), 1.8),
+        Case("T2", "trmm", "bfloat16", (1, 4096, 4096), 1.65),
+        Case("T3", "trmm", "bfloat16", (1, 1024, 1024), 1.0),
+        Case("T4", "trmm", "bfloat16", (1, 8192, 64), 1.5),
+        Case("T5", "trmm", "bfloat16", (96, 1024, 64), 1.7),
+        Case("T6", "trmm", "bfloat16", (64, 512, 512), 1.2),
+        Case("T7", "trmm", "bfloat16", (4096, 64, 64), 1.05),
+        Case("T8", "trmm", "tf32", (1, 4096, 4096), 1.4),
+        Case("T9", "trmm", "float32", (1, 4096, 4096), 2.2),
+        Case("T10", "trmm", "float64", (1, 8192, 8192), 1.15),
+        Case("T11", "trmm", "float64", (1, 4096, 4096), 1.15),
+        Case("T12", "trmm", "float64", (64, 512, 512), 1.4),
+        Case("G1", "syrk", "bfloat16", (1, 8192, 8192), 1.85),
+        Case("G2", "syrk", "bfloat16", (1, 4096, 4096), 1.7),
+        Case("G3", "syrk", "float32", (1, 4096, 4096), 2.2),
+        Case("G4", "gemmt", "bfloat16", (1, 4096, 4096), 1.65),
+        Case("G5", "gemm", "bfloat16", (1, 4096, 4096, 4096), 0.95),
+        Case("G6", "gemm", "float32", (1, 4096, 4096, 4096), 1.7),
+        Case("G7", "gemm", "float64", (1, 4096, 4096, 4096), 0.9),
+        Case("A1", "causal_probs", "bfloat16", _GPT2, 2.2),
+        Case("A2", "causal_probs", "float32", _GPT2, 2.5),
+        Case("A3", "causal_probs", "bfloat16", _LLAMA, 3.0),
+        Case("A4", "causal_attention", "float32", _GPT2, 2.0),
+        Case("A5", "causal_attention", "bfloat16", _LLAMA, 0.9),
+    )
+}
+
+
+def _numbered(group: str, cases: Iterator[Case]) -> list[Case]:
+    return [replace(case, name=f"{group}{index}", group=group) for index, case in enumerate(cases, 1)]
+
+
+def _steps() -> Iterator[Case]:
+    for kernel in ("tri_naive", "tri_registers", "tri_vectorized", "tri_shared"):
+        limit = 350.0 if kernel == "tri_shared" else None
+        yield replace(
+            ROWS["S1"], name=f"S1/{kernel}", group="steps", kernel=kernel, target=None, limit_us=limit
+        )
+
+
+def _variants() -> Iterator[Case]:
+    of_trmm = ("upper", "right", "column_major", "unit")
+    for name, variants in {
+        "T2": ("float16", *of_trmm),
+        "T5": ("float16", *of_trmm),
+        "T8": of_trmm,
+        "T9": of_trmm,
+        "T11": of_trmm,
+        "S4": ("float16",),
+        "G4": ("float16", "upper", "column_major"),
+    }.items():
+        row = ROWS[name]
+        target = 1 / (1.25 if row.precision in ("float32", "tf32") else 1.1)
+        for variant in variants:
+            change: dict[str, Any] = {"precision": variant} if variant == "float16" else {variant: True}
+            yield replace(
+                row, name=f"{name}/{variant}", group="variants", baseline=row, target=target, **change
+            )
+
+
+def _between() -> Iterator[Case]:
+    squares = [(1, size, size) for size in (100, 500, 1000, 2001, 4095)]
+    few_columns = [(1, 500, 1), (1, 4096, 1), (1, 4095, 3), (1, 4096, 8), (1, 500, 64), (64, 512, 1)]
+    many_small = [(8192, 16, 16), (4096, 32, 32), (4096, 50, 50), (2048, 64, 64), (4096, 32, 1)]
+    heads = [(2, 1024, 8, size) for size in (32, 80, 96, 128, 256)]
+    for precision in _MAIN_PRECISIONS:
+        calls: list[tuple[str, Sequence[tuple[int, ...]], dict[str, Any]]] = [
+            ("trmm", squares + few_columns + many_small, {}),
+            ("trmm", [(256, 1024, 1), (32, 512, 64)], {"shared": True}),
+            ("syrk", [(1, 500, 500), (1, 1000, 4095)], {}),
+            ("gemmt", [(1, 1000, 1000), (2048, 64, 64)], {}),
+            ("causal_scores", [*heads, (2, 1000, 12, 64), (2, 1023, 12, 64)], {}),
+            ("causal_scores", [(1, 16384, 32, 128), (8, 4095, 12, 64)], {"one_query": True}),
+        ]
+        for op, shapes, flags in calls:
+            yield from (Case("", op, precision, shape, 1.0, peers=("eager",), **flags) for shape in shapes)
+
+
+def _sizes() -> Iterator[Case]:
+    for precision in ("bfloat16", "float16", "tf32", "float32", "float64"):
+        for size in (256, 512, 1024, 2048, 4096, 8192):
+            yield Case("", "trmm", precision, (1, size, size))
+            yield Case("", "syrk", precision, (1, size, size))
+            yield Case("", "trimat_forward", precision, (1, size, 8, 64), unfilled=True)
+
+
+def _sweep() -> Iterator[Case]:
+    squares = [(1, size, size) for size in (256, 500, 1024, 2048, 4096)]
+    thin = [(1, 4096, 1), (1, 4096, 8), (1, 4096, 64), (1, 2048, 512), (1, 256, 8192)]
+    batches = [(4096, 16, 16), (2048, 64, 64), (256, 128, 128), (32, 512, 512), (48, 1024, 64)]
+    common: dict[str, Sequence[tuple[int, ...]]] = {
+        "trmm": squares + thin + batches,
+        "syrk": [(1, 512, 512), (1, 1024, 1024), (1, 2048, 2048), (1, 256, 8192), (16, 768, 3072)],
+        "gemmt": [(1, 1024, 1024), (1, 4096, 256), (1024, 64, 64)],
+        "gemm": [(1, 512, 512, 512), (1, 2048, 2048, 2048), (1, 4096, 64, 4096)],
+        "causal_scores": [(8, 128, 12, 64), (1, 1024, 12, 64), (4, 1024, 12, 64), (1, 2048, 8, 128)],
+    }
+    for precision in (*_MAIN_PRECISIONS, "tf32"):
+        for op, shapes in common.items():
+            yield from (Case("", op, precision, shape) for shape in shapes)
+
+
+_SM80_GEMM = replace(ROWS["G5"], name="gemm cutlass_sm80", kernel="cutlass_sm80")
+CASES = (
+    *ROWS.values(),
+    *_steps(),
+    *_variants(),
+    *_numbered("between", _between()),
+    replace(ROWS["T2"], name="T2/sm80", group="sm80", kernel="sm80", baseline=_SM80_GEMM, target=1.5),
+    replace(ROWS["T2"], name="T2/backward", group="backward", op="trmm_backward", target=1.7),
+    Case("long", "causal_attention", "bfloat16", (1, 65536, 2, 128), group="long"),
+    *_numbered("sizes", _sizes()),
+    *_numbered("sweep", _sweep()),
+)
+DEFAULT_GROUPS = ("S", "T", "G", "A")
+SPECIAL_GROUPS = ("host", "gpt2")  # measured by modules of their own
+GROUPS = (*dict.fromkeys(case.group for case in CASES), *SPECIAL_GROUPS)
+
+
+def select(names: Sequence[str]) -> tuple[list[Case], list[str]]:
+    """The cases and the special groups that `names` stand for, each once, in the order given."""
+    cases: dict[Case, None] = {}
+    special: dict[str, None] = {}
+    for name in names:
+        wanted = name.lower()
+        found = [case for case in CASES if wanted in (case.name.lower(), case.group.lower())]
+        if wanted in SPECIAL_GROUPS:
+            special[wanted] = None
+        elif not found:
+            raise ValueError(
+                f"no row or group is called {name!r}; expected a row like T2, or {', '.join(GROUPS)}"
+            )
+        cases.update(dict.fromkeys(found))
+    return list(cases), list(special)

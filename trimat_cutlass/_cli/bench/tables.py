@@ -1,0 +1,123 @@
+"""A report as text for the terminal, or as Markdown."""
+
+import itertools
+from collections.abc import Sequence
+
+from .report import Figure, Report, Row
+
+Cells = Sequence[str]
+_NEAR_BEST = 0.1
+
+
+def table(header: Cells, lines: Sequence[Cells], markdown: bool = False) -> str:
+    """Columns whose cells all begin with a digit are set flush right."""
+    columns = list(zip(header, *lines, strict=True))
+    numeric = [all(cell[0].isdigit() for cell in column[1:] if cell) for column in columns]
+    if markdown:
+        rule = ["---:" if right else "---" for right in numeric]
+        return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *lines))
+    padded = [
+        [(str.rjust if right else str.ljust)(cell, max(map(len, column))) for cell in column]
+        for column, right in zip(columns, numeric, strict=True)
+    ]
+    return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+
+
+def microseconds(value: float | None) -> str:
+    return "" if value is None else f"{value:,.{1 if value < 100 else 0}f}"
+
+
+def speed_up(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}x"
+
+
+def render(report: Report, markdown: bool = False) -> str:
+    commands = ", ".join(f"`{command}`" for command in report.commands)
+    parts = [f"{report.card}; {report.versions}. Measured by {commands}."]
+    if rates := report.rates:
+        products = ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items() if name != "memory")
+        parts.append(f"Floors come from the measured TFLOP/s ({products}) and {rates['memory']:.2f} TB/s.")
+    for title in dict.fromkeys(map(_title, report.rows)):
+        rows = [row for row in report.rows if _title(row) == title]
+        parts.append(f"### {title}" if markdown else f"[{title}]")
+        parts += _sweep(rows, markdown) if title == "sweep" else [_races(rows, markdown)]
+    if report.figures:
+        header = ("What", "Measured", "Limit", "Status", "Detail")
+        parts.append("### costs" if markdown else "[costs]")
+        parts.append(table(header, [_figure(figure) for figure in report.figures], markdown))
+    failures = itertools.chain(
+        report.failures.items(),
+        ((f"{row.name}, {name}", why) for row in report.rows for name, why in row.failures.items()),
+    )
+    return "\n\n".join([*parts, *(f"FAILED {name}: {why}" for name, why in failures)])
+
+
+def _title(row: Row) -> str:
+    return "targets" if len(row.group) == 1 else row.group
+
+
+def _status(met: bool | None) -> str:
+    return {True: "met", False: "missed", None: ""}[met]
+
+
+def _races(rows: Sequence[Row], markdown: bool) -> str:
+    header = (
+        "Row",
+        "Call",
+        "Kernel",
+        "µs",
+        "Peer",
+        "Peer µs",
+        "Ratio",
+        "Target",
+        "Floor µs",
+        "Share",
+        "Status",
+    )
+    lines = [
+        (
+            row.name,
+            row.call,
+            row.kernel,
+            microseconds(row.time_us),
+            row.peer or "",
+            microseconds(row.peers[row.peer] if row.peer else None),
+            speed_up(row.ratio),
+            f"{row.limit_us:.0f} µs" if row.limit_us else speed_up(row.target),
+            microseconds(row.floor_us),
+            f"{row.floor_us / row.time_us:.0%}" if row.floor_us and row.time_us else "",
+            "FAILED" if row.failures else _status(row.meets_target),
+        )
+        for row in rows
+    ]
+    return table(header, lines, markdown)
+
+
+def _sweep(rows: Sequence[Row], markdown: bool) -> list[str]:
+    """Only the shapes where the default is not the best are listed; the JSON has them all."""
+    gaps = [(row.behind_best, row) for row in rows if row.behind_best is not None]
+    near = sum(gap <= _NEAR_BEST for gap, _ in gaps)
+    summary = (
+        f"The default is within {_NEAR_BEST:.0%} of the best kernel on {near} of {len(rows)} shapes "
+        f"({near / len(rows):.0%}; the target is 95%)."
+    )
+    lines = [
+        (
+            row.call,
+            row.kernel,
+            microseconds(row.time_us),
+            str(row.best_kernel),
+            microseconds(row.kernels[str(row.best_kernel)]),
+            f"{gap:.0%}",
+        )
+        for gap, row in sorted(gaps, key=lambda pair: -pair[0])
+        if gap >= 0.03  # Less is noise.
+    ]
+    header = ("Call", "Default", "µs", "Best", "Best µs", "Behind")
+    return [table(header, lines, markdown), summary] if lines else [summary]
+
+
+def _figure(figure: Figure) -> Cells:
+    limit = "" if figure.limit is None else f"{figure.limit:,.4g} {figure.unit}"
+    met = None if figure.limit is None else figure.value <= figure.limit
+    return figure.name, f"{figure.value:,.2f} {figure.unit}", limit, _status(met), figure.detail

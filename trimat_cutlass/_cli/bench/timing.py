@@ -1,0 +1,140 @@
+"""Times several calls against each other, interleaved, and keeps what they wrote over poisoned memory."""
+
+import contextlib
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Calls = Mapping[str, Callable[[], Any]]
+
+_GRAPH_US = 1000  # long enough to hide the few microseconds between two replays
+_MOST_CALLS = 40
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 101
+
+
+class Timing(NamedTuple):
+    microseconds: float
+    results: tuple[Tensor, ...]
+
+
+def _as_tuple(returned: Any) -> tuple[Tensor, ...]:
+    return returned if isinstance(returned, tuple) else (returned,)
+
+
+def _poison(results: tuple[Tensor, ...]) -> None:
+    for result in results:
+        result.fill_(math.nan)
+
+
+def _rounds(budget_ms: float, round_us: float) -> int:
+    return max(_FEWEST_ROUNDS, min(_MOST_ROUNDS, int(budget_ms * 1000 / round_us)))
+
+
+class WallTimer:
+    """The host's clock: for the CPU, and for calls that a graph cannot hold."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which tensors are made, raced and checked."""
+        return contextlib.nullcontext()
+
+    def race(self, calls: Calls, budget_ms: float) -> dict[str, Timing]:
+        """The median time of each call, which has run once before, and its results."""
+        rounds = [self._round(calls)]
+        rounds += [self._round(calls) for _ in range(_rounds(budget_ms, sum(rounds[0])) - 1)]
+        timings = {}
+        for (name, call), times in zip(calls.items(), zip(*rounds, strict=True), strict=True):
+            _poison(_as_tuple(call()))
+            timings[name] = Timing(statistics.median(times), _as_tuple(call()))
+        return timings
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def _round(self, calls: Calls) -> list[float]:
+        times = []
+        for call in calls.values():
+            self.synchronize()
+            start = time.perf_counter()
+            call()
+            self.synchronize()
+            times.append((time.perf_counter() - start) * 1e6)
+        return times
+
+
+class GraphTimer(WallTimer):
+    """Replays of CUDA graphs between events, on a stream of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._stream = torch.cuda.Stream(device)
+        # Holds the memory pool that all graphs share, which would end with its last graph.
+        self._pool_owner: torch.cuda.CUDAGraph | None = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with torch.cuda.stream(self._stream):
+            yield
+
+    def race(self, calls: Calls, budget_ms: float) -> dict[str, Timing]:
+        estimates = self._between_events(list(calls.values()))
+        affordable = budget_ms * 1000 / (_FEWEST_ROUNDS * sum(estimates))
+        count = max(1, int(min(_MOST_CALLS, _GRAPH_US / min(estimates), affordable)))
+        graphs, results = zip(*(self._capture(call, count) for call in calls.values()), strict=True)
+        replays = [graph.replay for graph in graphs]
+
+        self._between_events(replays)  # The first replay uploads the graph.
+        rounds = _rounds(budget_ms, sum(self._between_events(replays)))
+        # Each round starts one further on, so that nobody always inherits the same neighbour's heat.
+        order = [(turn + place) % len(graphs) for turn in range(rounds) for place in range(len(graphs))]
+        samples: list[list[float]] = [[] for _ in graphs]
+        for index, elapsed in zip(order, self._between_events([replays[i] for i in order]), strict=True):
+            samples[index].append(elapsed / count)
+
+        # In the order of capture, no graph's temporaries can lie in an earlier graph's results.
+        for replay, tensors in zip(replays, results, strict=True):
+            _poison(tensors)
+            replay()
+        self._stream.synchronize()
+        return {
+            name: Timing(statistics.median(times), tensors)
+            for name, times, tensors in zip(calls, samples, results, strict=True)
+        }
+
+    def _between_events(self, calls: list[Callable[[], Any]]) -> list[float]:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(calls) + 1)]
+        events[0].record(self._stream)
+        for call, event in zip(calls, events[1:], strict=True):
+            call()
+            event.record(self._stream)
+        events[-1].synchronize()
+        return [max(start.elapsed_time(end) * 1000, 1.0) for start, end in itertools.pairwise(events)]
+
+    def _capture(
+        self, call: Callable[[], Any], count: int
+    ) -> tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]:
+        # torch.cuda.graph() would collect garbage and empty the allocator, which takes longer than the race.
+        graph, owner = torch.cuda.CUDAGraph(), self._pool_owner
+        self._pool_owner = None  # A pool is of no use after a failed capture.
+        graph.capture_begin(pool=None if owner is None else owner.pool(), capture_error_mode="relaxed")
+        try:
+            for _ in range(count - 1):
+                call()
+            results = _as_tuple(call())
+        finally:
+            graph.capture_end()
+        self._pool_owner = graph
+        return graph, results
+
+
+def timer_for(device: torch.device) -> WallTimer:
+    return GraphTimer(device) if device.type == "cuda" else WallTimer(device)
