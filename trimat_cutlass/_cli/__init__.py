@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from . import clear_cache, doctor, precompile
+from . import bench, clear_cache, demo, doctor, emit, precompile, trmm
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
@@ -19,7 +19,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Each command has its own --help.",
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (precompile, doctor, clear_cache):
+    for command in (trmm, demo, bench, emit, precompile, doctor, clear_cache):
         command.register(subparsers)
     return parser
 
