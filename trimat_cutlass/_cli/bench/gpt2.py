@@ -14,7 +14,7 @@ from .timing import WallTimer
 _BUDGET_MS = 300
 
 
-def rows(device: torch.device, batch: int = 4, length: int = 1024, **sizes: int) -> Iterator[Row]:
+def rows(device: torch.device, batch: int = 4, length: int = 1024, **sizes: Any) -> Iterator[Row]:
     """Whole eager calls by the host's clock, with random weights. `sizes` go to GPT2Config."""
     from transformers import AutoModel, GPT2Config
 
