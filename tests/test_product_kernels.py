@@ -117,7 +117,9 @@ def serves(kernel, dtype):
     return (kernel, dtype) in PLANS or any(served(kernel, general_cases(dtype)[::4], HOPPER))
 
 
-PAIRS = [pair for pair in itertools.product(KERNELS, DTYPES) if serves(*pair)]
+# Slow compiles go first. The kernels that pick a tile go last, when the cache has their programs.
+ORDER = sorted(KERNELS, key=lambda kernel: (not kernel.startswith("cutlass"), kernel in ("sm80", "sm90")))
+PAIRS = [pair for pair in itertools.product(ORDER, DTYPES) if serves(*pair)]
 each_pair = pytest.mark.parametrize(
     ("kernel", "dtype"), PAIRS, ids=[f"{k}-{dtype_name(t)}" for k, t in PAIRS]
 )
