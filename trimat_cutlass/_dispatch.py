@@ -1,11 +1,23 @@
 """Picks the kernel for a product: a pure function of the problem and the card."""
 
+from collections.abc import Iterator
+
+import torch
+
 from ._jit.spec import Card
-from ._kernels import plain
+from ._kernels import cutlass, plain, sm80, sm90, trimat_steps, vector
+from ._kernels.engine import fastest_tile, precision
 from ._plan import Choice, choose, serving
 from ._problem import Product
 
-KERNELS = {kernel.name: kernel for kernel in (*plain.KERNELS,)}
+KERNELS = {
+    kernel.name: kernel
+    for family in (sm90, sm80, vector, cutlass, trimat_steps, plain)
+    for kernel in family.KERNELS
+}
+
+_FEW_COLUMNS = 4
+_TINY = 32
 
 
 def choose_product(problem: Product, card: Card, forced: str | None = None) -> Choice:
@@ -17,4 +29,26 @@ def product_candidates(problem: Product, card: Card) -> tuple[str, ...]:
 
 
 def _default(p: Product, card: Card) -> tuple[str, str]:
-    return "tiled", "it takes any shape and stride"
+    name, reason = next(rule for rule in _rules(p, card) if KERNELS[rule[0]].refusal(p, card) is None)
+    if engine := {"sm80": sm80, "sm90": sm90}.get(name):
+        tile = fastest_tile(p, card, engine.TILES[precision(p)])
+        return f"{name}_{tile.rows}x{tile.cols}", f"{reason}; this tile has the least estimated time"
+    return name, reason
+
+
+def _rules(p: Product, card: Card) -> Iterator[tuple[str, str]]:
+    """Kernels in order of preference. The first that can serve the problem gets it."""
+    if p.dtype.is_complex:
+        yield "cutlass_sm90", "CUTLASS's complex plan for Hopper's float64 tensor cores"
+        yield "cutlass_sm80", "CUTLASS's complex plan for tensor cores"
+    if vector.width(p) <= _FEW_COLUMNS and (p.dtype.itemsize > 2 or not vector.suits_engines(p)):
+        yield "vector", "a few columns are bound by reading the matrix once"
+    if precision(p) == "float32" and p.m * p.n <= _TINY**2 and p.k >= 256:
+        yield "vector", "a small float32 result of a long sum is most accurate on ordinary cores"
+    if max(p.m, p.n) <= _TINY:
+        yield "sm80", "tiny matrices would leave most of a wgmma tile empty"
+    yield "sm90", "wgmma and TMA are Hopper's fastest path"
+    if p.dtype == torch.float64:
+        yield "sm80", "float64 tensor cores are reached through mma.sync"
+    yield "sm80", "mma.sync and cp.async reach the tensor cores of every card since Ampere"
+    yield "tiled", "no tensor-core kernel can serve this call"

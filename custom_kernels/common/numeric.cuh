@@ -11,7 +11,7 @@ using uint64 = unsigned long long;
 using uint32 = unsigned;
 using uint16 = unsigned short;
 
-constexpr uint32 kAllLanes = 0xffffffff;
+[[maybe_unused]] constexpr uint32 kAllLanes = 0xffffffff;
 
 struct Half { uint16 bits; };
 struct BFloat16 { uint16 bits; };

@@ -98,6 +98,20 @@ class _BoundMap:
         ctypes.memmove(self.memory, encoded.getPtr(), _TENSOR_MAP_BYTES)
 
 
+def _attributes(launch: Launch) -> Iterator[Any]:
+    if launch.overlaps_previous:
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        yield overlap
+    if launch.cluster_blocks > 1:
+        cluster = driver.CUlaunchAttribute()
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        shape = cluster.value.clusterDim
+        shape.x, shape.y, shape.z = launch.cluster_blocks, 1, 1
+        yield cluster
+
+
 class _BoundLaunch:
     """A launch with its arguments packed, all but those that change from call to call."""
 
@@ -117,11 +131,8 @@ class _BoundLaunch:
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes = launch.shared_bytes
-        if launch.overlaps_previous:
-            overlap = driver.CUlaunchAttribute()
-            overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
+        if attributes := list(_attributes(launch)):
+            config.attrs, config.numAttrs = attributes, len(attributes)
 
     def run(self, values: tuple[Any, ...], stream: int) -> None:
         self.pack(self.arguments, 0, *self.select(values))

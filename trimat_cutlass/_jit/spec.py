@@ -74,6 +74,7 @@ class Launch:
     tensor_maps: tuple[TensorMap, ...] = ()
     # The kernel calls wait_for_previous_kernel() before it touches memory, so it may start early.
     overlaps_previous: bool = False
+    cluster_blocks: int = 1
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,134 @@
+"""Lays a product's tiles out over the card, and estimates how long they take. See common/schedule.cuh."""
+
+import ctypes
+from typing import NamedTuple
+
+from .._problem import Product, Structure
+from .base import ceil_div
+
+LINE_BYTES = 128
+_MAX_SPLITS = 32
+# Adding partial sums costs a launch, and a round trip of the sums through L2.
+_ADDING_MICROSECONDS = 2.5
+_PARTIAL_BYTES_PER_MICROSECOND = 1.5e6
+# What stays in L2 between two waves of tiles.
+_CACHED_BYTES = 16 << 20
+# A band of this many rows makes a wave of tiles nearly square.
+_BAND_ROWS = 1536
+
+
+class Schedule(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint32) for name in ("jobs", "whole_tiles", "splits", "rows", "cols", "band")),
+        ("reversed", ctypes.c_uint32),
+        ("per_matrix", ctypes.c_uint32),
+        ("reach", ctypes.c_int32),
+    )
+
+
+class Pace(NamedTuple):
+    """A kernel's tile, how many it runs at once, and the microseconds that each then takes."""
+
+    rows: int
+    cols: int
+    workers: int
+    per_block: float  # of 128 bytes of k
+    per_tile: float
+
+
+class Arrangement(NamedTuple):
+    schedule: Schedule
+    workers: int  # for a persistent kernel
+    split_tiles: int
+    microseconds: float
+
+
+def has_triangular_result(p: Product) -> bool:
+    return p.structure in (Structure.RESULT, Structure.SYMMETRIC)
+
+
+def arrange(p: Product, pace: Pace) -> Arrangement:
+    rows, cols = ceil_div(p.m, pace.rows), ceil_div(p.n, pace.cols)
+    reach, per_matrix = 0, rows * cols
+    if has_triangular_result(p):
+        assert pace.rows == pace.cols
+        # An upper triangle is a lower one turned by 180 degrees.
+        reach = 1 + (cols - rows - p.diagonal // pace.rows if p.upper else ceil_div(p.diagonal, pace.rows))
+        per_matrix = _staircase(rows + reach, cols) - _staircase(reach, cols)
+    tiles = per_matrix * p.batch_count
+    band, workers = _band_and_workers(p, pace, rows, cols)
+    microseconds, splits, split_tiles = _best_split(p, pace, tiles, workers)
+    schedule = Schedule(
+        jobs=tiles + split_tiles * (splits - 1),
+        whole_tiles=tiles - split_tiles,
+        splits=splits,
+        rows=rows,
+        cols=cols,
+        band=band,
+        reversed=p.upper if has_triangular_result(p) else p.structure is Structure.OPERAND and not p.upper,
+        per_matrix=per_matrix,
+        reach=reach,
+    )
+    return Arrangement(schedule, workers, split_tiles, microseconds)
+
+
+def _staircase(steps: int, cols: int) -> int:
+    """The sum of min(i, cols) for 0 <= i < steps."""
+    steps = max(steps, 0)
+    rising = min(steps, cols)
+    return rising * (rising - 1) // 2 + (steps - rising) * cols
+
+
+def _band_and_workers(p: Product, pace: Pace, rows: int, cols: int) -> tuple[int, int]:
+    b_bytes = p.k * p.n * p.dtype.itemsize
+    tall = max(_BAND_ROWS // pace.rows, 1)
+    if has_triangular_result(p):
+        return (1 if b_bytes <= _CACHED_BYTES else min(tall, rows)), pace.workers
+    if p.structure is Structure.DENSE:
+        return min(tall, rows), pace.workers
+    if b_bytes * p.batch_count <= _CACHED_BYTES or cols * p.batch_count * tall <= 2 * pace.workers:
+        return 1, pace.workers  # strictly the longest tiles first
+    # If two waves hold whole columns of a band, each worker's two tiles add up to the same length.
+    if rows <= 2 * tall and p.batch_count > 1 and rows <= pace.workers // 4:
+        step = rows if rows % 2 else rows // 2
+        return rows, pace.workers // step * step
+    return next(band for band in range(min(tall, rows), 0, -1) if 2 * pace.workers % band == 0), pace.workers
+
+
+def _block_counts(p: Product, tile_rows: int) -> tuple[int, float]:
+    """The blocks of k in the longest tile, and in the average one."""
+    block = LINE_BYTES // p.dtype.itemsize
+    if p.structure is not Structure.OPERAND:
+        return ceil_div(p.k, block), ceil_div(p.k, block)
+    low, high = p.band
+    tops = range(0, p.m, tile_rows)
+    counts = [
+        max(ceil_div(min(top + tile_rows + high, p.m + high, p.k), block) - max(top + low, 0) // block, 0)
+        for top in (*tops[:: ceil_div(len(tops), 16)], tops[-1])
+    ]
+    return max(counts), sum(counts[:-1] if len(tops) <= 16 else counts) / (len(counts) - (len(tops) <= 16))
+
+
+def _best_split(p: Product, pace: Pace, tiles: int, workers: int) -> tuple[float, int, int]:
+    """(microseconds, splits, split tiles): k is split where whole tiles would leave the card idle."""
+    longest, average = _block_counts(p, pace.rows)
+    uneven = longest > average + 1
+    split_tiles = tiles if uneven else tiles % workers
+    tile_bytes = min(pace.rows, p.m) * min(pace.cols, p.n) * max(p.dtype.itemsize, 4)
+
+    def microseconds(splits: int) -> float:
+        jobs = split_tiles * splits
+        slowest = ceil_div(longest, splits) * pace.per_block + pace.per_tile
+        typical = average / splits * pace.per_block + pace.per_tile
+        waves = ceil_div(jobs, workers)
+        if uneven:
+            # The last wave holds the shortest jobs, so it adds little if it is nearly empty.
+            products = max(slowest, (jobs / workers + (0.25 if waves % 2 else 0.05)) * typical)
+        else:
+            products = (tiles // workers) * (average * pace.per_block + pace.per_tile) + waves * slowest
+        adding = _ADDING_MICROSECONDS + jobs * tile_bytes / _PARTIAL_BYTES_PER_MICROSECOND
+        return products + (adding if splits > 1 else 0)
+
+    most = min(_MAX_SPLITS, longest // 2, 4 * workers // split_tiles) if split_tiles else 1
+    time, splits = min((microseconds(splits), splits) for splits in range(1, max(most, 1) + 1))
+    return time, splits, split_tiles if splits > 1 else 0

@@ -1,0 +1,97 @@
+"""`sm80`: the mma.sync and cp.async engine of custom_kernels/sm80/product.cu."""
+
+from typing import NamedTuple
+
+from .._jit.spec import Card, Launch, Program
+from .._layout import Matrix
+from .._problem import Product
+from .base import ceil_div, config_struct
+from .engine import LAYOUT_CHECKS, EngineArguments, engine_kernels, is_k_major, label, precision
+from .schedule import LINE_BYTES, Arrangement, Pace
+
+
+class Tile(NamedTuple):
+    """Every tile fits the 99 KB of shared memory of sm_86, sm_89 and sm_120."""
+
+    rows: int
+    cols: int
+    warp_rows: int
+    warp_cols: int
+    stages: int
+    blocks_per_multiprocessor: int  # as far as registers go
+    per_block: float  # microseconds, fitted to `trimat bench --sweep` on an H100
+    per_tile: float
+
+    def pace(self, card: Card) -> Pace:
+        fitting = card.shared_bytes // (self.stages * (self.rows + self.cols) * LINE_BYTES)
+        resident = min(fitting, self.blocks_per_multiprocessor)
+        share = resident / self.blocks_per_multiprocessor
+        return Pace(self.rows, self.cols, card.multiprocessors * resident, self.per_block * share, self.per_tile)
+
+
+_PLAIN_TILES = (
+    Tile(128, 128, 64, 64, 3, 2, 1.15, 4.0),
+    Tile(64, 64, 32, 32, 3, 4, 0.85, 2.5),
+    Tile(32, 32, 32, 32, 2, 12, 1.2, 3.0),
+)
+TILES = {
+    "16-bit": _PLAIN_TILES,
+    "tf32": _PLAIN_TILES,
+    "float32": (
+        Tile(128, 128, 64, 32, 3, 1, 2.0, 4.0),
+        Tile(64, 64, 32, 16, 3, 2, 1.2, 3.0),
+        Tile(32, 32, 16, 32, 2, 8, 1.6, 3.0),
+    ),
+    "float64": (
+        Tile(128, 128, 64, 32, 3, 1, 1.25, 5.0),
+        Tile(128, 64, 64, 32, 4, 2, 1.2, 4.0),
+        Tile(64, 64, 32, 32, 4, 3, 0.95, 3.0),
+        Tile(32, 32, 16, 32, 2, 8, 1.0, 3.0),
+    ),
+}
+
+
+def _tile_bytes(operand: Matrix, rows: int) -> int:
+    panel_rows = LINE_BYTES // operand.dtype.itemsize
+    return (rows if is_k_major(operand) else max(rows, panel_rows)) * LINE_BYTES
+
+
+def _launch(
+    p: Product,
+    card: Card,
+    tile: Tile,
+    arrangement: Arrangement,
+    arguments: EngineArguments,
+    slots: tuple[str, ...],
+) -> Launch:
+    threads = 32 * (tile.rows // tile.warp_rows) * (tile.cols // tile.warp_cols)
+    stage_bytes = _tile_bytes(p.a, tile.rows) + _tile_bytes(p.b.transposed, tile.cols)
+    config = config_struct(
+        In=p.dtype,
+        Out=p.d.dtype,
+        kSplit=precision(p) == "float32",
+        kAKMajor=is_k_major(p.a),
+        kBKMajor=is_k_major(p.b.transposed),
+        kTileM=tile.rows,
+        kTileN=tile.cols,
+        kWarpM=tile.warp_rows,
+        kWarpN=tile.warp_cols,
+        kStages=tile.stages,
+        kStageBytes=stage_bytes,
+        kThreads=threads,
+        kBlocksPerMultiprocessor=tile.blocks_per_multiprocessor,
+    )
+    # A short k leaves stages unused, and more blocks fit without them.
+    stages = min(tile.stages, ceil_div(p.k * p.dtype.itemsize, LINE_BYTES))
+    return Launch(
+        Program("trimat_sm80", label(p, tile), config + '#include "sm80/product.cu"\n' + LAYOUT_CHECKS),
+        max(arrangement.schedule.jobs, arrangement.workers if p.fills else 1),
+        threads,
+        arguments,
+        slots,
+        stages * stage_bytes,
+        overlaps_previous=card.capability >= 90,
+    )
+
+
+KERNELS = engine_kernels("sm80", TILES, lambda p, card: None, _launch)
