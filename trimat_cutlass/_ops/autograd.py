@@ -29,15 +29,12 @@ def _has_tangent(x: Any) -> bool:
     return isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None
 
 
-def differentiable(op: Operation) -> Callable[..., Tensor]:
+def recorder(op: Operation) -> Callable[..., Tensor]:
+    """A function of the op's arguments and a callable that computes its result. It adds the graph's node."""
     count = len(op.tensors)
 
     def forward(ctx: Any, *args: Any) -> Tensor:
-        args, (keys, grad_mode, forward_mode) = args[:-1], args[-1]
-        # Function.apply has turned both modes off, but outer levels of torch.func must still record.
-        with torch.set_grad_enabled(grad_mode), forward_ad._set_fwd_grad_enabled(forward_mode):
-            result = _below_autograd(op.functional, keys, args)
-        tensors = args[:count]
+        tensors, result = args[:count], args[-1]()
         saves = op.saves(ctx.needs_input_grad[:count])
         pairs = list(zip(tensors, saves, strict=True))
         ctx.save_for_backward(
@@ -45,7 +42,7 @@ def differentiable(op: Operation) -> Callable[..., Tensor]:
         )
         ctx.save_for_forward(*tensors)
         ctx.layouts = [None if saved or x is None else (x.shape, x.stride(), x.dtype) for x, saved in pairs]
-        ctx.options = (*args[count:-1], None)  # a forced kernel is for the forward only
+        ctx.options = (*args[count:-2], None)  # a forced kernel is for the forward only
         ctx.set_materialize_grads(False)
         return result
 
@@ -67,14 +64,24 @@ def differentiable(op: Operation) -> Callable[..., Tensor]:
             primals = [x if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
             return op.tangent(op.unpack((*primals, *ctx.options)), tangents[:count])
 
-    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
     function: Any = type(op.name.title().replace("_", ""), (_SingleLevelFunction,), methods)
+    return function.apply
 
+
+def differentiable(op: Operation) -> Callable[..., Tensor]:
     def kernel(keys: Any, *args: Any) -> Tensor:
-        if not any(_wants_gradient(x) or _has_tangent(x) for x in args[:count]):
+        if not any(_wants_gradient(x) or _has_tangent(x) for x in args[: len(op.tensors)]):
             return _below_autograd(op.functional, keys, args)
+        grad_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+        def compute() -> Tensor:
+            # Recording turns both modes off, but outer levels of torch.func must still record.
+            with torch.set_grad_enabled(grad_mode), forward_ad._set_fwd_grad_enabled(forward_mode):
+                return _below_autograd(op.functional, keys, args)
+
         with enable_single_level_autograd_function():
-            return function.apply(*args, (keys, torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()))
+            return op.record(*args, compute)
 
     return kernel
 

@@ -13,14 +13,14 @@ def batched(op: Operation, call: Call, dims: Call, size: int) -> tuple[Tensor | 
     if call.out is not None and dims.out is None:
         raise ValueError("out is not mapped by vmap, though an input is; expected one result for each entry")
     tensors = (*call.tensors, call.out)
-    mapped = [
+    mapped: list[Any] = [
         x if x is None else x.unsqueeze(0) if dim is None else x.movedim(dim, 0)
         for x, dim in zip(tensors, (*dims.tensors, dims.out), strict=True)
     ]
     entries = [x if x is None else torch.empty(x.shape[1:], dtype=x.dtype, device="meta") for x in mapped]
     entry = call._replace(tensors=tuple(entries[:-1]), out=entries[-1])
     matrices = op.as_matrices(entry)
-    shapes = [x if x is None else x.shape for x in (*matrices.tensors, matrices.out)]
+    shapes: list[Any] = [x if x is None else x.shape for x in (*matrices.tensors, matrices.out)]
     ranks = list(zip(shapes, op.core_ranks, strict=True))
     batch_rank = max(0, *(len(shape) - core for shape, core in ranks if shape is not None))
     *inputs, out = (

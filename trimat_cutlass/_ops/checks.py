@@ -55,8 +55,9 @@ def _check_tensors(op: Operation, call: Call) -> None:
             raise TypeError(f"{name} is a {found} tensor; expected a dense one")
         if x.device != first.device:
             raise ValueError(f"{name} is on {x.device}; expected {first.device}, like {op.tensors[0][0]}")
-        for size in x.shape:
-            if size >= _SIZE_LIMIT:
+        # Asking this of a symbolic size would become a guard; the real call is checked again.
+        for size in () if torch.compiler.is_dynamo_compiling() else x.shape:
+            if isinstance(size, int) and size >= _SIZE_LIMIT:
                 raise ValueError(f"{name} has shape {tuple(x.shape)}; expected every size below 2**31")
     if first.device.type not in ("cuda", "cpu", "meta"):
         raise ValueError(f"{op.tensors[0][0]} is on {first.device}; expected a CUDA or CPU tensor")

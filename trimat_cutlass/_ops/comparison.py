@@ -61,7 +61,8 @@ def compare(op: Operation, call: Call, run: Callable[[], Tensor]) -> tuple[Tenso
     ratios = (result - exact).abs().div_(bound).nan_to_num_(math.inf, math.inf)
     # Where the bound is zero or not finite, nothing but the rounded exact value is right.
     ratios.masked_fill_(agrees & (ratios > 1), 0.0).masked_fill_(~agrees & ~bound.isfinite(), math.inf)
-    position, index = int(ratios.argmax()), []
+    position = int(ratios.argmax())
+    index: list[int] = []
     for size in reversed(result.shape):
         position, coordinate = divmod(position, size)
         index.insert(0, coordinate)

@@ -10,7 +10,7 @@ def is_foreign(x: Any) -> bool:
 
 
 def as_tensor(name: str, x: Any) -> Any:
-    """A tensor on a foreign array's memory; anything else as it is. The current stream waits for the array."""
+    """A tensor on a foreign array's memory, for which the current stream waits; anything else as it is."""
     if not is_foreign(x):
         return x
     if any(stride < 0 for stride in getattr(x, "strides", ())):
@@ -26,7 +26,7 @@ def _is_writable(array: Any) -> bool:
 
 
 def release(array: Any, device: torch.device) -> None:
-    """Makes the array's own stream, if it names one, wait for our work: its owner may read or reuse it next."""
+    """Makes the array's stream, if it names one, wait for our work: its owner may read or free it next."""
     if device.type != "cuda":
         return
     try:

@@ -1,5 +1,6 @@
 """The way into every operation: straight to a known plan if nothing is watching, else the dispatcher."""
 
+import functools
 import inspect
 import numbers
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from .operation import Call, Operation
 from .plans import PLANS, signature
 from .registration import OPERATIONS
 
-_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def apply(
@@ -47,9 +48,13 @@ def apply(
         or forward_ad._current_level >= 0
         or verification_is_on()
     ):
-        for x in (*tensors, out):
-            if type(x) not in _PLAIN_TYPES or (x is not None and x.requires_grad and torch.is_grad_enabled()):
-                break
+        records = False
+        for x in tensors if out is None else (*tensors, out):
+            if x is not None:
+                if type(x) not in _PLAIN_TYPES:
+                    break
+                if x.requires_grad:
+                    records = torch.is_grad_enabled()
         else:
             # Only a call that passed the checks leaves a plan, so finding one stands for them.
             try:
@@ -57,10 +62,13 @@ def apply(
                 plan = PLANS.get(key)
             except (AttributeError, RuntimeError, TypeError):  # no tensor, no storage, no hash
                 plan = None
-            if plan is not None:
+            if plan is not None and not records:
                 if out is not None:
                     _increment_version((out,))
                 return plan(tensors, addresses, scalars, out)
+            if plan is not None and out is None:
+                compute = functools.partial(plan, tensors, addresses, scalars, None)
+                return op.record(*tensors, *flags, *scalars, out_dtype, kernel, compute)
     return _dispatch(op, Call(tensors, flags, scalars, out, out_dtype, kernel))
 
 

@@ -32,7 +32,7 @@ def is_grouped(q: Tensor, k: Tensor) -> bool:
 
 
 def in_groups(x: Tensor, k: Tensor) -> Tensor:
-    """A view with dimensions (key heads, heads per key head) for the heads, so that grouped heads broadcast."""
+    """A view with the heads split into (key heads, heads per key head), so that the keys broadcast."""
     return x.unflatten(-3, (k.shape[-3], x.shape[-3] // k.shape[-3]))
 
 

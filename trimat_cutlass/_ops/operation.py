@@ -58,6 +58,7 @@ class Operation(abc.ABC):
     # Set by `register`.
     functional: Any
     mutating: Any
+    record: Callable[..., Tensor]
 
     def __init__(self) -> None:
         parameters = [(name, kind) for kind, name in map(str.split, self.schema.split(","))]
@@ -118,6 +119,14 @@ class Operation(abc.ABC):
     def variant(self, scalars: tuple[Any, ...]) -> object:
         """All that a plan depends on in the scalars, besides their types."""
         return None
+
+    def later_part(self, call: Call) -> Call:
+        """The call for all shards of a sum but the first, without what must be added only once."""
+        return call
+
+    def finish_sum(self, total: Tensor) -> Tensor:
+        """Restores what adding up the shards may have broken."""
+        return total
 
     def as_matrices(self, call: Call) -> Call:
         """The same call with views that mean the same when leading dimensions are added."""

@@ -1,6 +1,7 @@
 """Plans: all that calls with the same layouts and flags have in common, worked out once."""
 
 import functools
+import operator
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -20,12 +21,13 @@ Plan = Callable[[tuple[Any, ...], list[int], tuple[Any, ...], Tensor | None], Te
 
 PLANS: dict[Hashable, Plan] = {}
 _INSERTING = threading.Lock()
-_MATMUL = torch.backends.cuda.matmul
+# What torch.backends.cuda.matmul.fp32_precision reads, in a sixth of its time.
+_precision = torch._C._get_fp32_precision_getter
 _MAY_USE_TF32 = (torch.float32, torch.complex64)
 
 
 def tf32_allowed(dtype: torch.dtype) -> bool:
-    return dtype in _MAY_USE_TF32 and _MATMUL.fp32_precision == "tf32"
+    return dtype in _MAY_USE_TF32 and _precision("cuda", "matmul") == "tf32"
 
 
 def signature(
@@ -37,22 +39,31 @@ def signature(
     out_dtype: Any,
     kernel: Any,
 ) -> tuple[Hashable, list[int]]:
-    """A key that holds all that the checks and the plan depend on, and the addresses of the tensors and out.
+    """A key that holds all that the checks and the plan depend on, and the addresses: 0, the tensors', out's.
 
-    It has the type of each option, because True == 1 == 1.0.
+    The key has the type of each option, because True == 1 == 1.0. Every warm call pays for each line here.
     """
-    tf32 = tf32_allowed(tensors[0].dtype)
-    key = [op, flags, out_dtype, kernel, op.variant(scalars), tf32, *map(type, flags + scalars)]
-    addresses = []
+    key = [op, flags, out_dtype, kernel, op.variant(scalars), _precision("cuda", "matmul")]
+    for option in flags + scalars:
+        key.append(type(option))
+    addresses = [0]
     for x in (*tensors, out):
         if x is None:
+            address = 0
             key.append(None)
-            addresses.append(0)
         else:
-            address = x.data_ptr()
+            address, dtype = x.data_ptr(), x.dtype
             aligned = address % 16 == 0 if address else None
-            key += (x.shape, x.stride(), x.dtype, x.device, aligned, x.is_conj(), x.is_neg())
-            addresses.append(address)
+            key += (
+                x.shape,
+                x.stride(),
+                dtype,
+                x.device,
+                aligned,
+                x.is_neg(),
+                dtype.is_complex and x.is_conj(),
+            )
+        addresses.append(address)
     return tuple(key), addresses
 
 
@@ -108,7 +119,8 @@ def make_plan(op: Operation, call: Call, shape: Shape) -> Plan:
     """The plan of a call that has passed its checks. It keeps none of the call's tensors."""
     device = call.tensors[0].device
     card = card_of(device)
-    allocate = functools.partial(torch.empty, shape, dtype=call.dtype, device=device)
+    blank = torch.empty(shape, dtype=call.dtype, device="meta")
+    allocate = functools.partial(torch.empty_strided, shape, blank.stride(), dtype=call.dtype, device=device)
     options = call._replace(tensors=(), out=None)
     if reason_for_torch(call, shape, card):
         return functools.partial(_in_torch, op, options, allocate)
@@ -117,11 +129,13 @@ def make_plan(op: Operation, call: Call, shape: Shape) -> Plan:
     if any(_is_lazy(x) for x in (*call.tensors, call.out)):
         return indirect
 
-    result = torch.empty(shape, dtype=call.dtype, device="meta") if call.out is None else call.out
+    result = blank if call.out is None else call.out
     problem, views, launch_scalars = op.lower(call, result)
     execute = load(op.choose(problem, card, call.kernel).work, problem, device)
     sources = (*call.tensors, result)
-    pointers = [view and (view[0], view[1].data_ptr() - sources[view[0]].data_ptr()) for view in views]
+    select = operator.itemgetter(*(0 if view is None else view[0] % len(sources) + 1 for view in views))
+    offsets = [0 if view is None else view[1].data_ptr() - sources[view[0]].data_ptr() for view in views]
+    shifted = any(offsets)
     result_bytes = extent(result)
     inputs = [
         (index, extent(sources[index]), index == op.in_place and same_layout(sources[index], result))
@@ -134,10 +148,11 @@ def make_plan(op: Operation, call: Call, shape: Shape) -> Plan:
             addresses[-1] = out.data_ptr()
         else:
             for index, size, in_place in inputs:
-                gap = addresses[index] - addresses[-1]
+                gap = addresses[index + 1] - addresses[-1]
                 if -size < gap < result_bytes and (gap or not in_place) and overlap(tensors[index], out):
                     return indirect(tensors, addresses, scalars, out)
-        execute(*[addresses[p[0]] + p[1] if p else 0 for p in pointers], *launch_scalars(*scalars))
+        pointers = tuple(map(operator.add, select(addresses), offsets)) if shifted else select(addresses)
+        execute(*(pointers + launch_scalars(*scalars)))
         return out
 
     return launch

@@ -67,7 +67,7 @@ def gemmt(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """One triangle of `alpha * a @ b`, and `fill` elsewhere. `fill=None` leaves the rest of `out` as it is."""
+    """One triangle of `alpha * a @ b`, and `fill` elsewhere. `fill=None` leaves that part of `out` alone."""
     return apply(_GEMMT, (a, b), (upper, diagonal), (alpha, fill), out, out_dtype, kernel)
 
 
@@ -269,6 +269,9 @@ class _WithAddend(ProductOperation):
     def coefficients(self, call: Call) -> Callable[..., tuple[Any, Any, Any]]:
         return lambda alpha, beta: (alpha, beta, None)
 
+    def later_part(self, call: Call) -> Call:
+        return call._replace(scalars=(call.scalars[0], 0.0))
+
     def addend(self, call: Call) -> Tensor | None:
         return None if call.scalars[1] == 0 else call.tensors[-1]
 
@@ -350,6 +353,10 @@ class _Syrk(_WithAddend):
 
     def axes(self, call: Call) -> Sequence[Axes]:
         return (None, "k"), (None, None), (None, None)
+
+    def finish_sum(self, total: Tensor) -> Tensor:
+        # An all-reduce may add an entry and its mirror image in different orders.
+        return total.tril() + total.tril(-1).mT
 
     def saves(self, needed: Sequence[bool]) -> Sequence[bool]:
         return needed[0], False

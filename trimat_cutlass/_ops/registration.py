@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .autograd import differentiable, without_gradients
+from .autograd import differentiable, recorder, without_gradients
 from .batching import batched
 from .checks import check
 from .comparison import run_verified, verification_is_on
@@ -29,6 +29,7 @@ def register(op: Operation) -> Operation:
         f"(Tensor(a!) out, {parameters}) -> ()",
         lambda args: op.unpack(args[1:], args[0]),
     )
+    op.record = recorder(op)
     _LIBRARY.impl(op.functional, differentiable(op), "Autograd", with_keyset=True)
     _LIBRARY.impl(op.mutating, without_gradients(op), "Autograd", with_keyset=True)
     _LIBRARY.impl(op.mutating, functools.partial(_bump_version, op), "ADInplaceOrView", with_keyset=True)
