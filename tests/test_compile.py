@@ -1,7 +1,7 @@
 """Every kernel family compiles, with no GPU, within each card's limits; the tuned ones do not spill.
 
-A family has up to hundreds of programs, so these tests take a spread of them, the same each time.
-TRIMAT_COMPILE_ALL=1 takes them all.
+A family has up to hundreds of programs, so these tests take one for each function, precision and tile: the
+one with the most shared memory, and among equals a seeded random one. TRIMAT_COMPILE_ALL=1 takes them all.
 """
 
 import collections
@@ -44,8 +44,13 @@ def groups(kernel, card):
     return found
 
 
+@functools.cache
+def ptxas_report(program, arch):
+    return compile_program(program, arch).log
+
+
 def faults(launch, card, tuned):
-    log = compile_program(launch.program, card.arch).log
+    log = ptxas_report(launch.program, card.arch)
     registers = int(re.search(r"Used (\d+) registers", log)[1])
     shared = launch.shared_bytes + sum(map(int, re.findall(r"(\d+) bytes smem", log)))
     found = [line for line in log.splitlines() if tuned and SLOW_CODE.search(line)]
@@ -68,20 +73,35 @@ def needs_hopper(kernel):
     return "sm90" in kernel
 
 
+def is_one_tile(kernel):
+    """As sm80_64x64 is, whose programs the kernel sm80 also has."""
+    return re.fullmatch(r"sm\d+_\d+x\d+", kernel) is not None
+
+
+def hungriest(launches):
+    return max(launches, key=lambda launch: launch.shared_bytes)
+
+
 @pytest.mark.parametrize("kernel", catalogue.KERNEL_NAMES)
 def test_a_family_compiles_for_its_own_architecture(kernel):
     card = Card.typical(90 if needs_hopper(kernel) else 80)
-    count = None if EVERYTHING else 2 if is_tuned(kernel) else 1
-    check([x for group in groups(kernel, card).values() for x in group[:count]], card, is_tuned(kernel))
+    found = groups(kernel, card).values()
+    check(
+        [x for group in found for x in (group if EVERYTHING else [hungriest(group)])], card, is_tuned(kernel)
+    )
 
 
 @pytest.mark.parametrize("capability", [86, 89, 90, 100, 120])
 @pytest.mark.parametrize("kernel", [name for name in catalogue.KERNEL_NAMES if not needs_hopper(name)])
 def test_a_portable_family_fits_other_cards(kernel, capability):
     card = Card.typical(capability)
-    launches = [launch for group in groups(kernel, card).values() for launch in group]
-    hungriest = {x.program.entry: x for x in sorted(launches, key=lambda x: x.shared_bytes)}
-    check(launches if EVERYTHING else hungriest.values(), card, tuned=False)
+    by_entry = collections.defaultdict(list)
+    for (entry, _), group in groups(kernel, card).items():
+        by_entry[entry] += group
+    launches = [launch for group in by_entry.values() for launch in group]
+    assert hungriest(launches).shared_bytes <= card.shared_bytes, hungriest(launches).program.label
+    if EVERYTHING or not is_one_tile(kernel):
+        check(launches if EVERYTHING else map(hungriest, by_entry.values()), card, tuned=False)
 
 
 SPILLS = """
