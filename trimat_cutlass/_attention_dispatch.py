@@ -1,11 +1,16 @@
 """Picks the kernel for softmax and attention: a pure function of the problem and the card."""
 
-from ._attention_problem import Attention
+import torch
+
+from ._attention_problem import Attention, Kind
 from ._jit.spec import Card
-from ._kernels import attention_plain
+from ._kernels import attention_plain, attention_tensor_cores
 from ._plan import Choice, choose, serving
 
-KERNELS = {kernel.name: kernel for kernel in (*attention_plain.KERNELS,)}
+KERNELS = {kernel.name: kernel for kernel in (*attention_tensor_cores.KERNELS, *attention_plain.KERNELS)}
+
+# Below this, padding the pieces of float32 to 64 columns would take more than three times the operands.
+_NARROWEST_SPLIT_HEAD = 32
 
 
 def choose_attention(problem: Attention, card: Card, forced: str | None = None) -> Choice:
@@ -17,4 +22,13 @@ def attention_candidates(problem: Attention, card: Card) -> tuple[str, ...]:
 
 
 def _default(p: Attention, card: Card) -> tuple[str, str]:
-    return "reference", "it takes any shape and stride"
+    if p.kind is Kind.SOFTMAX:
+        return "softmax", "it reads only the visible scores"
+    name, instruction = ("sm90", "wgmma") if card.capability == 90 else ("sm80", "mma.sync")
+    if refusal := KERNELS[name].refusal(p, card):
+        return "tiled", f"{name} cannot serve this call: {refusal}"
+    if p.dtype != torch.float32:
+        return name, f"16-bit operands run on this card's tensor cores, by {instruction}"
+    if min(p.head_size, p.value_size or p.head_size) < _NARROWEST_SPLIT_HEAD:
+        return "tiled", "float32 heads this narrow are not worth splitting for tensor cores"
+    return name, f"float32 runs on this card's tensor cores, by {instruction}, as sums of bfloat16 pieces"

@@ -51,6 +51,11 @@ class Attention:
         return self.k.rows if self.k else self.out.cols
 
     @property
+    def seen_keys(self) -> int:
+        """How many keys lie on or before the last query's diagonal."""
+        return min(self.keys, self.queries + self.diagonal)
+
+    @property
     def head_size(self) -> int:
         return self.k.cols if self.k else 0
 

@@ -6,7 +6,7 @@ import torch
 
 from .._attention_problem import Attention
 from .._jit.spec import Program, layout_checks
-from .._layout import BATCH_RANK
+from .._layout import BATCH_RANK, VECTOR_BYTES
 from .base import Strides, config_struct, dtype_name
 
 
@@ -19,6 +19,7 @@ class AttentionArguments(ctypes.Structure):
         *((f"{name}_strides", Strides) for name in Attention.POINTERS),
         ("batch", ctypes.c_uint32 * BATCH_RANK),
         *((name, ctypes.c_int32) for name in ("queries", "keys", "head_size", "value_size", "diagonal")),
+        *((name, ctypes.c_int32) for name in ("vector_out", "row_threads")),
     )
 
     @classmethod
@@ -31,6 +32,7 @@ class AttentionArguments(ctypes.Structure):
             head_size=p.head_size,
             value_size=p.value_size,
             diagonal=p.diagonal,
+            vector_out=p.out.vector_rows and p.out.cols * p.out.dtype.itemsize % VECTOR_BYTES == 0,
         )
 
 
