@@ -17,7 +17,7 @@ from .plans import run
 
 OPERATIONS: dict[str, Operation] = {}
 
-_LIBRARY = torch.library.Library("trimat_cutlass", "DEF")
+LIBRARY = torch.library.Library("trimat_cutlass", "DEF")
 
 
 def register(op: Operation) -> Operation:
@@ -30,9 +30,9 @@ def register(op: Operation) -> Operation:
         lambda args: op.unpack(args[1:], args[0]),
     )
     op.record = recorder(op)
-    _LIBRARY.impl(op.functional, differentiable(op), "Autograd", with_keyset=True)
-    _LIBRARY.impl(op.mutating, without_gradients(op), "Autograd", with_keyset=True)
-    _LIBRARY.impl(op.mutating, functools.partial(_bump_version, op), "ADInplaceOrView", with_keyset=True)
+    LIBRARY.impl(op.functional, differentiable(op), "Autograd", with_keyset=True)
+    LIBRARY.impl(op.mutating, without_gradients(op), "Autograd", with_keyset=True)
+    LIBRARY.impl(op.mutating, functools.partial(_bump_version, op), "ADInplaceOrView", with_keyset=True)
     OPERATIONS[op.name] = op
     return op
 
@@ -52,18 +52,18 @@ def _define(op: Operation, name: str, schema: str, unpack: Callable[[tuple[Any, 
         return batched(op, unpack(args), unpack(dims), info.batch_size)
 
     # Inductor may then hand over any strides, and need not copy.
-    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     overload = getattr(torch.ops.trimat_cutlass, name).default
     for key in ("CPU", "CUDA"):
-        _LIBRARY.impl(name, _hidden_from_dynamo(real), key)
+        LIBRARY.impl(name, hidden_from_dynamo(real), key)
     for key in ("Conjugate", "Negative"):  # plans deal with lazy views
-        _LIBRARY.impl(name, torch.library.fallthrough_kernel, key)
-    torch.library.register_fake(overload, fake, lib=_LIBRARY)
-    torch.library.register_vmap(overload, vmap, lib=_LIBRARY)
+        LIBRARY.impl(name, torch.library.fallthrough_kernel, key)
+    torch.library.register_fake(overload, fake, lib=LIBRARY)
+    torch.library.register_vmap(overload, vmap, lib=LIBRARY)
     return overload
 
 
-def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """After a graph break Dynamo would trace the launcher. Disabling it imports it, so only once it is in."""
     disabled = torch._disable_dynamo(function)
     return lambda *args: (disabled if "torch._dynamo" in sys.modules else function)(*args)
