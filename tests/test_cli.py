@@ -18,7 +18,7 @@ from trimat_cutlass._jit.spec import Card
 
 CHECKOUT = Path(__file__).parent.parent
 COMMANDS = ["trmm", "demo", "bench", "emit", "precompile", "doctor", "clear-cache"]
-ONE_PROGRAM = "precompile --arch sm_80 --kernel tiled --dtype float64"
+ONE_PROGRAM = "precompile --arch sm_80 --kernel tri_naive --dtype float32"
 
 
 class Outcome(NamedTuple):
@@ -175,10 +175,12 @@ def test_emit_prints_ptx_and_tells_of_the_compile_on_stderr(trimat):
 
 
 def test_precompile_stores_what_a_call_needs(trimat, cache_root):
-    status, out, err = trimat("precompile --arch sm_80 sm_90 --kernel tiled --dtype float64 float32 --jobs 2")
-    assert status == 0 and "Compiled 4 " in out and "[4/4] compiled trimat_tiled" in err
+    status, out, err = trimat(
+        "precompile --arch sm_80 sm_90 --kernel tri_naive tri_registers --dtype float32"
+    )
+    assert status == 0 and "Compiled 4 " in out and "[4/4] compiled trimat_tri_" in err
     a = meta(77, 77, dtype=torch.float32)
-    program = tc.explain(tc.trmm, a, a, kernel="tiled", arch="sm_90")._choice.work.main.program
+    program = tc.explain(tc.causal_scores, a, a, kernel="tri_naive", arch="sm_90")._choice.work.main.program
     assert cache.holds(program, "sm_90a")
     assert "Compiled 0 program(s); 1 were already" in trimat(ONE_PROGRAM).out
 
