@@ -1,4 +1,4 @@
-"""What softmax, probabilities and attention share: their kernels, their `torch` kernel and their error bound."""
+"""What softmax, probabilities and attention share: their kernels, `torch` kernel and error bound."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
