@@ -3,6 +3,7 @@
 import itertools
 import sys
 
+import attention_ops_support as attention
 import pytest
 import torch
 import torch.distributed as dist
@@ -66,7 +67,7 @@ def check_other_placements(line):
     (a,) = make([(4, 4)])
     part = DTensor.from_local(a, line, [Partial()])
     assert_same(tc.syrk(part).full_tensor(), line.size() ** 2 * a @ a.mT)
-    with pytest.raises(TypeError, match="b is a Tensor; expected a DTensor"):
+    with pytest.raises(TypeError, match="b has type Tensor; expected a DTensor"):
         tc.trmm(part, a)
 
 
@@ -84,6 +85,34 @@ def check_out_and_rounding(line):
     assert_same(tc.gemm(*spread(line, (row, row.abs().mT), [[S(1)], [S(0)]])).to_local(), [[0]])
 
 
+def check_attention(line):
+    shapes = [(4, 8, 3, 2), (4, 4, 5, 2), (4, 4, 5, 3)]
+    cases = [
+        (tc.causal_softmax, shapes[:1], [S(0), S(0)], S(0)),
+        (tc.causal_softmax, shapes[:1], [S(1), R], S(1)),
+        (tc.causal_probs, shapes[:2], [S(1), S(1), R], S(1)),
+        (tc.causal_attention, shapes, [S(0)] * 4, S(0)),
+        (tc.causal_attention, shapes, [S(1), S(1), S(1), R], S(1)),
+        (tc.causal_attention, [shapes[0], (1, 1, 5, 2), (1, 1, 5, 3)], [S(1), R, R, R], S(1)),
+        (tc.causal_attention, shapes, [S(2), S(2), S(3), S(1)], None),  # these must move first
+    ]
+    for op, sizes, placements, wanted in cases:
+        keys = sizes[0][-1] if op is tc.causal_softmax else 5
+        inputs, options = attention.make(sizes, {"key_mask": (4, keys)})
+        whole = [*(x.detach() for x in inputs), options["key_mask"]]
+        *sharded, key_mask = spread(line, whole, [[p] for p in placements])
+        with CommDebugMode() as collectives:
+            result = op(*(x.requires_grad_() for x in sharded), key_mask=key_mask)
+        assert wanted is None or (result.placements, collectives.get_total_counts()) == ((wanted,), 0)
+        expected = attention.plain(op)(*inputs, **options)
+        result.full_tensor().square().sum().backward()
+        attention.assert_close(
+            [result.full_tensor(), *(x.grad.full_tensor() for x in sharded)],
+            [expected, *torch.autograd.grad(expected.square().sum(), inputs)],
+            (op.__name__, placements),
+        )
+
+
 def check_compile(line):
     a, b = make([(4, 4), (4, 8)])
     compiled = torch.compile(lambda x, y: tc.syrk(tc.trmm(x, y)), backend="aot_eager", fullgraph=True)
@@ -98,6 +127,7 @@ if __name__ == "__main__":
     check_rules(line, init_device_mesh("cpu", (2, world // 2)))
     check_other_placements(line)
     check_out_and_rounding(line)
+    check_attention(line)
     check_compile(line)
     dist.barrier()
     dist.destroy_process_group()

@@ -66,7 +66,7 @@ class HostCard:
             *pointers, alpha, alpha_imag, beta, beta_imag, fill = values
             if p.dtype.is_complex:
                 alpha, beta = complex(alpha, alpha_imag), complex(beta, beta_imag)
-            for position in itertools.product(*(range(repeat.count) for repeat in p.repeats)):
+            for position in itertools.product(*(range(repeat.times) for repeat in p.repeats)):
                 addresses = dict(zip(p.POINTERS, pointers, strict=True))
                 for index, repeat in zip(position, p.repeats, strict=True):
                     for slot, step in repeat.byte_steps:
@@ -147,7 +147,7 @@ def wide(x):
 
 
 def integers(*shape, dtype=torch.float64, device="cpu"):
-    """Small integers, whose products and sums are exact in every accumulator, so any order gives one result."""
+    """Small integers, whose sums of products are exact in every accumulator and in any order."""
     values = torch.randint(-3, 4, shape).double()
     if dtype.is_complex:
         values = torch.complex(values, torch.randint(-3, 4, shape).double())

@@ -20,7 +20,7 @@ pytest_plugins = ["ops_support"]
 
 HALF = torch.bfloat16
 # Long enough that work on a wrong stream would overtake it.
-STALL_CYCLES = 200_000_000
+STALL_CYCLES = 400_000_000
 
 IMPORT_THEN_FORK = """
 import os, sys, torch

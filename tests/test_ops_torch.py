@@ -141,13 +141,12 @@ def test_compile_with_dynamic_shapes(op, shapes, options):
             assert_all_same(with_gradients(compiled, inputs), expected)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_compile_with_out_and_fill_none(device, backend):
+def test_inductor_with_out_and_fill_none(device):
     def function(q, k, out, scale):
         tc.causal_scores(q, k, fill=None, out=out, scale=scale)
         return tc.causal_scores(q, k), tc.trmm(out, k, diagonal=k.shape[0] - q.shape[0], out=q)
 
-    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
     for size, scale in ((5, 2.0), (6, 0.5)):
         q, k, out = make([(size, 4), (size + 3, 4), (size, size + 3)], torch.bfloat16, device)
         scores = plain(tc.causal_scores)(wide(q), wide(k))

@@ -23,10 +23,11 @@ def batched(op: Operation, call: Call, dims: Call, size: int) -> tuple[Tensor | 
     shapes: list[Any] = [x if x is None else x.shape for x in (*matrices.tensors, matrices.out)]
     ranks = list(zip(shapes, op.core_ranks, strict=True))
     batch_rank = max(0, *(len(shape) - core for shape, core in ranks if shape is not None))
-    *inputs, out = (
+    padded: list[Any] = [
         x if x is None else x.view(x.shape[0], *[1] * (batch_rank + core - len(shape)), *shape)
         for x, (shape, core) in zip(mapped, ranks, strict=True)
-    )
+    ]
+    *inputs, out = padded
     if all(dim is None for dim in dims.tensors):
         inputs[0] = inputs[0].expand(size, *inputs[0].shape[1:])
     arguments: tuple[Any, ...] = (*inputs, *call.flags, *call.scalars, call.out_dtype, call.kernel)

@@ -49,7 +49,7 @@ def _check_tensors(op: Operation, call: Call) -> None:
         if x is None and kind == "Tensor?":
             continue
         if not isinstance(x, Tensor):
-            raise TypeError(f"{name} is a {type(x).__name__}; expected a torch.Tensor or a DLPack array")
+            raise TypeError(f"{name} has type {type(x).__name__}; expected a torch.Tensor or a DLPack array")
         if x.is_nested or x.layout != torch.strided:
             found = "nested" if x.is_nested else x.layout
             raise TypeError(f"{name} is a {found} tensor; expected a dense one")
@@ -101,4 +101,4 @@ def _check_options(op: Operation, call: Call) -> None:
 
 def _check_type(name: str, value: Any, valid: bool, expected: str) -> None:
     if not valid:
-        raise TypeError(f"{name} is a {type(value).__name__}; expected {expected}")
+        raise TypeError(f"{name} has type {type(value).__name__}; expected {expected}")

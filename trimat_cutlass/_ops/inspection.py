@@ -48,7 +48,7 @@ def _bind_local(
 
 def _typical_card(arch: str) -> Card:
     if not isinstance(arch, str):
-        raise TypeError(f"arch is a {type(arch).__name__}; expected a name such as 'sm_90'")
+        raise TypeError(f"arch has type {type(arch).__name__}; expected a name such as 'sm_90'")
     match = re.fullmatch(r"sm_(\d{2,3})a?", arch)
     if not match:
         raise ValueError(f"arch is {arch!r}; expected a name such as 'sm_90'")

@@ -178,6 +178,8 @@ def _in_torch(
 ) -> Tensor:
     result = allocate() if out is None else out
     if result.numel():
+        # torch.matmul picks its algorithm, and so its bits, by requires_grad.
+        tensors = tuple(x if x is None else x.detach() for x in tensors)
         with torch.no_grad(), torch.autocast(result.device.type, enabled=False):
             op.compute(options._replace(tensors=tensors, scalars=scalars), result)
     return result

@@ -67,7 +67,9 @@ def _common_mesh(op: Operation, call: Call) -> Any:
         if x is None:
             continue
         if not isinstance(x, DTensor):
-            raise TypeError(f"{name} is a {type(x).__name__}; expected a DTensor, as another argument is one")
+            raise TypeError(
+                f"{name} has type {type(x).__name__}; expected a DTensor, as another argument is one"
+            )
         if mesh is not None and x.device_mesh != mesh:
             raise ValueError(f"{name} is on {x.device_mesh}; expected {mesh}, like the arguments before it")
         mesh = x.device_mesh
