@@ -108,7 +108,7 @@ def operands_of(case, visible, device):
 
 
 def allowed_error(case, operands, visible, scale, expected):
-    """Twice PyTorch's own error. A few rounding errors are added, since a small case may have none by luck."""
+    """Twice PyTorch's own error, or a few roundings: in a small case it may have none by luck."""
     largest = expected.abs().max()
     if case.dtype == torch.float64:
         return 2**-44 * largest

@@ -124,15 +124,15 @@ def check_extremes(kernel, kind, dtype):
 
 
 def check_many_matrices(kernel, kind, dtype):
-    """More than a grid's 65,535, and enough query tiles, of an odd count, for blocks to take them in pairs."""
+    """More than a grid's 65,535; then enough query tiles, of an odd count, to be taken in pairs."""
     check(kernel, [Case(kind, dtype, 3, 4, 8, 8, batch=(33000, 2))])
     check(kernel, [Case(kind, dtype, 264, 264, batch=(115, 2), mask=mask) for mask in (None, "left")])
 
 
 def check_offsets_past_32_bits(kernel, kind, dtype):
     n, far = 136, 2**32 + 64
-    if torch.cuda.mem_get_info()[0] < 4 * far * dtype.itemsize:
-        return
+    if torch.cuda.mem_get_info()[1] < 2 * far * dtype.itemsize:
+        pytest.skip("passed, but for 64-bit offsets, which need a larger card")
     memory = torch.empty(far + 4 * n * n, dtype=dtype, device=DEVICE)
     sizes = (n if kind is Kind.SOFTMAX else 64, 64, 64, 64 if kind is Kind.ATTENTION else n)
     q, k, v, out = (
@@ -173,7 +173,9 @@ def test_a_kernel_matches_float64(kernel, dtype):
         check_extremes(kernel, kind, dtype)
         if dtype in (BF16, FLOAT):
             check_many_matrices(kernel, kind, dtype)
-        if dtype == BF16 and kernel != "reference":
-            check_offsets_past_32_bits(kernel, kind, dtype)
     if kernel in ("tiled", "reference"):
         check_empty_sizes(kernel, dtype)
+    if dtype == BF16 and kernel != "reference":
+        for kind in KINDS[kernel]:
+            check_offsets_past_32_bits(kernel, kind, dtype)
+        torch.cuda.empty_cache()

@@ -54,14 +54,19 @@ TRIMAT_INLINE void apply(Tile<T, kRows, kSize, kRun>& tile, const Arguments& p) 
   const int t = threadIdx.x;
   T per_row[kRows];
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) tile.x[i] = p.x[(@row) * 128 + @col], per_row[tile.row(i)] = p.per_row[@row];
+  for (int i = 0; i < kSize; ++i) {
+    tile.x[i] = p.x[(@row) * 128 + @col];
+    per_row[tile.row(i)] = p.per_row[@row];
+  }
   if (p.operation == 0) row_max(tile, per_row, @sharers);
   if (p.operation == 1) row_sum(tile, per_row), join_row_sums(per_row, @sharers);
   if (p.operation == 2) exp_of_difference(tile, per_row, T(0.75));
   if (p.operation == 3) scale_rows(tile, per_row);
   if (p.operation == 4) divide_by_sum(tile, per_row);
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) p.out[(@row) * 128 + @col] = p.operation < 2 ? per_row[tile.row(i)] : tile.x[i];
+  for (int i = 0; i < kSize; ++i) {
+    p.out[(@row) * 128 + @col] = p.operation < 2 ? per_row[tile.row(i)] : tile.x[i];
+  }
 }
 
 extern "C" __global__ void row_operation(const __grid_constant__ Arguments p) {

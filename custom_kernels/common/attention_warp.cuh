@@ -122,11 +122,13 @@ struct ResultRows {
         return load_shared<decltype(type)>(staging + AmpereSwizzle::offset(row, byte));
       });
     }
+    __syncwarp();
   }
 
   TRIMAT_INLINE void store_zeros(int left, int right) const {
 #pragma unroll 1
     for (; left < right; left += kLine) store_lines(left, [](auto type, int, int) { return decltype(type){}; });
+    __syncwarp();
   }
 
  private:

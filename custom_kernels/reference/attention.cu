@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(128) trimat_attention_reference(con
       if (Config::kKind == kSoftmax) return read(p.q, p.q_strides, row, key);
       double sum = 0;
       for (int i = 0; i < p.head_size; ++i) sum += read(p.q, p.q_strides, row, i) * read(p.k, p.k_strides, key, i);
-      return p.scale * sum;
+      return __dmul_rn(p.scale, sum);  // never fused with the subtraction of the largest score
     };
 
     double largest = kLowest;

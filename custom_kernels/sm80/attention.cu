@@ -3,36 +3,19 @@
 
 namespace trimat::sm80 {
 
-// Adds weights @ values to `sum`, for the columns from `left` on.
-template <int kSize>
-TRIMAT_INLINE void multiply_values(Tile<float, 2, kSize, 2>& sum, const LeftOperand<kKeyTile>& weights, uint32 values, int left) {
+// total += weights @ values. Pieces need two more sets of accumulators, so they take few columns at a time.
+TRIMAT_INLINE void add_values(Fragment<kValue>& total, const LeftOperand<kKeyTile>& weights, uint32 values, int value_size) {
+  constexpr int kCols = kPieces == 1 ? kValue : 32;
   const int lane = lane_index();
-  for_each_term<kPieces>([&](int weight_piece, int value_piece, bool) {
 #pragma unroll
-    for (int step = 0; step < kKeyTile / kStep; ++step) {
-#pragma unroll
-      for (int group = 0; group < kSize / 8; ++group) {
-        const uint32 address = matrix_address<kKeyTile, kValuePanels>(values, value_piece, left / 16 + group, lane % 16, lane / 16);
-        uint32 b[2][2];
-        load_matrices<true>(address + step * kStep * kLineBytes, b[0][0], b[0][1], b[1][0], b[1][1]);
-        mma_pair(sum, group, weights.x[weight_piece][step], b);
-      }
-    }
-  });
-}
-
-// Tensor cores truncate as they add, so float32 gives them one tile's sum and keeps the long sum to itself.
-TRIMAT_INLINE void add_values(Fragment<kValue>& total, const LeftOperand<kKeyTile>& weights, uint32 values) {
-  if (kPieces == 1) {
-    multiply_values(total, weights, values, 0);
-  } else {
-#pragma unroll
-    for (int left = 0; left < kValue; left += kPanel) {
-      Fragment<kPanel> part{};
-      multiply_values(part, weights, values, left);
-#pragma unroll
-      for (int i = 0; i < kPanel / 2; ++i) total.x[left / 2 + i] += part.x[i];
-    }
+  for (int left = 0; left < kValue; left += kCols) {
+    // Besides skipping the padding, the branch keeps ptxas from loading so far ahead that it spills.
+    if (left > 0 && left >= value_size) break;
+    auto& columns = reinterpret_cast<Fragment<kCols>&>(total.x[left / 2]);
+    multiply<true>(columns, weights, [](int) {}, [&](int piece, int step, int group) {
+      return matrix_address<kKeyTile, kValuePanels>(values, piece, left / 16 + group, lane % 16, lane / 16) +
+             step * kStep * kLineBytes;
+    });
   }
 }
 
@@ -67,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads)
     scale_rows(total, softmax.shrink.x);
     LeftOperand<kKeyTile> weights;
     weights.set(scores);
-    add_values(total, weights, values);
+    add_values(total, weights, values, p.value_size);
   }
   join_row_sums(softmax.sum, fragment_lanes());
   divide_by_sum(total, softmax.sum);

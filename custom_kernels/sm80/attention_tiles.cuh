@@ -15,11 +15,34 @@ TRIMAT_INLINE uint32 matrix_address(uint32 tile, int piece, int step, int row, i
   return tile + (piece * kPanels + step / 4) * kRows * kLineBytes + AmpereSwizzle::offset(row, step % 4 * 32 + half * 16);
 }
 
-// Two neighbouring 16x8 tiles, at the 16 columns numbered `group`.
-template <int kSize>
-TRIMAT_INLINE void mma_pair(Tile<float, 2, kSize, 2>& sum, int group, const uint32 (&a)[4], const uint32 (&b)[2][2]) {
-  mma<Piece>(reinterpret_cast<float (&)[4]>(sum.x[8 * group]), a, b[0]);
-  mma<Piece>(reinterpret_cast<float (&)[4]>(sum.x[8 * group + 4]), a, b[1]);
+// Adds a product to `sum`, 16 columns and 16 of the inner dimension at a time.
+// fetch_left(step) fills that step of `left`, and right_address(piece, step, group of columns) points ldmatrix.
+template <bool kTransposed, int kSize, int kInner, class FetchLeft, class RightAddress>
+TRIMAT_INLINE void multiply(Tile<float, 2, kSize, 2>& sum, const LeftOperand<kInner>& left, FetchLeft fetch_left,
+                            RightAddress right_address) {
+  // Tensor cores truncate as they add. So with pieces, the small terms, the large one and `sum` meet only in float32.
+  Tile<float, 2, kSize, 2> small{}, large{};
+#pragma unroll
+  for (int step = 0; step < kInner / kStep; ++step) {
+    fetch_left(step);
+#pragma unroll
+    for (int group = 0; group < kSize / 8; ++group) {
+      uint32 right[kPieces][2][2];
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+        load_matrices<kTransposed>(right_address(i, step, group), right[i][0][0], right[i][0][1], right[i][1][0], right[i][1][1]);
+      }
+      for_each_term<kPieces>([&](int left_piece, int right_piece, bool) {
+        float* to = (kPieces == 1 ? sum : left_piece || right_piece ? small : large).x + 8 * group;
+        mma<Piece>(reinterpret_cast<float (&)[4]>(to[0]), left.x[left_piece][step], right[right_piece][0]);
+        mma<Piece>(reinterpret_cast<float (&)[4]>(to[4]), left.x[left_piece][step], right[right_piece][1]);
+      });
+    }
+  }
+  if (kPieces > 1) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) sum.x[i] += small.x[i] + large.x[i];
+  }
 }
 
 struct Block {
@@ -82,31 +105,28 @@ struct Block {
     if (kKeepsQueries) {
       wait_for_tile();
 #pragma unroll
-      for (int i = 0; i < kPieces * kHead / kStep; ++i) read_queries(i % kPieces, i / kPieces);
+      for (int step = 0; step < kHead / kStep; ++step) read_queries(step);
     }
   }
 
-  TRIMAT_INLINE void read_queries(int piece, int step) {
+  TRIMAT_INLINE void read_queries(int step) {
     const int lane = lane_index();
-    uint32(&a)[4] = queries.x[piece][step];
-    load_matrices<false>(matrix_address<kQueryTile, kHeadPanels>(staging(), piece, step, lane % 16, lane / 16), a[0], a[1], a[2], a[3]);
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const uint32 address = matrix_address<kQueryTile, kHeadPanels>(staging(), piece, step, lane % 16, lane / 16);
+      uint32(&a)[4] = queries.x[piece][step];
+      load_matrices<false>(address, a[0], a[1], a[2], a[3]);
+    }
   }
 
   TRIMAT_INLINE void multiply_keys(Scores& scores, uint32 keys) {
-    const int lane = lane_index();
+    const int lane = lane_index(), row = lane % 8 + lane / 16 * 8;
+    const auto fetch_queries = [&](int step) {
+      if (!kKeepsQueries) read_queries(step);
+    };
     scores = {};
-    for_each_term<kPieces>([&](int query_piece, int key_piece, bool) {
-#pragma unroll
-      for (int step = 0; step < kHead / kStep; ++step) {
-        if (!kKeepsQueries) read_queries(query_piece, step);
-        const uint32 address = matrix_address<kKeyTile, kHeadPanels>(keys, key_piece, step, lane % 8 + lane / 16 * 8, lane / 8 % 2);
-#pragma unroll
-        for (int group = 0; group < kKeyTile / 16; ++group) {
-          uint32 b[2][2];
-          load_matrices<false>(address + group * 16 * kLineBytes, b[0][0], b[0][1], b[1][0], b[1][1]);
-          mma_pair(scores, group, queries.x[query_piece][step], b);
-        }
-      }
+    multiply<false>(scores, queries, fetch_queries, [&](int piece, int step, int group) {
+      return matrix_address<kKeyTile, kHeadPanels>(keys, piece, step, row, lane / 8 % 2) + group * 16 * kLineBytes;
     });
   }
 };

@@ -75,8 +75,9 @@ def _after(preparation: Work, main: Launch) -> Work:
 def _sm80(p: Attention, card: Card) -> Work:
     key_bytes, value_bytes = _row_bytes(p)
     both_buffers = key_bytes + (value_bytes or key_bytes)
-    # One size for all cards, within the 99 KB of the smallest. 16-bit probabilities need a whole line.
-    key_tile = 64 if both_buffers <= 768 or (p.kind is Kind.PROBS and p.dtype in HALF_TYPES) else 32
+    # One size for all cards, within the registers and the 99 KB of the smallest.
+    # 16-bit probabilities need a whole line.
+    key_tile = 64 if p.dtype in HALF_TYPES and (both_buffers <= 768 or p.kind is Kind.PROBS) else 32
     prepared, preparation = prepare_operands(p, card)
     main = Launch(
         _program(p, "sm80", kQueryTile=_SM80_QUERY_TILE, kKeyTile=key_tile),
@@ -99,7 +100,7 @@ def _hopper_tiling(p: Attention, card: Card) -> HopperTiling:
         if p.q.row_major and (p.kind is Kind.PROBS or widest == PANEL):
             query_stages = 0
     else:
-        key_tile = 128 if widest <= 128 else 64
+        key_tile, query_stages = (128, 2) if widest <= 128 else (64, 1)
     free = card.shared_bytes - _SM90_EXTRA_BYTES - query_stages * _SM90_QUERY_TILE * key_bytes
     stages = min(4, free // (key_tile * (key_bytes + value_bytes)))
     return HopperTiling(key_tile, stages, query_stages, takes_turns=p.kind is Kind.ATTENTION)
