@@ -56,10 +56,11 @@ def _fake(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple
 
 def _batched(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Any, Any]:
     """Each entry has gradients of its own, so tensors that are not mapped are expanded, not broadcast."""
-    grad, q, k, v, key_mask = (
+    mapped: list[Any] = [
         x if x is None else x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
         for x, dim in zip(args[:5], dims[:5], strict=True)
-    )
+    ]
+    grad, q, k, v, key_mask = mapped
     rank = max(grad.dim(), 4)
 
     def padded(x: Any, rank: int) -> Any:

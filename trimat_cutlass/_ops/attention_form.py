@@ -90,8 +90,8 @@ class AttentionOperation(Operation):
     kind: Kind
 
     def form(self, call: Call, result: Tensor) -> Form:
-        q, k, v = (*call.tensors[:-1], None, None)[:3]
-        return Form.of(q, k, v, call.tensors[-1], result, call.flags[0])
+        k, v = (*call.tensors[1:-1], None, None)[:2]
+        return Form.of(call.tensors[0], k, v, call.tensors[-1], result, call.flags[0])
 
     def scale(self, call: Call) -> float:
         return scale_of(call.tensors[0], call.scalars[0]) if call.scalars else 1.0

@@ -12,7 +12,7 @@ from .._ops.heads import in_groups
 
 try:
     from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.masking_utils import causal_mask_function, prepare_padding_mask
+    from transformers.masking_utils import causal_mask_function
     from transformers.utils.output_capturing import _active_collector
 except ImportError as error:
     raise ImportError(
@@ -76,8 +76,9 @@ def _mask(
     if attention_mask is not None:
         if attention_mask.dim() != 2:
             raise _refusal(f"an attention_mask of shape {tuple(attention_mask.shape)}, only (batch, keys)")
-        padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        key_mask = padding[:, kv_offset : kv_offset + kv_length]
+        key_mask = attention_mask[:, kv_offset : kv_offset + kv_length]
+        if key_mask.shape[1] < kv_length:  # a static cache is longer than the text so far
+            key_mask = torch.nn.functional.pad(key_mask, (0, kv_length - key_mask.shape[1]))
     shape = (batch_size, 1, q_length, kv_length)
     if isinstance(q_offset, Tensor) and q_length == 1:
         # A static cache counts on the device. Hiding its empty slots there lets decoding run in a graph.
