@@ -8,7 +8,7 @@
 namespace trimat::sm90 {
 
 constexpr int kConsumerWarps = 8, kThreads = 3 * kWarpgroup;
-constexpr int kConsumerRegisters = kPieces > 1 && kValue == kPanel ? 224 : 232;
+constexpr int kConsumerRegisters = kValue * (kPieces > 1 ? 2 : 1) < 256 ? 224 : 232;  // by the accumulators of values
 constexpr int kProducerRegisters = 3 * 168 - 2 * kConsumerRegisters;  // each thread starts with 168
 static_assert(kQueryTile == kConsumerWarps * kWarpRows);
 
