@@ -84,7 +84,7 @@ def interpret(p):
         d.copy_(result)
 
     def run(tensors, *scalars):
-        for position in itertools.product(*(range(repeat.count) for repeat in p.repeats)):
+        for position in itertools.product(*(range(repeat.times) for repeat in p.repeats)):
             offsets = collections.Counter()
             for index, repeat in zip(position, p.repeats, strict=True):
                 offsets.update({slot: index * step for slot, step in repeat.byte_steps})

@@ -39,6 +39,19 @@ template <class T> using Widest = Either<kComplex<T>, Complex<double>, double>;
 template <class T> TRIMAT_INLINE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
 template <class T> TRIMAT_INLINE constexpr T clamp(T x, T low, T high) { return x < low ? low : x > high ? high : x; }
 
+// The value, hidden from the optimiser, so that what follows from it is not hoisted into registers.
+template <class T>
+TRIMAT_INLINE T opaque(T x) {
+  if constexpr (alignof(T) == 8) {
+    static_assert(sizeof(T) == 8);
+    asm volatile("" : "+l"(reinterpret_cast<uint64&>(x)));
+  } else {
+#pragma unroll
+    for (int word = 0; word < sizeof(T) / 4; ++word) asm volatile("" : "+r"(reinterpret_cast<uint32*>(&x)[word]));
+  }
+  return x;
+}
+
 // Converts with one rounding, to nearest.
 template <class To, class From>
 TRIMAT_INLINE To convert(From x) {

@@ -10,9 +10,10 @@ template <class T, bool kKMajor, class Swizzle>
 struct OperandTile {
   static constexpr int kBlockK = kLineBytes / sizeof(T);
   static constexpr int kPerVector = kVectorBytes / sizeof(T);
-  static constexpr int kStepK = sizeof(T) == 2 ? 16 : 8;  // of one matrix instruction
+  static constexpr int kStepK = 32 / sizeof(T);  // of one matrix instruction
   static constexpr int kSteps = kBlockK / kStepK;
   using Register = Either<sizeof(T) == 8, double, uint32>;
+  static constexpr int kRegisters = 16 / sizeof(Register);
 
   uint32 address;
 
@@ -25,29 +26,22 @@ struct OperandTile {
   }
 
   // 16 rows by one step of k, as mma.sync and wgmma want them: as one fragment of a, or with kPairOfB
-  // as two fragments of b, in x[0..1] and x[2..3].
+  // as two fragments of b, in the two halves of x.
   template <bool kPairOfB>
-  TRIMAT_INLINE void load_fragment(Register (&x)[4], uint32 row, uint32 step) const {
+  TRIMAT_INLINE void load_fragment(Register (&x)[kRegisters], uint32 row, uint32 step) const {
     const uint32 lane = threadIdx.x % 32, k = step * kStepK;
     const auto row_of = [&](uint32 quarter) { return row + (kPairOfB ? quarter / 2 : quarter % 2) * 8; };
     const auto k_of = [&](uint32 quarter) { return k + (kPairOfB ? quarter % 2 : quarter / 2) * (kStepK / 2); };
-    if constexpr (kKMajor && sizeof(T) < 8) {
+    if constexpr (sizeof(T) == 8) {
+      for (int i = 0; i < 2; ++i) x[i] = load_shared<T>(element(row + 8 * i + lane / 4, k + lane % 4));
+    } else if constexpr (kKMajor) {
       load_matrices<false>(element(row_of(lane / 8) + lane % 8, k_of(lane / 8)), x[0], x[1], x[2], x[3]);
     } else if constexpr (sizeof(T) == 2) {
       load_matrices<true>(element(row_of(lane / 8), k_of(lane / 8) + lane % 8), x[0], x[1], x[2], x[3]);
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const T value = load_shared<T>(element(row_of(i) + lane / 4, k_of(i) + lane % 4));
-        if constexpr (sizeof(T) == 4) x[i] = __float_as_uint(value); else x[i] = value;
-      }
+      for (int i = 0; i < 4; ++i) x[i] = __float_as_uint(load_shared<T>(element(row_of(i) + lane / 4, k_of(i) + lane % 4)));
     }
-  }
-
-  // Whether the block of a at (row, k) holds anything that must not be read as it is.
-  static TRIMAT_INLINE bool needs_mask(const Product& p, int row, int rows, int k) {
-    const int least = k - (min(row + rows, p.m) - 1), most = min(k + kBlockK, p.k) - 1 - row;
-    return p.structure == kOperand && (least < p.low + p.unit || most > p.high - p.unit);
   }
 
   // Overwrites what lies outside the triangle with zeros, and a unit diagonal with ones.

@@ -14,6 +14,7 @@ struct Job {
 struct BlockRange {
   int begin, end;  // in blocks of k; end >= begin
 
+  TRIMAT_INLINE bool has(int block) const { return begin <= block && block < end; }
   TRIMAT_INLINE BlockRange within(BlockRange outer) const {
     const int first = clamp(begin, outer.begin, outer.end);
     return {first, clamp(end, first, outer.end)};
@@ -27,6 +28,16 @@ TRIMAT_INLINE BlockRange blocks_of_rows(const Product& p, int row, int rows) {
   if (p.structure != kOperand) return {0, ceil_div(p.k, kBlockK)};
   const int first = max(row + p.low, 0), end = min(min(row + rows, p.m) + p.high, p.k);
   return end > first ? BlockRange{first / kBlockK, ceil_div(end, kBlockK)} : BlockRange{0, 0};
+}
+
+// The blocks of k in which these rows of a hold nothing but entries that are read as they are.
+template <int kBlockK>
+TRIMAT_INLINE BlockRange unmasked_blocks(const Product& p, int row, int rows) {
+  const int all = ceil_div(p.k, kBlockK);
+  if (p.structure != kOperand) return {0, all};
+  const int first = max(min(row + rows, p.m) - 1 + p.low + p.unit, 0), end = max(row + p.high + 1 - p.unit, 0);
+  const int begin = ceil_div(first, kBlockK);
+  return {begin, max(end >= p.k ? all : end / kBlockK, begin)};
 }
 
 // Rows of tiles are taken in bands, and a band column by column, so that the tiles that run together

@@ -66,6 +66,7 @@ TRIMAT_INLINE Mma::FragmentC multiply(const Product& p, Tile tile, int k_begin, 
 
   Mma::FragmentC sums;
   sums.clear();
+  if (k_begin == k_end) return sums;  // CUTLASS's main loop reads ahead even when it has no steps
   const auto run = [&](auto a_tiles, auto b_tiles) {
     Mma mma(shared, threadIdx.x, cutlass::canonical_warp_idx_sync(), threadIdx.x % 32);
     const int steps = ceil_div(k_end - k_begin, kTileDepth);
@@ -85,7 +86,7 @@ TRIMAT_INLINE Mma::FragmentC multiply(const Product& p, Tile tile, Mma::SharedSt
   const int begin = min(int(p.k_begin(tile.top)) / kTileDepth * kTileDepth, end);
   if constexpr (Config::kSumsInParts) {
     // One long float32 sum would be less accurate than cuBLAS, which splits it.
-    constexpr int kPart = 1024;
+    constexpr int kPart = 128;
     Mma::FragmentC sums;
     sums.clear();
     for (int k = begin; k < end; k += kPart) {

@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(256) trimat_add_partials(const __gr
   wait_for_previous_kernel();
   if (!Region::stored(p).touches(row, col, 16, 8)) return;
 
-  const auto* pieces = Buffer::at(args, job.partial, row - job.row, col - job.col);
+  const auto* pieces = Buffer::at(args, job.partial, row, col);
   Total total[4] = {};
 #pragma unroll 4
   for (uint32 part = 0; part < schedule.splits; ++part) {

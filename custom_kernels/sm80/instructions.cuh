@@ -8,6 +8,11 @@ namespace trimat::sm80 {
 TRIMAT_INLINE void copy_async(uint32 shared, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(bytes) : "memory");
 }
+// Copies all 16 bytes or nothing, without a branch.
+TRIMAT_INLINE void copy_async_if(bool wanted, uint32 shared, const void* global) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16;\n}"
+               ::"r"(shared), "l"(global), "r"(int(wanted)) : "memory");
+}
 TRIMAT_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPending>
 TRIMAT_INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory"); }
@@ -26,18 +31,17 @@ TRIMAT_INLINE void mma(float (&d)[4], const uint32 (&a)[4], const uint32 (&b)[2]
 #undef TRIMAT_MMA
 }
 
-// The same in float64, over 8 of k. Hopper needs the large shape for its full rate.
+// The same in float64, over 4 of k. Hopper needs the larger shape for its full rate.
 template <class In>
-TRIMAT_INLINE void mma(double (&d)[4], const double (&a)[4], const double (&b)[2]) {
+TRIMAT_INLINE void mma(double (&d)[4], const double (&a)[2], const double (&b)[1]) {
 #if __CUDA_ARCH__ >= 900
-  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
-      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3]) : "d"(a[0]), "d"(a[1]), "d"(b[0]));
 #else
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < 2; ++i) {
     asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-        : "+d"(d[i % 2 * 2]), "+d"(d[i % 2 * 2 + 1]) : "d"(a[i]), "d"(b[i / 2]));
+        : "+d"(d[2 * i]), "+d"(d[2 * i + 1]) : "d"(a[i]), "d"(b[0]));
   }
 #endif
 }

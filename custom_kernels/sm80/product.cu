@@ -18,7 +18,7 @@ using Register = TileA::Register;
 constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kBlockK = TileA::kBlockK, kStages = Config::kStages;
 constexpr int kWarpM = Config::kWarpM, kWarpN = Config::kWarpN;
 constexpr int kWarps = kTileM / kWarpM * (kTileN / kWarpN), kThreads = 32 * kWarps;
-constexpr int kSlabs = kWarpM / 16, kPerSlab = kWarpN / 2;
+constexpr int kRegisters = TileA::kRegisters, kSlabs = kWarpM / 16, kPerSlab = kWarpN / 2;
 
 // Brings blocks of one operand from global memory. Rows are those of a, or the columns of b.
 template <bool kKMajor, int kRows>
@@ -35,26 +35,34 @@ struct Loader {
     first = matrix + offset(row + row_of(threadIdx.x / 8) + (kKMajor ? 0 : along()), k_of(threadIdx.x / 8) + (kKMajor ? along() : 0));
   }
 
-  TRIMAT_INLINE void load(uint32 tile, int k, int all_k) const {
-    const In* block = first + offset(0, k);
-    const uint32 mine = threadIdx.x / 8;
-    const auto copy_all = [&](auto bytes_at) {
+  TRIMAT_INLINE bool is_whole(int k, int all_k) const { return rows == kLines && k + kBlockK <= all_k; }
+
+  // Has no branch, so that its instructions can hide among the products.
+  TRIMAT_INLINE void load_whole(bool wanted, uint32 tile, int k) const {
+    const In* from = first + offset(0, k);
 #pragma unroll
-      for (int line = 0; line < kLines; line += kLinesAtOnce) {
-        copy_async(tile + AmpereSwizzle::offset(line + mine, threadIdx.x % 8 * kVectorBytes),
-                   block + offset(row_of(line), k_of(line)), bytes_at(row_of(line) + row_of(mine), k_of(line) + k_of(mine)));
-      }
-    };
-    if (rows == kLines && k + kBlockK <= all_k) {
-      copy_all([](int, int) { return kVectorBytes; });
-    } else {
-      copy_all([&](int row, int j) {
-        const int elements = kKMajor ? (row < rows ? all_k - k - along() : 0) : (k + j < all_k ? rows - row - along() : 0);
-        return clamp(elements, 0, kPerVector) * int(sizeof(In));
-      });
+    for (int line = 0; line < kLines; line += kLinesAtOnce) {
+      copy_async_if(wanted, destination(tile, line), from);
+      const int next = line + kLinesAtOnce;
+      from = opaque(from + offset(row_of(next) - row_of(line), k_of(next) - k_of(line)));
     }
   }
 
+  // Fills what lies beyond the matrix with zeros.
+  TRIMAT_INLINE void load_ragged(uint32 tile, int k, int all_k) const {
+    const uint32 mine = opaque(threadIdx.x) / 8;
+    const int rows_left = rows - row_of(mine), k_left = all_k - k - k_of(mine);
+#pragma unroll 2
+    for (int line = 0; line < kLines; line += kLinesAtOnce) {
+      const int row = row_of(line), j = k_of(line);
+      const int elements = kKMajor ? (row < rows_left ? k_left - along() : 0) : (j < k_left ? rows_left - row - along() : 0);
+      copy_async(destination(tile, line), first + offset(row, k + j), clamp(elements, 0, kPerVector) * int(sizeof(In)));
+    }
+  }
+
+  static TRIMAT_INLINE uint32 destination(uint32 tile, int line) {
+    return tile + AmpereSwizzle::offset(line + threadIdx.x / 8, threadIdx.x % 8 * kVectorBytes);
+  }
   static TRIMAT_INLINE int along() { return threadIdx.x % 8 * kPerVector; }
   static TRIMAT_INLINE int row_of(uint32 line) { return kKMajor ? line : line / kBlockK * kBlockK; }
   static TRIMAT_INLINE int k_of(uint32 line) { return kKMajor ? 0 : line % kBlockK; }
@@ -66,118 +74,150 @@ using LoaderB = Loader<Config::kBKMajor, kTileN>;
 constexpr int kStageBytes = LoaderA::kBytes + LoaderB::kBytes;
 static_assert(kStageBytes == Config::kStageBytes && kThreads == Config::kThreads);
 
-// 16 rows by one step of k. For float32 accuracy `x` is the high part of the values, and `low` the rest.
-struct Fragment {
-  Register x[4], low[4];
+TRIMAT_INLINE uint32 warp_row() { return threadIdx.x / 32 / (kTileN / kWarpN) * kWarpM; }
+TRIMAT_INLINE uint32 warp_col() { return threadIdx.x / 32 % (kTileN / kWarpN) * kWarpN; }
 
-  template <class T = In>
-  TRIMAT_INLINE void prepare() {
-    if constexpr (kSame<T, float>) {
+// A warp's operands for one step of k.
+struct Fragments {
+  Register a[kSlabs][kRegisters], b[kWarpN / 8][kRegisters / 2];
+
+  TRIMAT_INLINE void load(uint32 stage, int step) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float value = __uint_as_float(x[i]);
-        uint32 high, rest = 0;
-        if (Config::kSplit) split_tf32(value, high, rest); else high = round_tf32(value);
-        x[i] = high, low[i] = rest;
+    for (int j = 0; j < kWarpN / 16; ++j) {
+      TileB{stage + LoaderA::kBytes}.load_fragment<true>(reinterpret_cast<Register(&)[kRegisters]>(b[2 * j]), warp_col() + 16 * j, step);
+    }
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) TileA{stage}.load_fragment<false>(a[slab], warp_row() + 16 * slab, step);
+  }
+};
+
+// A fragment as the tensor cores get it. For float32 accuracy, `low` is what `high` leaves out.
+template <int kCount>
+struct Factor {
+  Register high[kCount], low[kCount];
+
+  template <class Word>
+  TRIMAT_INLINE void set(const Word (&x)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (Config::kSplit) {
+        split_tf32(__uint_as_float(x[i]), high[i], low[i]);
+      } else if constexpr (kSame<In, float>) {
+        high[i] = round_tf32(__uint_as_float(x[i]));
+      } else {
+        high[i] = x[i];
       }
     }
   }
 };
 
-TRIMAT_INLINE void multiply_step(Sum (&sums)[kSlabs][kPerSlab], TileA a, TileB b, int row, int col, int step) {
-  Fragment columns[kWarpN / 16];
+TRIMAT_INLINE void multiply(Sum (&sums)[kSlabs][kPerSlab], const Fragments& fragments) {
+  Factor<kRegisters / 2> b[kWarpN / 8];
 #pragma unroll
-  for (int j = 0; j < kWarpN / 16; ++j) {
-    b.load_fragment<true>(columns[j].x, col + 16 * j, step);
-    columns[j].prepare();
-  }
+  for (int j = 0; j < kWarpN / 8; ++j) b[j].set(fragments.b[j]);
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) {
-    Fragment rows;
-    a.load_fragment<false>(rows.x, row + 16 * slab, step);
-    rows.prepare();
+    Factor<kRegisters> a;
+    a.set(fragments.a[slab]);
 #pragma unroll
-    for (int j = 0; j < kWarpN / 8; ++j) {
+    for (int turn = 0; turn < kWarpN / 8; ++turn) {
+      const int j = slab % 2 ? kWarpN / 8 - 1 - turn : turn;  // back and forth, to reuse a register of b
       auto& sum = reinterpret_cast<Sum(&)[4]>(sums[slab][4 * j]);
-      const Fragment& pair = columns[j / 2];
-      const Register high[2] = {pair.x[j % 2 * 2], pair.x[j % 2 * 2 + 1]};
       if constexpr (Config::kSplit) {
         // Tensor cores truncate as they accumulate, so they get one step, small terms first.
-        const Register low[2] = {pair.low[j % 2 * 2], pair.low[j % 2 * 2 + 1]};
         Sum product[4] = {};
-        mma<In>(product, rows.low, high);
-        mma<In>(product, rows.x, low);
-        mma<In>(product, rows.x, high);
+        mma<In>(product, a.low, b[j].high);
+        mma<In>(product, a.high, b[j].low);
+        mma<In>(product, a.high, b[j].high);
         for (int i = 0; i < 4; ++i) sum[i] += product[i];
       } else {
-        mma<In>(sum, rows.x, high);
+        mma<In>(sum, a.high, b[j].high);
       }
     }
   }
 }
 
-// `midway` runs after the first step, where its instructions hide behind the tensor cores.
-template <class Midway>
-TRIMAT_INLINE void multiply_block(Sum (&sums)[kSlabs][kPerSlab], TileA a, TileB b, int row, int col, Midway midway) {
-  Sum block[kSlabs][kPerSlab] = {};  // summing float32 in two levels keeps a long k accurate
-#pragma unroll
-  for (int step = 0; step < TileA::kSteps; ++step) {
-    multiply_step(Config::kSplit ? block : sums, a, b, row, col, step);
-    if (step == 0) midway();
+TRIMAT_INLINE void accumulate(Sum (&sums)[kSlabs][kPerSlab], const EngineArguments& args, const Job& job, uint32 stages) {
+  constexpr int kSteps = TileA::kSteps;
+  const Product& p = args.product;
+  const BlockRange blocks = args.schedule.blocks<kTileM, kBlockK>(p, job), unmasked = unmasked_blocks<kBlockK>(p, job.row, kTileM);
+  const LoaderA a(static_cast<const In*>(p.a) + p.a_strides.start(job.batch), p.a_strides.row, p.a_strides.col, job.row, p.m);
+  const LoaderB b(static_cast<const In*>(p.b) + p.b_strides.start(job.batch), p.b_strides.col, p.b_strides.row, job.col, p.n);
+  // The stage that was read last is refilled while the next one is multiplied.
+  const auto request_ragged = [&](int block, uint32 stage) {
+    if (block >= blocks.end) return;
+    if (!a.is_whole(block * kBlockK, p.k)) a.load_ragged(stage, block * kBlockK, p.k);
+    if (!b.is_whole(block * kBlockK, p.k)) b.load_ragged(stage + LoaderA::kBytes, block * kBlockK, p.k);
+  };
+  const auto request_whole = [&](const auto& loader, int block, uint32 tile) {
+    loader.load_whole(block < blocks.end && loader.is_whole(block * kBlockK, p.k), tile, block * kBlockK);
+  };
+  // A thread masks the very vectors that it copied, so one barrier serves both.
+  const auto receive = [&](int block, uint32 stage) {
+    if (block < blocks.end && !unmasked.has(block)) TileA{stage}.mask<kTileM, kThreads>(p, job.row, block * kBlockK, opaque(threadIdx.x));
+    __syncthreads();
+  };
+
+  wait_for_previous_kernel();
+  if (blocks.begin == blocks.end) return;
+#pragma unroll 1
+  for (int i = 0; i < kStages - 1; ++i) {
+    request_ragged(blocks.begin + i, stages + i * kStageBytes);
+    request_whole(a, blocks.begin + i, stages + i * kStageBytes);
+    request_whole(b, blocks.begin + i, stages + i * kStageBytes + LoaderA::kBytes);
+    commit_copies();
   }
-  if constexpr (Config::kSplit) {
+  wait_for_copies<kStages - 2>();
+  receive(blocks.begin, stages);
+
+  // Each step's fragments are loaded under the products of the step before, also across the barrier.
+  Fragments fragments[2];
+  uint32 stage = stages, free = stages + (kStages - 1) * kStageBytes;
+  fragments[0].load(stage, 0);
+#pragma unroll 1
+  for (int block = blocks.begin; block < blocks.end; ++block) {
+    Sum of_block[kSlabs][kPerSlab] = {};  // summing float32 in two levels keeps a long k accurate
+    request_ragged(block + kStages - 1, free);
 #pragma unroll
-    for (int i = 0; i < kSlabs * kPerSlab; ++i) sums[i / kPerSlab][i % kPerSlab] += block[i / kPerSlab][i % kPerSlab];
+    for (int step = 0; step < kSteps - 1; ++step) {
+      fragments[(step + 1) % 2].load(stage, step + 1);
+      if (step == 0) request_whole(a, block + kStages - 1, free);
+      if (step == 1) request_whole(b, block + kStages - 1, free + LoaderA::kBytes);
+      multiply(Config::kSplit ? of_block : sums, fragments[step % 2]);
+    }
+    commit_copies();
+    free = stage;
+    if (block + 1 < blocks.end) stage = stage == stages + (kStages - 1) * kStageBytes ? stages : stage + kStageBytes;
+    wait_for_copies<kStages - 2>();
+    receive(block + 1, stage);
+    fragments[0].load(stage, 0);
+    multiply(Config::kSplit ? of_block : sums, fragments[1]);
+    if constexpr (Config::kSplit) {
+#pragma unroll
+      for (int i = 0; i < kSlabs * kPerSlab; ++i) sums[i / kPerSlab][i % kPerSlab] += of_block[i / kPerSlab][i % kPerSlab];
+    }
   }
 }
 
 TRIMAT_INLINE void run_job(const EngineArguments& args, uint32 stages) {
   const Product& p = args.product;
-  const Job job = args.schedule.job<kTileM, kTileN>(p, blockIdx.x);
-  const BlockRange blocks = args.schedule.blocks<kTileM, kBlockK>(p, job);
-  const LoaderA a(static_cast<const In*>(p.a) + p.a_strides.start(job.batch), p.a_strides.row, p.a_strides.col, job.row, p.m);
-  const LoaderB b(static_cast<const In*>(p.b) + p.b_strides.start(job.batch), p.b_strides.col, p.b_strides.row, job.col, p.n);
-  const auto load = [&](int block, int stage) {
-    if (block < blocks.end) {
-      a.load(stages + stage * kStageBytes, block * kBlockK, p.k);
-      b.load(stages + stage * kStageBytes + LoaderA::kBytes, block * kBlockK, p.k);
-    }
-    commit_copies();
-  };
-
-  const int warp = warp_index(), warp_row = warp / (kTileN / kWarpN) * kWarpM, warp_col = warp % (kTileN / kWarpN) * kWarpN;
-  const int row = job.row + warp_row, col = job.col + warp_col;
-  const bool has_results = Region::computed(p).touches(row, col, kWarpM, kWarpN);
-  const BlockRange mine = has_results ? blocks_of_rows<kBlockK>(p, row, kWarpM) : BlockRange{0, 0};
-
-  wait_for_previous_kernel();
-#pragma unroll 1
-  for (int stage = 0; stage < kStages - 1; ++stage) load(blocks.begin + stage, stage);
-
+  __shared__ Job job;  // the main loop has no registers to spare
+  if (threadIdx.x == 0) job = args.schedule.job<kTileM, kTileN>(p, blockIdx.x);
+  __syncthreads();
   Sum sums[kSlabs][kPerSlab] = {};
-#pragma unroll 1
-  for (int block = blocks.begin, stage = 0; block < blocks.end; ++block, stage = stage + 1 == kStages ? 0 : stage + 1) {
-    const TileA a_tile{stages + stage * kStageBytes};
-    const TileB b_tile{a_tile.address + LoaderA::kBytes};
-    wait_for_copies<kStages - 2>();
-    // A thread masks the very vectors that it copied, so one barrier serves both.
-    if (TileA::needs_mask(p, job.row, kTileM, block * kBlockK)) a_tile.mask<kTileM, kThreads>(p, job.row, block * kBlockK, threadIdx.x);
-    __syncthreads();
-    const auto refill = [&] { load(block + kStages - 1, (stage == 0 ? kStages : stage) - 1); };
-    if (mine.begin <= block && block < mine.end) multiply_block(sums, a_tile, b_tile, warp_row, warp_col, refill); else refill();
-  }
+  accumulate(sums, args, job, stages);
 
   const Sum alpha = job.partial < 0 ? Sum(p.alpha) : 1;
 #pragma unroll 1
   for (int slab = 0; slab < kSlabs; ++slab) {
-    const int top = row + 16 * slab;
+    const int row = job.row + warp_row() + 16 * slab, col = job.col + warp_col();
     Sum x[kPerSlab];
     take_scaled(x, reinterpret_cast<const Sum(&)[kSlabs * kPerSlab]>(sums), slab, alpha);
     if (job.partial >= 0) {
-      Partials<Sum, kTileM, kTileN>::store(x, args, job, top, col);
-    } else if (Region::stored(p).touches(top, col, 16, kWarpN)) {
-      finish_slab<In, Out>(x, p, job.batch, top, col);
-      store_slab<Out>(x, args, job.batch, top, col);
+      Partials<Sum, kTileM, kTileN>::store(x, args, job.partial, row, col);
+    } else if (Region::stored(p).touches(row, col, 16, kWarpN)) {
+      finish_slab<In, Out>(x, p, job.batch, row, col);
+      store_slab<Out>(x, args, job.batch, row, col);
     }
   }
 }

@@ -46,24 +46,29 @@ TRIMAT_INLINE uint32 cluster_rank() { return blockIdx.x % kCluster; }
 TRIMAT_INLINE int block_row(const Job& job) { return job.row + cluster_rank() % kClusterM * kBlockM; }
 TRIMAT_INLINE int block_col(const Job& job) { return job.col + cluster_rank() % kClusterN * kBlockN; }
 
-// Calls run(job, blocks) for each job of this cluster. A warp works out 32 jobs at once, one in each lane:
-// where k is short, the divisions would otherwise take as long as the products.
-template <class Run>
-TRIMAT_INLINE void for_each_job(const EngineArguments& args, Run run) {
+// Calls run(plan(job, blocks)) for each job of this cluster. A warp plans 32 jobs at once, one in each lane:
+// where k is short, planning would otherwise take as long as the products.
+template <class Plan, class Run>
+TRIMAT_INLINE void for_each_job(const EngineArguments& args, Plan plan, Run run) {
   const Schedule& schedule = args.schedule;
   const uint32 worker = blockIdx.x / kCluster, workers = gridDim.x / kCluster;
-  Job ahead;
+  using Task = decltype(plan(Job{}, BlockRange{}));
 #pragma unroll 1
-  for (uint32 wave = 0; Schedule::job_index(wave, worker, workers) < schedule.jobs; ++wave) {
-    if (wave % 32 == 0) {
-      const uint32 index = Schedule::job_index(wave + threadIdx.x % 32, worker, workers);
-      ahead = schedule.job<kTileM, kTileN>(args.product, min(index, schedule.jobs - 1));
-      wait_for_previous_kernel();
+  for (uint32 wave = 0; wave * workers < schedule.jobs; wave += 32) {
+    const uint32 index = Schedule::job_index(wave + threadIdx.x % 32, worker, workers);
+    const int count = __popc(__ballot_sync(kAllLanes, index < schedule.jobs));
+    const Job job = opaque(schedule).job<kTileM, kTileN>(args.product, min(index, schedule.jobs - 1));
+    const Task ahead = plan(job, schedule.blocks<kTileM, kBlockK>(args.product, job));
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (int lane = 0; lane < count; ++lane) {
+      Task task;
+#pragma unroll
+      for (int word = 0; word < sizeof(Task) / 4; ++word) {
+        reinterpret_cast<uint32*>(&task)[word] = __shfl_sync(kAllLanes, reinterpret_cast<const uint32*>(&ahead)[word], lane);
+      }
+      run(task);
     }
-    const auto take = [&](auto field) { return __shfl_sync(kAllLanes, field, wave % 32); };
-    const Job job{{take(ahead.batch.outer), take(ahead.batch.middle), take(ahead.batch.inner)},
-                  take(ahead.row), take(ahead.col), take(ahead.partial)};
-    run(job, schedule.blocks<kTileM, kBlockK>(args.product, job));
   }
 }
 
@@ -86,17 +91,21 @@ TRIMAT_INLINE void load_operand(uint32 tile, const TensorMap& map, int row, int 
 }
 
 TRIMAT_INLINE void produce(const EngineArguments& args, Shared shared, const TensorMap& a, const TensorMap& b) {
+  struct Task { BatchIndex a_batch, b_batch; int row, col; BlockRange blocks; };
+  const auto plan = [&](const Job& job, BlockRange blocks) {
+    const Product& p = args.product;
+    return Task{map_index(job.batch, p.a_strides), map_index(job.batch, p.b_strides), block_row(job), block_col(job), blocks};
+  };
   Position at;
-  for_each_job(args, [&](const Job& job, BlockRange blocks) {
-    const BatchIndex a_batch = map_index(job.batch, args.product.a_strides), b_batch = map_index(job.batch, args.product.b_strides);
+  for_each_job(args, plan, [&](const Task& task) {
 #pragma unroll 1
-    for (int block = blocks.begin; block < blocks.end; ++block, at.advance()) {
+    for (int block = task.blocks.begin; block < task.blocks.end; ++block, at.advance()) {
       shared.consumed(at.stage).wait(at.parity ^ 1);
       if (elect_one()) {
         const Barrier loaded = shared.loaded(at.stage);
         loaded.arrive_expecting(kABytes + kBBytes);
-        load_operand<Config::kAKMajor, kBlockM, kClusterN>(shared.a(at.stage), a, block_row(job), block * kBlockK, a_batch, loaded);
-        load_operand<Config::kBKMajor, kBlockN, kClusterM>(shared.b(at.stage), b, block_col(job), block * kBlockK, b_batch, loaded);
+        load_operand<Config::kAKMajor, kBlockM, kClusterN>(shared.a(at.stage), a, task.row, block * kBlockK, task.a_batch, loaded);
+        load_operand<Config::kBKMajor, kBlockN, kClusterM>(shared.b(at.stage), b, task.col, block * kBlockK, task.b_batch, loaded);
       }
     }
   });
@@ -111,7 +120,7 @@ TRIMAT_INLINE void produce(const EngineArguments& args, Shared shared, const Ten
 // Turns 32 columns of a block of b into their high parts, in place, and their low parts. Both come out
 // K-major, as TF32 wgmma needs. A lane takes a column.
 TRIMAT_INLINE void split_panel(uint32 panel, uint32 low_panel) {
-  const uint32 lane = threadIdx.x % 32;
+  const uint32 lane = opaque(threadIdx.x) % 32;
   uint4 values[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -139,9 +148,9 @@ TRIMAT_INLINE void split_b(const EngineArguments& args, Shared shared, int warp)
   static_assert(!kSplit || kBlockN <= 4 * 32, "a warp splits one panel");
   const uint32 panel = 32 * warp * kLineBytes;
   Position at;
-  for_each_job(args, [&](const Job&, BlockRange blocks) {
+  for_each_job(args, [](const Job&, BlockRange blocks) { return blocks.end - blocks.begin; }, [&](int blocks) {
 #pragma unroll 1
-    for (int block = blocks.begin; block < blocks.end; ++block, at.advance()) {
+    for (int block = 0; block < blocks; ++block, at.advance()) {
       shared.loaded(at.stage).wait(at.parity);
       split_panel(shared.b(at.stage) + panel, shared.b_low(at.stage) + panel);
       publish_to_async();
@@ -152,6 +161,15 @@ TRIMAT_INLINE void split_b(const EngineArguments& args, Shared shared, int warp)
 }
 
 // ---- Consumer
+
+// A consumer's 64 rows of a job.
+struct Strip {
+  BatchIndex batch;
+  int row, col;
+  int ways;  // from Writer::classify, or the complement of the number of a partial sum
+  BlockRange blocks;
+  int skipped_before, skipped_after;  // blocks that only the other rows of the tile need
+};
 
 struct Consumer {
   const Product& p;
@@ -170,7 +188,6 @@ struct Consumer {
     }
   }
 
-  // Passes blocks that only other rows of the tile need.
   TRIMAT_INLINE void skip(int blocks) {
 #pragma unroll 1
     for (int i = 0; i < blocks; ++i, at.advance()) {
@@ -181,11 +198,11 @@ struct Consumer {
   }
 
   // Waits for this warpgroup's 64 rows of the next block of a, and masks them if they meet the diagonal.
-  TRIMAT_INLINE TileA next_a(int row, int block) const {
+  TRIMAT_INLINE TileA next_a(int row, int block, BlockRange unmasked) const {
     const TileA a = TileA{shared.a(at.stage)}.from_row(64 * index);
     shared.loaded(at.stage).wait(at.parity);
-    if (TileA::needs_mask(p, row, 64, block * kBlockK)) {
-      a.mask<64, kWarpgroup>(p, row, block * kBlockK, threadIdx.x % kWarpgroup);
+    if (!unmasked.has(block)) {
+      a.mask<64, kWarpgroup>(p, row, block * kBlockK, opaque(threadIdx.x) % kWarpgroup);
       publish_to_async();
       sync_threads(barrier(), kWarpgroup);
     }
@@ -193,17 +210,16 @@ struct Consumer {
   }
 
   template <int kCount>
-  TRIMAT_INLINE void multiply(float (&sums)[kCount], int row, BlockRange blocks) {
-    if (blocks.begin == blocks.end) return;
+  TRIMAT_INLINE void multiply(float (&sums)[kCount], const Strip& strip) {
+    const BlockRange blocks = strip.blocks, unmasked = unmasked_blocks<kBlockK>(p, strip.row, 64);
     uint32 previous = 0;
-    pin(sums);
 #pragma unroll 1
     for (int block = blocks.begin; block < blocks.end; ++block, at.advance()) {
-      const auto a = SharedOperand<Config::kAKMajor>::at(next_a(row, block).address);
+      const auto a = SharedOperand<Config::kAKMajor>::at(next_a(strip.row, block, unmasked).address);
       const auto b = SharedOperand<Config::kBKMajor>::at(shared.b(at.stage));
       begin_wgmma();
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) wgmma<In>(sums, a.step(step), b.step(step), true);
+      for (int step = 0; step < kSteps; ++step) wgmma<In>(sums, a.step(step), b.step(step), step > 0 || block > blocks.begin);
       commit_wgmma();
       wait_for_wgmma<1>();
       if (block > blocks.begin) release(previous);
@@ -217,10 +233,11 @@ struct Consumer {
   // Three TF32 products. Tensor cores truncate as they accumulate, so they get one block at a time,
   // small terms first, and the blocks are added in ordinary float32.
   template <int kCount>
-  TRIMAT_INLINE void multiply_split(float (&sums)[kCount], int row, BlockRange blocks) {
+  TRIMAT_INLINE void multiply_split(float (&sums)[kCount], const Strip& strip) {
+    const BlockRange unmasked = unmasked_blocks<kBlockK>(p, strip.row, 64);
 #pragma unroll 1
-    for (int block = blocks.begin; block < blocks.end; ++block, at.advance()) {
-      const TileA a = next_a(row, block);
+    for (int block = strip.blocks.begin; block < strip.blocks.end; ++block, at.advance()) {
+      const TileA a = next_a(strip.row, block, unmasked);
       uint32 high[kSteps][4], low[kSteps][4];
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
@@ -250,26 +267,37 @@ struct Consumer {
   }
 
   template <int kCount>
-  TRIMAT_INLINE void accumulate(float (&sums)[kCount], int row, BlockRange mine, BlockRange all) {
-    skip(mine.begin - all.begin);
-    if constexpr (kSplit) multiply_split(sums, row, mine); else multiply(sums, row, mine);
-    skip(all.end - mine.end);
+  TRIMAT_INLINE void accumulate(float (&sums)[kCount], const Strip& strip) {
+    skip(strip.skipped_before);
+    if (kSplit || strip.blocks.begin == strip.blocks.end) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[i] = 0;
+      if constexpr (kSplit) multiply_split(sums, strip);
+    } else {
+      if constexpr (!kSplit) multiply(sums, strip);
+    }
+    skip(strip.skipped_after);
   }
 };
 
 TRIMAT_INLINE void consume(const EngineArguments& args, Shared shared, const TensorMap& d, int index, int warp) {
   const Product& p = args.product;
-  Consumer consumer{p, shared, index, warp};
-  Writer writer{args, d, shared.staging(index), consumer.barrier(), warp};
-  for_each_job(args, [&](const Job& job, BlockRange blocks) {
+  const auto plan = [&](const Job& job, BlockRange all) {
     const int row = block_row(job) + 64 * index, col = block_col(job);
     const bool has_results = Region::computed(p).touches(row, col, 64, kBlockN);
-    float sums[kBlockN / 2] = {};
-    consumer.accumulate(sums, row, (has_results ? blocks_of_rows<kBlockK>(p, row, 64) : BlockRange{0, 0}).within(blocks), blocks);
-    if (job.partial >= 0) {
-      Partials<float, kTileM, kTileN>::store(sums, args, job, row + 16 * warp, col);
+    const BlockRange mine = (has_results ? blocks_of_rows<kBlockK>(p, row, 64) : BlockRange{0, 0}).within(all);
+    const int ways = job.partial < 0 ? Writer::classify<kBlockN>(args, row, col) : ~job.partial;
+    return Strip{job.batch, row, col, ways, mine, mine.begin - all.begin, all.end - mine.end};
+  };
+  Consumer consumer{p, shared, index, warp};
+  Writer writer{args, d, shared.staging(index), consumer.barrier(), warp};
+  for_each_job(args, plan, [&](const Strip& strip) {
+    float sums[kBlockN / 2];
+    consumer.accumulate(sums, strip);
+    if (strip.ways >= 0) {
+      writer.write(sums, strip.ways, strip.batch, strip.row, strip.col);
     } else {
-      writer.write(sums, job.batch, row, col);
+      Partials<float, kTileM, kTileN>::store(sums, args, ~strip.ways, strip.row + 16 * warp, strip.col);
     }
   });
   writer.drain();

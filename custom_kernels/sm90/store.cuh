@@ -18,39 +18,69 @@ struct ChunkWriter {
   const TensorMap& map;
   uint32 slots;  // a ring of chunks
   int barrier, warp;
+  float alpha = float(args.product.alpha);
   uint32 slot = 0;
 
-  template <int kAll>
-  TRIMAT_INLINE void write(const float (&sums)[kAll], BatchIndex batch, int row, int first_col) {
+  // How the chunks of one tile are stored: a bit for each chunk, in each of three bytes.
+  static constexpr uint32 kPlain = 1, kSpecial = 1 << 8, kByTma = 1 << 16;
+
+  template <int kCols>
+  static TRIMAT_INLINE uint32 classify(const EngineArguments& args, int row, int first_col) {
     const Product& p = args.product;
-    const float alpha = float(p.alpha);
-#pragma unroll 1
-    for (int chunk = 0; chunk < kAll / kCount; ++chunk) {
+    // TMA clips at the matrix's edge, but is trusted only with whole vectors.
+    const auto whole_vectors = [](int end, int size) { return end <= size || size % (kVectorBytes / sizeof(Out)) == 0; };
+    const bool transposes = args.output.transposed || p.structure == kSymmetric;
+    const bool addressable = args.output.vectors && (!transposes || whole_vectors(row + 64, p.m));
+    uint32 ways = 0;
+#pragma unroll
+    for (int chunk = 0; chunk < kCols / kSide; ++chunk) {
       const int col = first_col + chunk * kSide;
-      if (!Region::computed(p).touches(row, col, 64, kSide)) continue;
-      float x[kCount];
+      const bool by_tma = addressable && (args.output.transposed || whole_vectors(col + kSide, p.n)) &&
+                          Region::stored(p).band_covers(row, col, 64, kSide);
+      const bool plain = by_tma && !p.c && Region::computed(p).band_covers(row, col, 64, kSide);
+      if (Region::computed(p).touches(row, col, 64, kSide)) ways |= (plain ? kPlain : kSpecial | by_tma * kByTma) << chunk;
+    }
+    return ways;
+  }
+
+  // Where k is short this is most of the kernel, so plain chunks get straight code of their own.
+  template <int kAll>
+  TRIMAT_INLINE void write(const float (&sums)[kAll], uint32 ways, BatchIndex batch, int row, int first_col) {
+    const BatchIndex in_map = map_index(batch, args.product.d_strides);
+    float x[kCount];
+#pragma unroll
+    for (int chunk = 0; chunk < kAll / kCount; ++chunk) {
+      if (!(ways & kPlain << chunk)) continue;
       take_scaled(x, sums, chunk, alpha);
-      finish_slab<In, Out>(x, p, batch, row + 16 * warp, col);
-      if (!args.output.transposed) {
-        stage(x);
-        send<false>(Region::stored(p), batch, row, col);
-      }
-      if (args.output.transposed || p.structure == kSymmetric) {
-        stage_transposed(x);
-        send<true>(Region::stored(p).transposed(), batch, col, row);
-      }
+      write_by_tma(x, in_map, row, first_col + chunk * kSide);
+    }
+#pragma unroll 1
+    for (uint32 left = ways / kSpecial % 256; left; left &= left - 1) {
+      const int chunk = __ffs(left) - 1, col = first_col + chunk * kSide;
+      take_scaled(x, sums, chunk, alpha);
+      finish_slab<In, Out>(x, args.product, batch, row + 16 * warp, col);
+      if (ways & kByTma << chunk) write_by_tma(x, in_map, row, col); else store_slab<Out>(x, args, batch, row + 16 * warp, col);
+    }
+  }
+
+  TRIMAT_INLINE void write_by_tma(const float (&x)[kCount], BatchIndex batch, int row, int col) {
+    if (!args.output.transposed) {
+      stage(x);
+      send<false>(batch, row, col);
+    }
+    if (args.output.transposed || args.product.structure == kSymmetric) {
+      stage_transposed(x);
+      send<true>(batch, col, row);
     }
   }
 
   // Shared memory must outlive the stores that read it.
-  TRIMAT_INLINE void drain() const {
-    if (warp == 0 && elect_one()) wait_for_stores<0>();
-  }
+  TRIMAT_INLINE void drain() const { wait_for_stores<0>(); }
 
   TRIMAT_INLINE uint32 chunk_address() const { return slots + slot * kChunkBytes; }
 
   TRIMAT_INLINE void stage(const float (&x)[kCount]) const {
-    const uint32 lane = threadIdx.x % 32;
+    const uint32 lane = (sizeof(In) == 2 ? threadIdx.x : opaque(threadIdx.x)) % 32;
     if constexpr (sizeof(Out) == 2) {
 #pragma unroll
       for (int i = 0; i < kCount; i += 8) {
@@ -85,61 +115,21 @@ struct ChunkWriter {
                                 pack_pair<Out>(x[4], x[5]), pack_pair<Out>(x[6], x[7]));
   }
 
-  // Sends the staged chunk to (line, along). `region` is in those coordinates.
+  // Sends the staged chunk to (line, along).
   template <bool kTransposed>
-  TRIMAT_INLINE void send(Region region, BatchIndex batch, int line, int along) {
-    constexpr int kLines = kTransposed ? kSide : 64, kWidth = kTransposed ? 64 : kSide;
-    // TMA clips at the matrix's edge, but is trusted only with whole vectors.
-    const bool whole_vectors = along + kWidth <= region.cols || region.cols % (kVectorBytes / sizeof(Out)) == 0;
-    const bool by_tma = args.output.vectors && whole_vectors && region.band_covers(line, along, kLines, kWidth);
+  TRIMAT_INLINE void send(BatchIndex batch, int line, int along) {
     publish_to_async();
-    // Frees the next slot, so that one barrier a chunk is enough.
-    if (warp == 0 && elect_one()) wait_for_stores<kSlots - 2>();
+    // Frees the next slot, so that one barrier a chunk is enough. Only the sending thread has stores to wait for.
+    wait_for_stores<kSlots - 2>();
     sync_threads(barrier, kWarpgroup);
     if (warp == 0 && elect_one()) {
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
-        const int box_line = line + (kTransposed ? 0 : box * kSide), box_along = along + (kTransposed ? box * kSide : 0);
-        if (by_tma) store_box(chunk_address() + box * kBoxBytes, map, box_along, box_line, map_index(batch, args.product.d_strides));
+        store_box(chunk_address() + box * kBoxBytes, map, along + (kTransposed ? box * kSide : 0), line + (kTransposed ? 0 : box * kSide), batch);
       }
       commit_stores();
     }
-    if (!by_tma) copy_out<kTransposed>(region, batch, line, along);
     slot = slot + 1 == kSlots ? 0 : slot + 1;
-  }
-
-  // For chunks on the diagonal, and results that TMA cannot address.
-  template <bool kTransposed>
-  TRIMAT_INLINE void copy_out(Region region, BatchIndex batch, int first_line, int first_along) const {
-    constexpr int kPerVector = kVectorBytes / sizeof(Out);
-    const Output& output = args.output;
-    Out* d = static_cast<Out*>(args.product.d) + args.product.d_strides.start(batch);
-    const uint32 thread = threadIdx.x % kWarpgroup;
-    const auto line_of = [&](uint32 staged) { return first_line + int(kTransposed ? staged % kSide : staged); };
-    const auto along_of = [&](uint32 staged) { return first_along + int(kTransposed ? staged / kSide * kSide : 0); };
-    if (output.vectors) {
-#pragma unroll 1
-      for (uint32 staged = thread / 8; staged < 64; staged += kWarpgroup / 8) {
-        const int line = line_of(staged), along = along_of(staged) + thread % 8 * kPerVector;
-        const uint4 vector = load_shared<uint4>(chunk_address() + HopperSwizzle::offset(staged, thread % 8 * kVectorBytes));
-        Out* at = d + line * output.line_stride + along;
-        if (region.covers(line, along, 1, kPerVector)) {
-          *reinterpret_cast<uint4*>(at) = vector;
-        } else if (region.touches(line, along, 1, kPerVector)) {
-#pragma unroll
-          for (int e = 0; e < kPerVector; ++e) {
-            if (region.has(line, along + e)) at[e] = reinterpret_cast<const Out*>(&vector)[e];
-          }
-        }
-      }
-    } else {
-#pragma unroll 4
-      for (uint32 staged = thread / kSide; staged < 64; staged += kWarpgroup / kSide) {
-        const int line = line_of(staged), along = along_of(staged) + thread % kSide;
-        const Out value = load_shared<Out>(chunk_address() + HopperSwizzle::offset(staged, thread % kSide * sizeof(Out)));
-        if (region.has(line, along)) d[line * output.line_stride + along * output.along_stride] = value;
-      }
-    }
   }
 };
 

@@ -42,23 +42,21 @@ def _on_device(device: int) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
-def load_function(code: bytes, entry: str, device: int) -> Any:
-    """Loads a cubin or PTX text, and lets the kernel use all of the card's shared memory."""
-    attribute = driver.CUfunction_attribute
-    with _on_device(device):
-        module = _checked(driver.cuModuleLoadData(code + b"\0"), f"load {entry}")
-        function = _checked(driver.cuModuleGetFunction(module, entry.encode()), f"find {entry}")
-        static = driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
-        dynamic = Card.of_device(device).shared_bytes - _checked(static, f"inspect {entry}")
-        limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(function, limit, dynamic), f"give {entry} shared memory")
-    return function
-
-
 # Bounded because the list of programs is: sizes and strides are never compiled in.
 @functools.cache
 def _function(program: Program, device: int) -> Any:
-    return load_function(cache.cubin(program, Card.of_device(device).arch), program.entry, device)
+    """Loads the program, and lets it use all of the card's shared memory."""
+    card, entry = Card.of_device(device), program.entry
+    code = cache.cubin(program, card.arch)
+    attribute = driver.CUfunction_attribute
+    with _on_device(device):
+        module = _checked(driver.cuModuleLoadData(code), f"load {entry}")
+        function = _checked(driver.cuModuleGetFunction(module, entry.encode()), f"find {entry}")
+        static = driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        dynamic = card.shared_bytes - _checked(static, f"inspect {entry}")
+        limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuFuncSetAttribute(function, limit, dynamic), f"give {entry} shared memory")
+    return function
 
 
 class _BoundMap:
@@ -91,7 +89,7 @@ class _BoundMap:
             [driver.cuuint32_t(1)] * len(spec.sizes),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{spec.fetch_bytes}B"),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         encoded = _checked(result, f"encode {spec}")
@@ -149,8 +147,7 @@ class _BoundLaunch:
 class Executable:
     """Work made ready for one device. Call it with the addresses of `pointers`, then the `scalars`.
 
-    It runs on the device's current stream, from any thread. `functions` replaces the cached programs,
-    one for each launch.
+    It runs on the device's current stream, from any thread.
     """
 
     def __init__(
@@ -160,7 +157,6 @@ class Executable:
         scalars: Sequence[str],
         device: int,
         repeats: Sequence[Repeat] = (),
-        functions: Sequence[Any] | None = None,
     ) -> None:
         self._device, self._torch_device = device, torch.device("cuda", device)
         self._context = _primary_context(device)
@@ -169,10 +165,9 @@ class Executable:
         self._repeats = tuple(repeats)
         sizes = (size + -size % _WORKSPACE_ALIGNMENT for size in work.workspace.values())
         *self._workspace_offsets, self._workspace_bytes = itertools.accumulate(sizes, initial=0)
-        functions = functions or [_function(launch.program, device) for launch in work.launches]
         self._launches = [
-            _BoundLaunch(launch, function, self._slots, scalars)
-            for launch, function in zip(work.launches, functions, strict=True)
+            _BoundLaunch(launch, _function(launch.program, device), self._slots, scalars)
+            for launch in work.launches
         ]
         # The packed arguments are shared, and the driver reads them with the GIL released.
         self._lock = threading.Lock()
@@ -195,7 +190,7 @@ class Executable:
         return None
 
     def _repeated(self, values: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
-        for position in itertools.product(*(range(repeat.count) for repeat in self._repeats)):
+        for position in itertools.product(*(range(repeat.times) for repeat in self._repeats)):
             moved = dict(zip(self._slots, values, strict=True))
             for index, repeat in zip(position, self._repeats, strict=True):
                 for slot, step in repeat.byte_steps:

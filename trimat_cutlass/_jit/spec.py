@@ -55,6 +55,7 @@ class TensorMap(NamedTuple):
     sizes: tuple[int, ...]
     byte_strides: tuple[int, ...]  # of all dimensions but the first
     box: tuple[int, ...]
+    fetch_bytes: int = 128  # what L2 fetches on a miss: 64, 128 or 256
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,9 @@ class Work:
 
 
 class Repeat(NamedTuple):
-    """A loop on the host: the work runs `count` times, and each pointer advances by its bytes."""
+    """A loop on the host: the work runs `times` times, and each pointer advances by its bytes."""
 
-    count: int
+    times: int
     byte_steps: tuple[tuple[str, int], ...]
 
 

@@ -65,7 +65,9 @@ T = TypeVar("T", bound=Tile)
 
 def precision(p: Product) -> str:
     """The key of an engine's table of tiles."""
-    return "16-bit" if p.dtype.itemsize == 2 else "tf32" if p.tf32 else dtype_name(p.dtype)
+    if p.dtype.itemsize == 2:
+        return "16-bit"
+    return "tf32" if p.tf32 and not p.dtype.is_complex else dtype_name(p.dtype)
 
 
 def is_k_major(operand: Matrix) -> bool:

@@ -51,7 +51,7 @@ TILES = {
 }
 
 # Registers of a (producer, splitter, consumer) thread, by (warpgroups, blocks a multiprocessor).
-_REGISTERS = {(3, 1): (56, 56, 224), (2, 2): (56, 56, 200), (4, 1): (48, 64, 200), (3, 2): (40, 64, 136)}
+_REGISTERS = {(3, 1): (56, 56, 224), (2, 2): (56, 56, 200), (4, 1): (40, 56, 208), (3, 2): (40, 56, 144), (2, 3): (48, 48, 112)}
 
 
 def _refusal(p: Product, card: Card) -> str | None:

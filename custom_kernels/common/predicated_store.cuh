@@ -1,0 +1,26 @@
+// Stores to global memory under a predicate. Written as `if`, each would become a branch of its own.
+#pragma once
+#include "common/numeric.cuh"
+
+namespace trimat {
+
+#define TRIMAT_STORE_IF(type, values, ...) \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global." type " [%1], " values ";\n}" ::"r"(int(wanted)), "l"(at), __VA_ARGS__)
+
+template <class T>
+TRIMAT_INLINE void store_if(bool wanted, void* at, T x) {
+  if constexpr (sizeof(T) == 2) TRIMAT_STORE_IF("b16", "%2", "h"(x.bits));
+  if constexpr (kSame<T, uint32>) TRIMAT_STORE_IF("b32", "%2", "r"(x));
+  if constexpr (kSame<T, float>) TRIMAT_STORE_IF("f32", "%2", "f"(x));
+  if constexpr (kSame<T, double>) TRIMAT_STORE_IF("f64", "%2", "d"(x));
+}
+
+template <class T>
+TRIMAT_INLINE void store_pair_if(bool wanted, void* at, T x, T y) {
+  if constexpr (kSame<T, float>) TRIMAT_STORE_IF("v2.f32", "{%2, %3}", "f"(x), "f"(y));
+  if constexpr (kSame<T, double>) TRIMAT_STORE_IF("v2.f64", "{%2, %3}", "d"(x), "d"(y));
+}
+
+#undef TRIMAT_STORE_IF
+
+}  // namespace trimat
