@@ -10,6 +10,7 @@ pytestmark = pytest.mark.gpu
 LARGEST = torch.finfo(torch.float32).max
 MATRICES = [(256, 256, k) for k in (16, 64, 256, 1024, 16384)] + [(1024, 1024, 1024), (2048, 2048, 4096)]
 VECTORS = [(1024, 1, k) for k in (16, 256, 4096, 16384)]
+NARROW = [(4096, 2, 4096), (4096, 8, 4096), (2048, 16, 512), (16, 16, 4096), (40, 40, 4096), (64, 64, 16384)]
 
 
 def gemm(a, b, **options):
@@ -52,8 +53,8 @@ def random_pair(draw, m, n, k):
 @pytest.mark.parametrize(
     ("operation", "shapes", "kernel"),
     [
-        pytest.param(gemm, MATRICES + VECTORS, None, id="gemm"),
-        pytest.param(trmm, MATRICES + VECTORS, None, id="trmm"),
+        pytest.param(gemm, MATRICES + VECTORS + NARROW, None, id="gemm"),
+        pytest.param(trmm, MATRICES + VECTORS + NARROW, None, id="trmm"),
         pytest.param(scores, MATRICES, None, id="scores"),
         pytest.param(syrk, MATRICES, None, id="syrk"),
         pytest.param(gemm, MATRICES + VECTORS, "tiled", id="tiled"),

@@ -5,19 +5,22 @@ from collections.abc import Iterator
 import torch
 
 from ._jit.spec import Card
-from ._kernels import cutlass, plain, sm80, sm90, trimat_steps, vector
+from ._kernels import cutlass, plain, sm80, sm90, small, trimat_steps, vector
 from ._kernels.engine import fastest_tile, precision
 from ._plan import Choice, choose, serving
 from ._problem import Product
 
 KERNELS = {
     kernel.name: kernel
-    for family in (sm90, sm80, vector, cutlass, trimat_steps, plain)
+    for family in (sm90, sm80, small, vector, cutlass, trimat_steps, plain)
     for kernel in family.KERNELS
 }
 
 _FEW_COLUMNS = 4
 _TINY = 32
+_LONG_K = 256
+_LARGE = 3072
+_SMALL_ELEMENTS = 2**20
 
 
 def choose_product(problem: Product, card: Card, forced: str | None = None) -> Choice:
@@ -41,12 +44,17 @@ def _rules(p: Product, card: Card) -> Iterator[tuple[str, str]]:
     if p.dtype.is_complex:
         yield "cutlass_sm90", "CUTLASS's complex plan for Hopper's float64 tensor cores"
         yield "cutlass_sm80", "CUTLASS's complex plan for tensor cores"
-    if vector.width(p) <= _FEW_COLUMNS and (p.dtype.itemsize > 2 or not vector.suits_engines(p)):
-        yield "vector", "a few columns are bound by reading the matrix once"
-    if precision(p) == "float32" and p.m * p.n <= _TINY**2 and p.k >= 256:
+    if max(p.m, p.n) <= _TINY and p.k < _LONG_K:
+        yield "sm80_small", "tiny matrices would leave most of a large tile empty"
+    width, is_small = vector.width(p), p.batch_count * p.m * p.k <= _SMALL_ELEMENTS
+    if width == 1 and p.dtype.itemsize > 2:
+        yield "vector", "one column is bound by reading the matrix once"
+    if width <= _FEW_COLUMNS and (not vector.suits_engines(p) or (is_small and p.dtype.itemsize > 2)):
+        yield "vector", "a few columns are not worth a copy or a pipeline"
+    if precision(p) == "float32" and p.m * p.n <= _TINY**2 and p.k >= _LONG_K:
         yield "vector", "a small float32 result of a long sum is most accurate on ordinary cores"
-    if max(p.m, p.n) <= _TINY:
-        yield "sm80", "tiny matrices would leave most of a wgmma tile empty"
+    if p.dtype == torch.float64 and min(p.m, p.n, p.k) >= _LARGE:
+        yield "cutlass_sm90", "CUTLASS's Sm90 plan is the fastest for large float64 matrices"
     yield "sm90", "wgmma and TMA are Hopper's fastest path"
     if p.dtype == torch.float64:
         yield "sm80", "float64 tensor cores are reached through mma.sync"

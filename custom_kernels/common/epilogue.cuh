@@ -1,7 +1,7 @@
 // From accumulators to results. A slab is 16 rows of a tile, as a warp holds them after mma.sync or wgmma:
 // with g = lane / 4 and t = lane % 4, x[i] is row g + 8 * (i / 2 % 2), column 8 * (i / 4) + 2t + i % 2.
 #pragma once
-#include "common/predicated_store.cuh"
+#include "common/predicated.cuh"
 #include "common/schedule.cuh"
 
 namespace trimat {

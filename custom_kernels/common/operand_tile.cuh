@@ -48,11 +48,11 @@ struct OperandTile {
   // It selects, and never multiplies: the other triangle may hold NaN.
   template <int kRows, int kThreads>
   TRIMAT_INLINE void mask(const Product& p, int row, int k, uint32 thread) const {
-    constexpr int kLines = kKMajor || kRows > kBlockK ? kRows : kBlockK;
+    static_assert(kRows % kBlockK == 0);
     constexpr int kDirection = kKMajor ? 1 : -1;
     const uint32 span = p.high - p.low;
 #pragma unroll 4
-    for (uint32 line = thread / 8; line < kLines; line += kThreads / 8) {
+    for (uint32 line = thread / 8; line < kRows; line += kThreads / 8) {
       const uint32 along = thread % 8 * kPerVector;
       const uint32 i = kKMajor ? line : line / kBlockK * kBlockK + along, j = kKMajor ? along : line % kBlockK;
       const int offset = k + int(j) - row - int(i);  // column - row, of the vector's first element

@@ -9,6 +9,7 @@ struct Job {
   BatchIndex batch;
   int row, col;  // of the tile's first element
   int partial;   // which partial sum it makes, or -1 if it covers all of k
+  bool narrow;   // half as wide as a tile, on the diagonal of a symmetric result: its b is its a
 };
 
 struct BlockRange {
@@ -57,11 +58,26 @@ struct Schedule {
 
   template <int kTileM, int kTileN>
   TRIMAT_INLINE Job job(const Product& p, uint32 index) const {
+    if constexpr (kTileN == 2 * kTileM) {
+      if (p.structure == kSymmetric) return half_of_square<kTileM>(p, index);
+    }
     const int partial = index < whole_tiles ? -1 : int(index - whole_tiles);
     const uint32 tile = partial < 0 ? index : whole_tiles + partial / splits;
     const Tile at = p.triangular_result() ? in_triangle(tile) : in_rectangle(tile, p.batch_count());
     const uint32 row = reversed ? rows - 1 - at.row : at.row, col = reversed ? cols - 1 - at.col : at.col;
-    return {BatchIndex::of(at.matrix, p.batch), int(row * kTileM), int(col * kTileN), partial};
+    return {BatchIndex::of(at.matrix, p.batch), int(row * kTileM), int(col * kTileN), partial, false};
+  }
+
+  // Wide tiles of a symmetric result. `rows`, `cols` and `per_matrix` count squares of two tiles,
+  // those below the diagonal. A square on it is one tile and one narrow tile, and the narrow ones come last.
+  template <int kTileM>
+  TRIMAT_INLINE Job half_of_square(const Product& p, uint32 index) const {
+    const uint32 below = 2 * per_matrix * p.batch_count(), diagonal = rows * p.batch_count();
+    const bool narrow = index >= below + diagonal;
+    const uint32 rest = index - below - narrow * diagonal;
+    const Tile at = index < below ? in_triangle(index / 2) : Tile{rest / rows, rest % rows, rest % rows};
+    const uint32 row = 2 * at.row + (index < below ? index % 2 : !narrow);
+    return {BatchIndex::of(at.matrix, p.batch), int(row * kTileM), int(2 * at.col * kTileM), -1, narrow};
   }
 
   template <int kTileM, int kBlockK>
@@ -119,6 +135,7 @@ struct EngineArguments {
   Product product;
   Output output;
   Schedule schedule;
+  int streams_a;  // a is large and read once, so it should not push the rest out of L2
 };
 
 }  // namespace trimat

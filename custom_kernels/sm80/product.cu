@@ -4,7 +4,7 @@
 #include "common/fill.cuh"
 #include "common/operand_tile.cuh"
 #include "common/overlap.cuh"
-#include "sm80/instructions.cuh"
+#include "sm80/step.cuh"
 
 namespace trimat::sm80 {
 
@@ -13,17 +13,16 @@ using Out = Config::Out;
 using Sum = Accumulator<In>;
 using TileA = OperandTile<In, Config::kAKMajor, AmpereSwizzle>;
 using TileB = OperandTile<In, Config::kBKMajor, AmpereSwizzle>;
-using Register = TileA::Register;
 
 constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kBlockK = TileA::kBlockK, kStages = Config::kStages;
 constexpr int kWarpM = Config::kWarpM, kWarpN = Config::kWarpN;
 constexpr int kWarps = kTileM / kWarpM * (kTileN / kWarpN), kThreads = 32 * kWarps;
-constexpr int kRegisters = TileA::kRegisters, kSlabs = kWarpM / 16, kPerSlab = kWarpN / 2;
+constexpr int kSlabs = kWarpM / 16, kPerSlab = kWarpN / 2;
 
 // Brings blocks of one operand from global memory. Rows are those of a, or the columns of b.
 template <bool kKMajor, int kRows>
 struct Loader {
-  static constexpr int kLines = kKMajor || kRows > kBlockK ? kRows : kBlockK, kBytes = kLines * kLineBytes;
+  static constexpr int kLines = kRows, kBytes = kLines * kLineBytes;
   static constexpr int kLinesAtOnce = kThreads / 8, kPerVector = TileA::kPerVector;
 
   const In* first;  // this thread's first vector, at k = 0
@@ -77,64 +76,16 @@ static_assert(kStageBytes == Config::kStageBytes && kThreads == Config::kThreads
 TRIMAT_INLINE uint32 warp_row() { return threadIdx.x / 32 / (kTileN / kWarpN) * kWarpM; }
 TRIMAT_INLINE uint32 warp_col() { return threadIdx.x / 32 % (kTileN / kWarpN) * kWarpN; }
 
-// A warp's operands for one step of k.
-struct Fragments {
-  Register a[kSlabs][kRegisters], b[kWarpN / 8][kRegisters / 2];
+using Operands = Step<In, Config::kSplit, kWarpM, kWarpN>;
 
-  TRIMAT_INLINE void load(uint32 stage, int step) {
+TRIMAT_INLINE void load_step(Operands& operands, uint32 stage, int step) {
 #pragma unroll
-    for (int j = 0; j < kWarpN / 16; ++j) {
-      TileB{stage + LoaderA::kBytes}.load_fragment<true>(reinterpret_cast<Register(&)[kRegisters]>(b[2 * j]), warp_col() + 16 * j, step);
-    }
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) TileA{stage}.load_fragment<false>(a[slab], warp_row() + 16 * slab, step);
+  for (int j = 0; j < kWarpN / 16; ++j) {
+    auto& pair = reinterpret_cast<Operands::Register(&)[Operands::kRegisters]>(operands.b[2 * j]);
+    TileB{stage + LoaderA::kBytes}.load_fragment<true>(pair, warp_col() + 16 * j, step);
   }
-};
-
-// A fragment as the tensor cores get it. For float32 accuracy, `low` is what `high` leaves out.
-template <int kCount>
-struct Factor {
-  Register high[kCount], low[kCount];
-
-  template <class Word>
-  TRIMAT_INLINE void set(const Word (&x)[kCount]) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if constexpr (Config::kSplit) {
-        split_tf32(__uint_as_float(x[i]), high[i], low[i]);
-      } else if constexpr (kSame<In, float>) {
-        high[i] = round_tf32(__uint_as_float(x[i]));
-      } else {
-        high[i] = x[i];
-      }
-    }
-  }
-};
-
-TRIMAT_INLINE void multiply(Sum (&sums)[kSlabs][kPerSlab], const Fragments& fragments) {
-  Factor<kRegisters / 2> b[kWarpN / 8];
-#pragma unroll
-  for (int j = 0; j < kWarpN / 8; ++j) b[j].set(fragments.b[j]);
-#pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) {
-    Factor<kRegisters> a;
-    a.set(fragments.a[slab]);
-#pragma unroll
-    for (int turn = 0; turn < kWarpN / 8; ++turn) {
-      const int j = slab % 2 ? kWarpN / 8 - 1 - turn : turn;  // back and forth, to reuse a register of b
-      auto& sum = reinterpret_cast<Sum(&)[4]>(sums[slab][4 * j]);
-      if constexpr (Config::kSplit) {
-        // Tensor cores truncate as they accumulate, so they get one step, small terms first.
-        Sum product[4] = {};
-        mma<In>(product, a.low, b[j].high);
-        mma<In>(product, a.high, b[j].low);
-        mma<In>(product, a.high, b[j].high);
-        for (int i = 0; i < 4; ++i) sum[i] += product[i];
-      } else {
-        mma<In>(sum, a.high, b[j].high);
-      }
-    }
-  }
+  for (int slab = 0; slab < kSlabs; ++slab) TileA{stage}.load_fragment<false>(operands.a[slab], warp_row() + 16 * slab, step);
 }
 
 TRIMAT_INLINE void accumulate(Sum (&sums)[kSlabs][kPerSlab], const EngineArguments& args, const Job& job, uint32 stages) {
@@ -171,27 +122,27 @@ TRIMAT_INLINE void accumulate(Sum (&sums)[kSlabs][kPerSlab], const EngineArgumen
   receive(blocks.begin, stages);
 
   // Each step's fragments are loaded under the products of the step before, also across the barrier.
-  Fragments fragments[2];
+  Operands fragments[2];
   uint32 stage = stages, free = stages + (kStages - 1) * kStageBytes;
-  fragments[0].load(stage, 0);
+  load_step(fragments[0], stage, 0);
 #pragma unroll 1
   for (int block = blocks.begin; block < blocks.end; ++block) {
     Sum of_block[kSlabs][kPerSlab] = {};  // summing float32 in two levels keeps a long k accurate
     request_ragged(block + kStages - 1, free);
 #pragma unroll
     for (int step = 0; step < kSteps - 1; ++step) {
-      fragments[(step + 1) % 2].load(stage, step + 1);
+      load_step(fragments[(step + 1) % 2], stage, step + 1);
       if (step == 0) request_whole(a, block + kStages - 1, free);
       if (step == 1) request_whole(b, block + kStages - 1, free + LoaderA::kBytes);
-      multiply(Config::kSplit ? of_block : sums, fragments[step % 2]);
+      fragments[step % 2].add_to(Config::kSplit ? of_block : sums);
     }
     commit_copies();
     free = stage;
     if (block + 1 < blocks.end) stage = stage == stages + (kStages - 1) * kStageBytes ? stages : stage + kStageBytes;
     wait_for_copies<kStages - 2>();
     receive(block + 1, stage);
-    fragments[0].load(stage, 0);
-    multiply(Config::kSplit ? of_block : sums, fragments[1]);
+    load_step(fragments[0], stage, 0);
+    fragments[1].add_to(Config::kSplit ? of_block : sums);
     if constexpr (Config::kSplit) {
 #pragma unroll
       for (int i = 0; i < kSlabs * kPerSlab; ++i) sums[i / kPerSlab][i % kPerSlab] += of_block[i / kPerSlab][i % kPerSlab];
@@ -229,10 +180,8 @@ trimat_sm80(const __grid_constant__ trimat::EngineArguments args) {
   using namespace trimat;
   using namespace trimat::sm80;
   extern __shared__ __align__(128) char stages[];
-  let_next_kernel_start();
   if (blockIdx.x < args.schedule.jobs) run_job(args, shared_address(stages));
-  if (args.product.fills) {
-    wait_for_previous_kernel();
-    fill_outside<Out, kTileM, kTileN>(args, blockIdx.x * kWarps + warp_index(), gridDim.x * kWarps);
-  }
+  // It never lets the next kernel start early: those blocks would crowd onto the first free multiprocessors.
+  wait_for_previous_kernel();
+  if (args.product.fills) fill_outside<Out, kTileM, kTileN>(args, blockIdx.x * kWarps + warp_index(), gridDim.x * kWarps);
 }

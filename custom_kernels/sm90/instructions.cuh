@@ -83,6 +83,17 @@ TRIMAT_INLINE void load_box(uint32 shared, const TensorMap& map, int along, int 
       "r"(batch.outer) : "memory");
 }
 
+// For data that is read once: L2 evicts it first.
+TRIMAT_INLINE void stream_box(uint32 shared, const TensorMap& map, int along, int line, BatchIndex batch, Barrier done) {
+  uint64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;"
+      ::"r"(shared), "l"(&map), "r"(done.address), "r"(along), "r"(line), "r"(batch.inner), "r"(batch.middle),
+      "r"(batch.outer), "l"(policy) : "memory");
+}
+
 // The box lands at the same address, and signals the same barrier, in both blocks of a cluster.
 TRIMAT_INLINE void load_box_to_pair(uint32 shared, const TensorMap& map, int along, int line, BatchIndex batch, Barrier done) {
   asm volatile(

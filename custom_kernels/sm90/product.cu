@@ -13,16 +13,15 @@ namespace trimat::sm90 {
 using In = Config::In;
 using Out = Config::Out;
 using TileA = OperandTile<In, Config::kAKMajor, HopperSwizzle>;
-using Writer = ChunkWriter<In, Out, Config::kStoreSlots>;
+using Writer = ChunkWriter<In, Out, Config::kStoreSlots, Config::kStoresRows>;
 using Position = RingPosition<Config::kStages>;
 
-// A tile belongs to a cluster of one or two blocks. Two blocks share one operand, and load half of it each.
+// A tile belongs to a cluster of one or two blocks. Two blocks share their b, and load half of it each.
 constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kBlockK = TileA::kBlockK, kSteps = TileA::kSteps;
-constexpr int kClusterM = Config::kClusterM, kClusterN = Config::kClusterN, kCluster = kClusterM * kClusterN;
-constexpr int kBlockM = kTileM / kClusterM, kBlockN = kTileN / kClusterN;
+constexpr int kCluster = Config::kCluster, kBlockM = kTileM / kCluster;
 constexpr int kConsumers = kBlockM / 64, kStages = Config::kStages;
-constexpr bool kSplit = Config::kSplit;
-constexpr int kABytes = kBlockM * kLineBytes, kBBytes = kBlockN * kLineBytes;
+constexpr bool kSplit = Config::kSplit, kHasNarrowTiles = kTileN == 2 * kTileM && Config::kAKMajor == Config::kBKMajor;
+constexpr int kABytes = kBlockM * kLineBytes, kBBytes = kTileN * kLineBytes;
 constexpr int kStageBytes = kABytes + kBBytes * (kSplit ? 2 : 1);
 constexpr int kStagingBytes = Config::kStoreSlots * kChunkBytes;
 static_assert(kCluster <= 2 && Config::kThreads == (1 + kSplit + kConsumers) * kWarpgroup);
@@ -43,8 +42,7 @@ struct Shared {
 };
 
 TRIMAT_INLINE uint32 cluster_rank() { return blockIdx.x % kCluster; }
-TRIMAT_INLINE int block_row(const Job& job) { return job.row + cluster_rank() % kClusterM * kBlockM; }
-TRIMAT_INLINE int block_col(const Job& job) { return job.col + cluster_rank() % kClusterN * kBlockN; }
+TRIMAT_INLINE int block_row(const Job& job) { return job.row + cluster_rank() * kBlockM; }
 
 // Calls run(plan(job, blocks)) for each job of this cluster. A warp plans 32 jobs at once, one in each lane:
 // where k is short, planning would otherwise take as long as the products.
@@ -75,26 +73,28 @@ TRIMAT_INLINE void for_each_job(const EngineArguments& args, Plan plan, Run run)
 // ---- Producer
 
 template <bool kKMajor, int kRows, int kSharers>
-TRIMAT_INLINE void load_operand(uint32 tile, const TensorMap& map, int row, int k, BatchIndex batch, Barrier loaded) {
+TRIMAT_INLINE void load_operand(uint32 tile, const TensorMap& map, int row, int k, BatchIndex batch, Barrier loaded, bool streams = false) {
   constexpr int kMine = kRows / kSharers, kBoxRows = kKMajor ? kMine : kBlockK;
   static_assert(kMine % kBoxRows == 0);
 #pragma unroll
   for (int box = 0; box < kMine / kBoxRows; ++box) {
     const int first = cluster_rank() % kSharers * kMine + box * kBoxRows;
     const int along = kKMajor ? k : row + first, line = kKMajor ? row + first : k;
-    if constexpr (kSharers == 1) {
-      load_box(tile + first * kLineBytes, map, along, line, batch, loaded);
-    } else {
+    if constexpr (kSharers > 1) {
       load_box_to_pair(tile + first * kLineBytes, map, along, line, batch, loaded);
+    } else if (streams) {
+      stream_box(tile + first * kLineBytes, map, along, line, batch, loaded);
+    } else {
+      load_box(tile + first * kLineBytes, map, along, line, batch, loaded);
     }
   }
 }
 
 TRIMAT_INLINE void produce(const EngineArguments& args, Shared shared, const TensorMap& a, const TensorMap& b) {
-  struct Task { BatchIndex a_batch, b_batch; int row, col; BlockRange blocks; };
+  struct Task { BatchIndex a_batch, b_batch; int row, col, narrow; BlockRange blocks; };
   const auto plan = [&](const Job& job, BlockRange blocks) {
     const Product& p = args.product;
-    return Task{map_index(job.batch, p.a_strides), map_index(job.batch, p.b_strides), block_row(job), block_col(job), blocks};
+    return Task{map_index(job.batch, p.a_strides), map_index(job.batch, p.b_strides), block_row(job), job.col, job.narrow, blocks};
   };
   Position at;
   for_each_job(args, plan, [&](const Task& task) {
@@ -103,9 +103,11 @@ TRIMAT_INLINE void produce(const EngineArguments& args, Shared shared, const Ten
       shared.consumed(at.stage).wait(at.parity ^ 1);
       if (elect_one()) {
         const Barrier loaded = shared.loaded(at.stage);
-        loaded.arrive_expecting(kABytes + kBBytes);
-        load_operand<Config::kAKMajor, kBlockM, kClusterN>(shared.a(at.stage), a, task.row, block * kBlockK, task.a_batch, loaded);
-        load_operand<Config::kBKMajor, kBlockN, kClusterM>(shared.b(at.stage), b, task.col, block * kBlockK, task.b_batch, loaded);
+        const int k = block * kBlockK;
+        const bool needs_b = !(kHasNarrowTiles && task.narrow);
+        loaded.arrive_expecting(kABytes + needs_b * kBBytes);
+        load_operand<Config::kAKMajor, kBlockM, 1>(shared.a(at.stage), a, task.row, k, task.a_batch, loaded, args.streams_a);
+        if (needs_b) load_operand<Config::kBKMajor, kTileN, kCluster>(shared.b(at.stage), b, task.col, k, task.b_batch, loaded);
       }
     }
   });
@@ -145,7 +147,7 @@ TRIMAT_INLINE void split_panel(uint32 panel, uint32 low_panel) {
 }
 
 TRIMAT_INLINE void split_b(const EngineArguments& args, Shared shared, int warp) {
-  static_assert(!kSplit || kBlockN <= 4 * 32, "a warp splits one panel");
+  static_assert(!kSplit || kTileN <= 4 * 32, "a warp splits one panel");
   const uint32 panel = 32 * warp * kLineBytes;
   Position at;
   for_each_job(args, [](const Job&, BlockRange blocks) { return blocks.end - blocks.begin; }, [&](int blocks) {
@@ -169,6 +171,7 @@ struct Strip {
   int ways;  // from Writer::classify, or the complement of the number of a partial sum
   BlockRange blocks;
   int skipped_before, skipped_after;  // blocks that only the other rows of the tile need
+  int narrow;
 };
 
 struct Consumer {
@@ -216,7 +219,7 @@ struct Consumer {
 #pragma unroll 1
     for (int block = blocks.begin; block < blocks.end; ++block, at.advance()) {
       const auto a = SharedOperand<Config::kAKMajor>::at(next_a(strip.row, block, unmasked).address);
-      const auto b = SharedOperand<Config::kBKMajor>::at(shared.b(at.stage));
+      const auto b = SharedOperand<Config::kBKMajor>::at(kCount < kTileN / 2 ? shared.a(at.stage) : shared.b(at.stage));  // a narrow tile
       begin_wgmma();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) wgmma<In>(sums, a.step(step), b.step(step), step > 0 || block > blocks.begin);
@@ -274,7 +277,11 @@ struct Consumer {
       for (int i = 0; i < kCount; ++i) sums[i] = 0;
       if constexpr (kSplit) multiply_split(sums, strip);
     } else {
-      if constexpr (!kSplit) multiply(sums, strip);
+      if constexpr (kHasNarrowTiles) {
+        if (strip.narrow) multiply(reinterpret_cast<float(&)[kCount / 2]>(sums), strip); else multiply(sums, strip);
+      } else if constexpr (!kSplit) {
+        multiply(sums, strip);
+      }
     }
     skip(strip.skipped_after);
   }
@@ -283,16 +290,16 @@ struct Consumer {
 TRIMAT_INLINE void consume(const EngineArguments& args, Shared shared, const TensorMap& d, int index, int warp) {
   const Product& p = args.product;
   const auto plan = [&](const Job& job, BlockRange all) {
-    const int row = block_row(job) + 64 * index, col = block_col(job);
-    const bool has_results = Region::computed(p).touches(row, col, 64, kBlockN);
+    const int row = block_row(job) + 64 * index, col = job.col;
+    const bool has_results = Region::computed(p).touches(row, col, 64, kTileN);
     const BlockRange mine = (has_results ? blocks_of_rows<kBlockK>(p, row, 64) : BlockRange{0, 0}).within(all);
-    const int ways = job.partial < 0 ? Writer::classify<kBlockN>(args, row, col) : ~job.partial;
-    return Strip{job.batch, row, col, ways, mine, mine.begin - all.begin, all.end - mine.end};
+    const int ways = job.partial < 0 ? Writer::classify<kTileN>(args, row, col, job.narrow) : ~job.partial;
+    return Strip{job.batch, row, col, ways, mine, mine.begin - all.begin, all.end - mine.end, kHasNarrowTiles && job.narrow};
   };
   Consumer consumer{p, shared, index, warp};
   Writer writer{args, d, shared.staging(index), consumer.barrier(), warp};
   for_each_job(args, plan, [&](const Strip& strip) {
-    float sums[kBlockN / 2];
+    float sums[kTileN / 2];
     consumer.accumulate(sums, strip);
     if (strip.ways >= 0) {
       writer.write(sums, strip.ways, strip.batch, strip.row, strip.col);
@@ -313,7 +320,7 @@ trimat_sm90(const __grid_constant__ trimat::EngineArguments args, const __grid_c
   extern __shared__ __align__(1024) char memory[];
   const Shared shared{shared_address(memory)};
   const int warpgroup = warp_index() / 4, warp = warp_index() % 4;
-  constexpr int kSplittingWarps = kBlockN / 32, kFillingWarps = 3;
+  constexpr int kSplittingWarps = kTileN / 32, kFillingWarps = 3;
 
   let_next_kernel_start();
   if (threadIdx.x < kStages) {

@@ -1,5 +1,7 @@
 // Writes a warpgroup's results through shared memory, in chunks of 64 rows by 128 bytes.
 // A chunk is one or two square boxes, so it can go out as it is or transposed through one tensor map.
+// With kStoresRows, each warp instead stages all its chunks and stores whole rows itself: that needs no
+// barrier, which pays where k is short.
 #pragma once
 #include "common/epilogue.cuh"
 #include "sm90/instructions.cuh"
@@ -8,7 +10,7 @@ namespace trimat::sm90 {
 
 constexpr int kChunkBytes = 64 * kLineBytes;
 
-template <class In, class Out, int kSlots>
+template <class In, class Out, int kSlots, bool kStoresRows>
 struct ChunkWriter {
   static constexpr int kSide = kLineBytes / sizeof(Out), kBoxes = 64 / kSide, kBoxBytes = kSide * kLineBytes;
   static constexpr int kCount = kSide / 2;  // values of a chunk in each thread
@@ -21,11 +23,12 @@ struct ChunkWriter {
   float alpha = float(args.product.alpha);
   uint32 slot = 0;
 
-  // How the chunks of one tile are stored: a bit for each chunk, in each of three bytes.
-  static constexpr uint32 kPlain = 1, kSpecial = 1 << 8, kByTma = 1 << 16;
+  // How the chunks of one tile are stored: a bit for each chunk, in each of three bytes. A special chunk
+  // needs c, `fill` or a mask, and is either staged as plain ones are or stored from registers.
+  static constexpr uint32 kPlain = 1, kSpecial = 1 << 8, kStaged = 1 << 16;
 
   template <int kCols>
-  static TRIMAT_INLINE uint32 classify(const EngineArguments& args, int row, int first_col) {
+  static TRIMAT_INLINE uint32 classify(const EngineArguments& args, int row, int first_col, bool narrow) {
     const Product& p = args.product;
     // TMA clips at the matrix's edge, but is trusted only with whole vectors.
     const auto whole_vectors = [](int end, int size) { return end <= size || size % (kVectorBytes / sizeof(Out)) == 0; };
@@ -34,11 +37,12 @@ struct ChunkWriter {
     uint32 ways = 0;
 #pragma unroll
     for (int chunk = 0; chunk < kCols / kSide; ++chunk) {
+      if (narrow && chunk * kSide >= kCols / 2) break;
       const int col = first_col + chunk * kSide;
-      const bool by_tma = addressable && (args.output.transposed || whole_vectors(col + kSide, p.n)) &&
+      const bool staged = addressable && (args.output.transposed || whole_vectors(col + kSide, p.n)) &&
                           Region::stored(p).band_covers(row, col, 64, kSide);
-      const bool plain = by_tma && !p.c && Region::computed(p).band_covers(row, col, 64, kSide);
-      if (Region::computed(p).touches(row, col, 64, kSide)) ways |= (plain ? kPlain : kSpecial | by_tma * kByTma) << chunk;
+      const bool plain = staged && !p.c && Region::computed(p).band_covers(row, col, 64, kSide);
+      if (Region::computed(p).touches(row, col, 64, kSide)) ways |= (plain ? kPlain : kSpecial | staged * kStaged) << chunk;
     }
     return ways;
   }
@@ -52,18 +56,43 @@ struct ChunkWriter {
     for (int chunk = 0; chunk < kAll / kCount; ++chunk) {
       if (!(ways & kPlain << chunk)) continue;
       take_scaled(x, sums, chunk, alpha);
-      write_by_tma(x, in_map, row, first_col + chunk * kSide);
+      write_staged(x, chunk, in_map, row, first_col + chunk * kSide);
     }
 #pragma unroll 1
     for (uint32 left = ways / kSpecial % 256; left; left &= left - 1) {
       const int chunk = __ffs(left) - 1, col = first_col + chunk * kSide;
       take_scaled(x, sums, chunk, alpha);
       finish_slab<In, Out>(x, args.product, batch, row + 16 * warp, col);
-      if (ways & kByTma << chunk) write_by_tma(x, in_map, row, col); else store_slab<Out>(x, args, batch, row + 16 * warp, col);
+      if (ways & kStaged << chunk) write_staged(x, chunk, in_map, row, col); else store_slab<Out>(x, args, batch, row + 16 * warp, col);
     }
+    if constexpr (kStoresRows) store_rows<kAll / kCount>(ways | ways / kStaged, batch, row + 16 * warp, first_col);
   }
 
-  TRIMAT_INLINE void write_by_tma(const float (&x)[kCount], BatchIndex batch, int row, int col) {
+  template <int kChunks>
+  TRIMAT_INLINE void store_rows(uint32 staged, BatchIndex batch, int top, int left) const {
+    static_assert(kChunks <= kSlots && kChunks <= 4);
+    constexpr int kRowsAtOnce = 4 / kChunks;
+    const Product& p = args.product;
+    const uint32 lane = opaque(threadIdx.x) % 32, chunk = lane / 8 % kChunks, line = lane / 8 / kChunks;
+    const int col = left + lane % (8 * kChunks) * (kVectorBytes / sizeof(Out));
+    const int rows = staged >> chunk & 1 && col < p.n ? p.m - top - line : 0;
+    Out* at = static_cast<Out*>(p.d) + p.d_strides.start(batch) + (top + line) * p.d_strides.row + col;
+    __syncwarp();
+    uint4 vectors[16 / kRowsAtOnce];
+#pragma unroll
+    for (int i = 0; i < 16; i += kRowsAtOnce) {
+      vectors[i / kRowsAtOnce] = load_shared<uint4>(slots + chunk * kChunkBytes + 16 * warp * kLineBytes + HopperSwizzle::offset(i + line, lane % 8 * kVectorBytes));
+    }
+#pragma unroll
+    for (int i = 0; i < 16; i += kRowsAtOnce, at += kRowsAtOnce * p.d_strides.row) store_if(i < rows, at, vectors[i / kRowsAtOnce]);
+    __syncwarp();
+  }
+
+  TRIMAT_INLINE void write_staged(const float (&x)[kCount], int chunk, BatchIndex batch, int row, int col) {
+    if constexpr (kStoresRows) {
+      slot = chunk;
+      return stage(x);
+    }
     if (!args.output.transposed) {
       stage(x);
       send<false>(batch, row, col);

@@ -30,7 +30,8 @@ class Card(NamedTuple):
     def of_device(cls, index: int) -> Card:
         device = torch.cuda.get_device_properties(index)
         capability = device.major * 10 + device.minor
-        return cls(capability, device.multi_processor_count, device.shared_memory_per_block_optin)
+        shared_bytes = device.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]
+        return cls(capability, device.multi_processor_count, shared_bytes)
 
     @property
     def arch(self) -> str:
@@ -55,7 +56,6 @@ class TensorMap(NamedTuple):
     sizes: tuple[int, ...]
     byte_strides: tuple[int, ...]  # of all dimensions but the first
     box: tuple[int, ...]
-    fetch_bytes: int = 128  # what L2 fetches on a miss: 64, 128 or 256
 
 
 @dataclass(frozen=True)

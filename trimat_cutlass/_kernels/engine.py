@@ -18,7 +18,7 @@ from .base import (
     product_slots,
 )
 from .pack import pack
-from .schedule import Arrangement, Pace, Schedule, arrange, has_triangular_result
+from .schedule import Arrangement, Pace, Schedule, arrange
 
 # The engines count in 32 bits, and add a tile or a wave to these.
 _INDEX_LIMIT = 2**31 - 2**20
@@ -37,6 +37,7 @@ class EngineArguments(ctypes.Structure):
         ("product", ProductArguments),
         ("output", _Output),
         ("schedule", Schedule),
+        ("streams_a", ctypes.c_int32),
     )
 
 
@@ -58,6 +59,8 @@ class Tile(Protocol):
     def cols(self) -> int: ...
 
     def pace(self, card: Card) -> Pace: ...
+
+    def covers(self, p: Product) -> bool: ...
 
 
 T = TypeVar("T", bound=Tile)
@@ -107,14 +110,14 @@ def engine_kernels(
             if not options(p):
                 return f"it has no form for {precision(p)}"
             if not _fitting(p, options(p)):
-                return "a triangular result needs a square tile"
-            return refusal(p, card) or _size_refusal(p)
+                return "its tile does not fit this triangular result"
+            return refusal(p, card) or size_refusal(p)
 
         def work(p: Product, card: Card) -> Work:
             tile = fastest_tile(p, card, options(p))
             p, packing = _with_readable_operands(p, card, needs_k_major(p))
             arrangement = arrange(p, tile.pace(card))
-            arguments = _arguments(p, arrangement)
+            arguments = engine_arguments(p, arrangement.schedule, arrangement.streams_a)
             slots = ("partials" if arrangement.split_tiles else "null", *product_slots(p))
             launches = [*packing.launches, main_launch(p, card, tile, arrangement, arguments, slots)]
             workspace = dict(packing.workspace)
@@ -135,11 +138,11 @@ def fastest_tile(p: Product, card: Card, tiles: Iterable[T]) -> T:
 
 
 def _fitting(p: Product, tiles: Iterable[T]) -> list[T]:
-    return [tile for tile in tiles if tile.rows == tile.cols or not has_triangular_result(p)]
+    return [tile for tile in tiles if tile.covers(p)]
 
 
-def _size_refusal(p: Product) -> str | None:
-    pieces = p.batch_count * max(ceil_div(p.m, 16), ceil_div(p.k, 64)) * ceil_div(max(p.n, p.k), 32)
+def size_refusal(p: Product) -> str | None:
+    pieces = p.batch_count * max(ceil_div(p.m, 16), ceil_div(p.k, 64)) * ceil_div(max(p.n, p.k), 16)
     if p.m + p.n + p.k > _INDEX_LIMIT or pieces > _INDEX_LIMIT:
         return "it counts rows and tiles in 32 bits"
     return None
@@ -156,10 +159,10 @@ def _with_readable_operands(p: Product, card: Card, k_major: bool) -> tuple[Prod
     return replace(p, a=a, b=b_transposed.transposed), packing
 
 
-def _arguments(p: Product, arrangement: Arrangement) -> EngineArguments:
+def engine_arguments(p: Product, schedule: Schedule, streams_a: bool = False) -> EngineArguments:
     lines, transposed = output_lines(p)
     output = _Output(lines.row_stride, lines.col_stride, transposed, lines.vector_rows)
-    return EngineArguments(None, ProductArguments.of(p), output, arrangement.schedule)
+    return EngineArguments(None, ProductArguments.of(p), output, schedule, streams_a)
 
 
 def _add_partials(

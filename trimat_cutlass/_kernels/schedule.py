@@ -15,13 +15,14 @@ _PARTIAL_BYTES_PER_MICROSECOND = 1.5e6
 _CACHED_BYTES = 16 << 20
 # A band of this many rows makes a wave of tiles nearly square.
 _BAND_ROWS = 1536
+# Where the card hands out the tiles, long ones must not come late.
+_SHORT_BAND = 4
 
 
 class Schedule(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_uint32) for name in ("jobs", "whole_tiles", "splits", "rows", "cols", "band")),
-        ("reversed", ctypes.c_uint32),
-        ("per_matrix", ctypes.c_uint32),
+        *((name, ctypes.c_uint32) for name in ("jobs", "whole_tiles", "splits")),
+        *((name, ctypes.c_uint32) for name in ("rows", "cols", "band", "reversed", "per_matrix")),
         ("reach", ctypes.c_int32),
     )
 
@@ -34,6 +35,7 @@ class Pace(NamedTuple):
     workers: int
     per_block: float  # of 128 bytes of k
     per_tile: float
+    persistent: bool
 
 
 class Arrangement(NamedTuple):
@@ -41,13 +43,24 @@ class Arrangement(NamedTuple):
     workers: int  # for a persistent kernel
     split_tiles: int
     microseconds: float
+    streams_a: bool
 
 
 def has_triangular_result(p: Product) -> bool:
     return p.structure in (Structure.RESULT, Structure.SYMMETRIC)
 
 
+def can_tile(p: Product, rows: int, cols: int) -> bool:
+    return rows == cols or not has_triangular_result(p)
+
+
+def can_halve_squares(p: Product, rows: int, cols: int) -> bool:
+    return p.structure is Structure.SYMMETRIC and cols == 2 * rows
+
+
 def arrange(p: Product, pace: Pace) -> Arrangement:
+    if can_halve_squares(p, pace.rows, pace.cols):
+        return _arrange_halved_squares(p, pace)
     rows, cols = ceil_div(p.m, pace.rows), ceil_div(p.n, pace.cols)
     reach, per_matrix = 0, rows * cols
     if has_triangular_result(p):
@@ -69,7 +82,30 @@ def arrange(p: Product, pace: Pace) -> Arrangement:
         per_matrix=per_matrix,
         reach=reach,
     )
-    return Arrangement(schedule, workers, split_tiles, microseconds)
+    a_bytes = p.batch_count * p.m * p.k * p.dtype.itemsize
+    a_is_shared = any(size > 1 and not step for size, step in zip(p.batch, p.a.batch_strides, strict=True))
+    streams_a = cols == 1 and not a_is_shared and not has_triangular_result(p) and a_bytes > 2 * _CACHED_BYTES
+    return Arrangement(schedule, workers, split_tiles, microseconds, streams_a)
+
+
+def _arrange_halved_squares(p: Product, pace: Pace) -> Arrangement:
+    side = ceil_div(p.n, pace.cols)
+    below = _staircase(side, side)
+    wide, narrow = (2 * below + side) * p.batch_count, side * p.batch_count
+    schedule = Schedule(
+        jobs=wide + narrow,
+        whole_tiles=wide + narrow,
+        splits=1,
+        rows=side,
+        cols=side,
+        band=min(_BAND_ROWS // pace.cols, side),
+        per_matrix=below,
+    )
+    # Narrow tiles go to the workers that the last wave of wide ones leaves idle, twice, and then to all.
+    idle = -wide % pace.workers
+    waves = ceil_div(wide, pace.workers) + 0.5 * ceil_div(max(narrow - 2 * idle, 0), pace.workers)
+    microseconds = waves * (_block_counts(p, pace.rows)[0] * pace.per_block + pace.per_tile)
+    return Arrangement(schedule, pace.workers, 0, microseconds, streams_a=False)
 
 
 def _staircase(steps: int, cols: int) -> int:
@@ -86,7 +122,11 @@ def _band_and_workers(p: Product, pace: Pace, rows: int, cols: int) -> tuple[int
         return (1 if b_bytes <= _CACHED_BYTES else min(tall, rows)), pace.workers
     if p.structure is Structure.DENSE:
         return min(tall, rows), pace.workers
-    if b_bytes * p.batch_count <= _CACHED_BYTES or cols * p.batch_count * tall <= 2 * pace.workers:
+    if not pace.persistent:
+        return min(_SHORT_BAND, rows), pace.workers
+    # Between two rows of tiles, all of b must outlast a wave's worth of a.
+    reread_bytes = b_bytes * p.batch_count * (2 if p.batch_count > 1 else 1)
+    if reread_bytes <= _CACHED_BYTES or cols * p.batch_count * tall <= 2 * pace.workers:
         return 1, pace.workers  # strictly the longest tiles first
     # If two waves hold whole columns of a band, each worker's two tiles add up to the same length.
     if rows <= 2 * tall and p.batch_count > 1 and rows <= pace.workers // 4:

@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 from .._jit.spec import Card, Launch, Program
-from .._layout import Matrix
 from .._problem import Product
 from .base import ceil_div, config_struct
 from .engine import LAYOUT_CHECKS, EngineArguments, engine_kernels, is_k_major, label, precision
-from .schedule import LINE_BYTES, Arrangement, Pace
+from .schedule import LINE_BYTES, Arrangement, Pace, can_tile
 
 
 class Tile(NamedTuple):
@@ -22,38 +21,33 @@ class Tile(NamedTuple):
     per_block: float  # microseconds, fitted to `trimat bench --sweep` on an H100
     per_tile: float
 
+    def covers(self, p: Product) -> bool:
+        return can_tile(p, self.rows, self.cols)
+
     def pace(self, card: Card) -> Pace:
         fitting = card.shared_bytes // (self.stages * (self.rows + self.cols) * LINE_BYTES)
         resident = min(fitting, self.blocks_per_multiprocessor)
         share = resident / self.blocks_per_multiprocessor
-        return Pace(self.rows, self.cols, card.multiprocessors * resident, self.per_block * share, self.per_tile)
+        return Pace(self.rows, self.cols, card.multiprocessors * resident, self.per_block * share, self.per_tile, persistent=False)
 
 
 _PLAIN_TILES = (
     Tile(128, 128, 64, 64, 3, 2, 1.15, 4.0),
     Tile(64, 64, 32, 32, 3, 4, 0.85, 2.5),
-    Tile(32, 32, 32, 32, 2, 12, 1.2, 3.0),
 )
 TILES = {
     "16-bit": _PLAIN_TILES,
     "tf32": _PLAIN_TILES,
     "float32": (
-        Tile(128, 64, 32, 32, 4, 1, 1.2, 4.0),
         Tile(64, 64, 32, 32, 3, 2, 1.2, 3.0),
-        Tile(32, 32, 16, 32, 2, 6, 1.6, 3.0),
     ),
     "float64": (
         Tile(128, 128, 64, 32, 3, 1, 1.25, 5.0),
-        Tile(128, 64, 64, 32, 4, 2, 1.2, 4.0),
+        Tile(64, 128, 32, 64, 4, 2, 1.2, 4.0),
         Tile(64, 64, 32, 32, 4, 3, 0.95, 3.0),
-        Tile(32, 32, 16, 32, 2, 8, 1.0, 3.0),
+        Tile(32, 32, 16, 16, 4, 5, 0.5, 3.0),
     ),
 }
-
-
-def _tile_bytes(operand: Matrix, rows: int) -> int:
-    panel_rows = LINE_BYTES // operand.dtype.itemsize
-    return (rows if is_k_major(operand) else max(rows, panel_rows)) * LINE_BYTES
 
 
 def _launch(
@@ -65,7 +59,7 @@ def _launch(
     slots: tuple[str, ...],
 ) -> Launch:
     threads = 32 * (tile.rows // tile.warp_rows) * (tile.cols // tile.warp_cols)
-    stage_bytes = _tile_bytes(p.a, tile.rows) + _tile_bytes(p.b.transposed, tile.cols)
+    stage_bytes = (tile.rows + tile.cols) * LINE_BYTES
     config = config_struct(
         In=p.dtype,
         Out=p.d.dtype,

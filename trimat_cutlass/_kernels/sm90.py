@@ -3,15 +3,16 @@
 from typing import NamedTuple
 
 from .._jit.spec import Card, Launch, Program
-from .._problem import Product
+from .._problem import Product, Structure
 from .base import config_struct
 from .engine import LAYOUT_CHECKS, EngineArguments, engine_kernels, is_k_major, label, output_lines, precision
-from .schedule import LINE_BYTES, Arrangement, Pace
+from .schedule import LINE_BYTES, Arrangement, Pace, can_halve_squares, can_tile
 from .tma import tensor_map
 
 _WARPGROUP = 128
 _CHUNK_BYTES = 64 * LINE_BYTES
 _BARRIER_BYTES = 512
+_SHORT_K_BYTES = 4 * LINE_BYTES
 
 
 class Tile(NamedTuple):
@@ -21,20 +22,19 @@ class Tile(NamedTuple):
     store_slots: int
     per_block: float  # microseconds, fitted to `trimat bench --sweep` on an H100
     per_tile: float
-    cluster: tuple[int, int] = (1, 1)
+    cluster_blocks: int = 1
     blocks_per_multiprocessor: int = 1
 
-    @property
-    def cluster_blocks(self) -> int:
-        return self.cluster[0] * self.cluster[1]
+    def covers(self, p: Product) -> bool:
+        return can_tile(p, self.rows, self.cols) or can_halve_squares(p, self.rows, self.cols)
 
     def pace(self, card: Card) -> Pace:
         workers = max(card.multiprocessors * self.blocks_per_multiprocessor // self.cluster_blocks, 1)
-        return Pace(self.rows, self.cols, workers, self.per_block, self.per_tile)
+        return Pace(self.rows, self.cols, workers, self.per_block, self.per_tile, persistent=True)
 
 
 _PLAIN_TILES = (
-    Tile(256, 256, 4, 2, 0.68, 2.0, cluster=(2, 1)),
+    Tile(256, 256, 4, 2, 0.68, 2.0, cluster_blocks=2),
     Tile(128, 256, 4, 2, 0.73, 1.8),
     Tile(128, 128, 5, 4, 0.42, 0.9),
     Tile(128, 64, 7, 2, 0.28, 0.6),
@@ -51,7 +51,7 @@ TILES = {
 }
 
 # Registers of a (producer, splitter, consumer) thread, by (warpgroups, blocks a multiprocessor).
-_REGISTERS = {(3, 1): (56, 56, 224), (2, 2): (56, 56, 200), (4, 1): (40, 56, 208), (3, 2): (40, 56, 144), (2, 3): (48, 48, 112)}
+_REGISTERS = {(3, 1): (56, 56, 224), (2, 2): (56, 56, 200), (4, 1): (40, 56, 208), (3, 2): (40, 56, 144)}
 
 
 def _refusal(p: Product, card: Card) -> str | None:
@@ -60,6 +60,18 @@ def _refusal(p: Product, card: Card) -> str | None:
     if p.k == 0:
         return "TMA cannot describe an empty operand"
     return None
+
+
+def _fitted_to_short_k(p: Product, tile: Tile) -> tuple[Tile, bool]:
+    """The tile, and whether warps store whole rows. A short k is bound by its stores, so they get a stage."""
+    if p.k * p.dtype.itemsize > _SHORT_K_BYTES or tile.cols < 128:
+        return tile, False
+    if tile.store_slots < 4:
+        tile = tile._replace(stages=tile.stages - 1, store_slots=4)
+    fits = tile.cols * p.d.dtype.itemsize <= tile.store_slots * LINE_BYTES
+    # Unfilled float32 results measured faster through TMA.
+    pays = p.d.dtype.itemsize == 2 or p.fills
+    return tile, fits and pays and p.d.vector_rows and p.structure is not Structure.SYMMETRIC
 
 
 def _launch(
@@ -71,11 +83,11 @@ def _launch(
     slots: tuple[str, ...],
 ) -> Launch:
     split = precision(p) == "float32"
-    cluster_m, cluster_n = tile.cluster
-    block_m, block_n = tile.rows // cluster_m, tile.cols // cluster_n
+    tile, stores_rows = _fitted_to_short_k(p, tile)
+    block_m = tile.rows // tile.cluster_blocks
     consumers = block_m // 64
     warpgroups = 1 + split + consumers
-    stage_bytes = (block_m + block_n * (1 + split)) * LINE_BYTES
+    stage_bytes = (block_m + tile.cols * (1 + split)) * LINE_BYTES
     shared_bytes = tile.stages * stage_bytes + consumers * tile.store_slots * _CHUNK_BYTES + _BARRIER_BYTES
     producer, splitter, consumer = _REGISTERS[warpgroups, tile.blocks_per_multiprocessor]
     config = config_struct(
@@ -86,10 +98,10 @@ def _launch(
         kBKMajor=is_k_major(p.b.transposed),
         kTileM=tile.rows,
         kTileN=tile.cols,
-        kClusterM=cluster_m,
-        kClusterN=cluster_n,
+        kCluster=tile.cluster_blocks,
         kStages=tile.stages,
         kStoreSlots=tile.store_slots,
+        kStoresRows=stores_rows,
         kSharedBytes=shared_bytes,
         kThreads=warpgroups * _WARPGROUP,
         kBlocksPerMultiprocessor=tile.blocks_per_multiprocessor,
@@ -101,14 +113,14 @@ def _launch(
         tensor_map(operand, p.batch, rows, to_tf32=p.tf32)
         if is_k_major(operand)
         else tensor_map(operand.transposed, p.batch, LINE_BYTES // p.dtype.itemsize, to_tf32=p.tf32)
-        for operand, rows in ((p.a, block_m // cluster_n), (p.b.transposed, block_n // cluster_m))
+        for operand, rows in ((p.a, block_m), (p.b.transposed, tile.cols // tile.cluster_blocks))
     ]
     lines, _ = output_lines(p)
     # A result that TMA cannot address is stored by threads, and its map is never used.
     maps.append(tensor_map(lines, p.batch, LINE_BYTES // p.d.dtype.itemsize) if lines.vector_rows else maps[0])
     workers = arrangement.workers if p.fills else max(min(arrangement.workers, arrangement.schedule.jobs), 1)
     return Launch(
-        Program("trimat_sm90", label(p, tile), config + '#include "sm90/product.cu"\n' + LAYOUT_CHECKS),
+        Program("trimat_sm90", f"{label(p, tile)}, {tile.stages} stages{', rows' * stores_rows}", config + '#include "sm90/product.cu"\n' + LAYOUT_CHECKS),
         workers * tile.cluster_blocks,
         warpgroups * _WARPGROUP,
         arguments,
