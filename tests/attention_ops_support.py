@@ -3,8 +3,6 @@
 PYTEST_DONT_REWRITE, since the tests import it before they name it as a plugin.
 """
 
-import itertools
-
 import pytest
 import torch
 from ops_support import INF, NAN, HostCard, _at
@@ -55,18 +53,8 @@ def _interpret(p, addresses, scale):
 
 
 class AttentionHostCard(HostCard):
-    def load(self, work, p, device):
-        def execute(*values):
-            self.launched.append(p)
-            for position in itertools.product(*(range(times) for times, _ in p.repeats)):
-                addresses = dict(zip(p.POINTERS, values[:-1], strict=True))
-                for index, (_, byte_steps) in zip(position, p.repeats, strict=True):
-                    for slot, step in byte_steps:
-                        addresses[slot] += index * step
-                with torch.no_grad():
-                    _interpret(p, addresses, values[-1])
-
-        return execute if isinstance(p, Attention) else super().load(work, p, device)
+    def interpret(self, p, *values):
+        (_interpret if isinstance(p, Attention) else super().interpret)(p, *values)
 
 
 @pytest.fixture(params=["cpu", "host_card", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -60,19 +60,23 @@ class HostCard:
         )
         monkeypatch.setattr(plans, "load", self.load)
 
+    def interpret(self, p, addresses, alpha, alpha_imag, beta, beta_imag, fill):
+        if p.dtype.is_complex:
+            alpha, beta = complex(alpha, alpha_imag), complex(beta, beta_imag)
+        _interpret(p, addresses, alpha, beta, fill)
+
     def load(self, work, p, device):
         def execute(*values):
             self.launched.append(p)
-            *pointers, alpha, alpha_imag, beta, beta_imag, fill = values
-            if p.dtype.is_complex:
-                alpha, beta = complex(alpha, alpha_imag), complex(beta, beta_imag)
+            # The launcher packs every scalar as a double.
+            pointers, scalars = values[: len(p.POINTERS)], [float(x) for x in values[len(p.POINTERS) :]]
             for position in itertools.product(*(range(repeat.times) for repeat in p.repeats)):
                 addresses = dict(zip(p.POINTERS, pointers, strict=True))
                 for index, repeat in zip(position, p.repeats, strict=True):
                     for slot, step in repeat.byte_steps:
                         addresses[slot] += index * step
                 with torch.no_grad():
-                    _interpret(p, addresses, alpha, beta, fill)
+                    self.interpret(p, addresses, *scalars)
 
         return execute
 

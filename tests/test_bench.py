@@ -257,6 +257,29 @@ def test_programs_are_known_before_anything_runs(monkeypatch):
     assert [program.entry for program in programs] == ["trimat_tiled", "trimat_reference"]
 
 
+@pytest.mark.parametrize("copied", [0, 2**20])
+def test_extra_memory_counts_all_but_the_partial_sums(monkeypatch, copied):
+    monkeypatch.setattr(tc, "explain", functools.partial(tc.explain, arch="sm_90"))
+    case = Case("long sum", "syrk", "float64", (1, 64, 8192))
+    op, args, _ = workloads.build(case, CPU).call
+    peak = 100 + copied + tc.explain(op, *args)._choice.work.workspace["partials"]
+    stats = {"requested_bytes.all.current": 100, "requested_bytes.all.peak": peak}
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda device: stats)
+    figure = host.extra_memory(case, CPU)
+    assert (figure.value, figure.limit) == (copied / 2**20, 0) and "partial sums" in figure.detail
+
+
+def test_the_group_between_reaches_every_family_that_dispatch_chooses():
+    families = set()
+    for case in groups.select(["between"])[0]:
+        if case.op == "trmm":
+            batch, m, n = case.shape
+            a, b = (torch.empty(batch, m, cols, dtype=case.dtype, device="meta") for cols in (m, n))
+            families.add(tc.explain(tc.trmm, a, b, arch="sm_90").kernel.rstrip("0123456789x").rstrip("_"))
+    assert families >= {"sm90", "sm80", "sm80_small", "vector"}
+
+
 def test_the_graph_timer_divides_by_the_calls_in_a_graph_and_poisons_first(monkeypatch):
     gpu = SimpleNamespace(now_ms=0.0, capturing=None)
 

@@ -194,6 +194,7 @@ def test_precompile_lists_the_programs_of_default_dispatch(capability, trimat, c
         (tc.trmm, meta(4096, 4096), meta(4096, 4096)),
         (tc.trmm, meta(500, 500), meta(500, 500)),
         (tc.trmm, meta(3000, 3000), meta(3000)),
+        (tc.trmm, *[meta(8192, 16, 16)] * 2),
         (tc.syrk, meta(1536, 7168)),
         (tc.trimat_forward, meta(8, 1024, 3, 12, 64)),
         (tc.causal_probs, *[meta(8, 12, 1024, 64)] * 2),

@@ -1,7 +1,9 @@
 """Being a good guest: import, memory, threads, streams, graphs, huge tensors and foreign arrays."""
 
 import gc
+import itertools
 import os
+import random
 import subprocess
 import sys
 import weakref
@@ -53,18 +55,42 @@ def test_100000_shapes_leave_memory_flat_and_need_no_new_program(host_card, monk
         return lambda *values: None
 
     monkeypatch.setattr(plans, "load", load)
-    storage, measured = torch.empty(8192, dtype=HALF), []
-    for batches in (range(1, 101, 11), [batch for batch in range(1, 101) if batch % 11 != 1]):
-        for batch in batches:
-            for length in range(1, 1001):
-                k = storage[: 8 * length].view(length, 8).expand(batch + 1, -1, -1)
-                tc.causal_scores(k[:, :1], k)
+    half, single = torch.empty(10_000, dtype=HALF), torch.empty(10_000)
+
+    def rows(storage, *shape):
+        return storage.as_strided(shape, (*[0] * (len(shape) - 2), 8, 1))
+
+    def decode(op, batch, length, caches):
+        return op(rows(half, batch + 1, 1, 8), *[rows(half, batch + 1, length, 8)] * caches)
+
+    # The calls that are cheapest to plan make up the number, and each kind gets at least 5,000 shapes.
+    kinds = [
+        lambda batch, length: decode(tc.causal_scores, batch, length, 1),
+        lambda batch, length: decode(tc.causal_attention, batch, length, 2),
+        *[lambda batch, length: tc.trmm(rows(single, batch, length), single[:length])] * 4,
+        *[lambda batch, length: tc.causal_softmax(rows(half, batch, 1, length))] * 14,
+    ]
+    shapes = list(itertools.product(range(1, 101), range(1, 1001)))
+    random.Random(0).shuffle(shapes)
+    measured = []
+    for part in (shapes[:10_000], shapes[10_000:]):
+        for call, shape in zip(itertools.cycle(kinds), part):
+            call(*shape)
         gc.collect()
         measured.append((sys.getallocatedblocks(), len(programs)))
     (blocks_before, programs_before), (blocks, program_count) = measured
     assert len(plans.PLANS) == plans.MAX_PLANS
-    assert blocks - blocks_before < 45_000  # a leak of one object a shape would be twice this
+    assert blocks - blocks_before < 2_250  # a leak of one object a shape in any one kind would be twice this
     assert program_count == programs_before
+
+
+def test_a_new_shape_skips_the_dispatcher(host_card, monkeypatch):
+    monkeypatch.setattr(plans, "load", lambda *args: lambda *values: None)
+    q = torch.ones(2, 8, 8)
+    with profile(activities=[ProfilerActivity.CPU]) as events:
+        tc.causal_attention(q, q, q)
+    assert len(plans.PLANS) == 1
+    assert not [event.name for event in events.events() if event.name.startswith("trimat_cutlass::")]
 
 
 def test_plans_keep_no_tensor_alive(target):

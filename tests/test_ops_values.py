@@ -213,3 +213,12 @@ def test_numpy_arrays_and_numbers_are_taken():
     result = tc.trmm(a, a.T, alpha=np.float32(2), diagonal=np.int64(-1), out=out)
     assert result.data_ptr() == out.ctypes.data
     assert np.array_equal(out, 2 * np.tril(a, -1) @ a.T)
+
+
+def test_numpy_bools_and_ints_beyond_64_bits_are_taken(target):
+    a = torch.ones(2, 2, device=target)
+    assert_same(tc.trmm(a, a, upper=np.True_), [[2, 2], [1, 1]])
+    for autocast in (False, False, True):  # cold, warm, and through the dispatcher
+        with torch.autocast(target.type, torch.bfloat16, enabled=autocast):
+            result = tc.gemmt(a, a, alpha=2**70, fill=-(2**100))
+        assert_same(result, [[2.0**71, -(2.0**100)], [2.0**71, 2.0**71]])

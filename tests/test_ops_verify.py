@@ -85,7 +85,7 @@ def test_one_wrong_element_fails_and_is_located(tamper, fill, at, value):
     assert tc.verify(tc.gemmt, a, a, fill=fill, out=torch.ones(4, 4)).passed
     tamper(fault)
     report = tc.verify(tc.gemmt, a, a, fill=fill, out=torch.ones(4, 4))
-    assert (report.passed, report.mismatches) == (False, 1)
+    assert (report.passed, bool(report), report.mismatches) == (False, False, 1)
     assert report.worst.startswith(f"at {at}")
 
 
@@ -137,5 +137,8 @@ def test_explain_and_verify_refuse_bad_input():
         tc.explain(tc.trmm, a, a, arch="sm_75")
     with pytest.raises(ValueError, match="expected 4 rows"):
         tc.verify(tc.trmm, a, a[:2])
+    assert tc.explain(tc.trmm, a, a, arch="sm_75", kernel="torch").candidates == ("torch",)
+    with pytest.raises(RuntimeError, match="out= does not support automatic"):
+        tc.verify(tc.trmm, a, a, out=a.clone().requires_grad_())
     with pytest.raises(ValueError, match="on meta"):
         tc.verify(tc.trmm, a.to("meta"), a.to("meta"))

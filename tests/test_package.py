@@ -67,6 +67,8 @@ def test_an_installed_copy_runs_and_holds_the_kernels(requirement, tmp_path):
     location, result = run(sys.executable, "-c", USE, **outside).splitlines()
     assert Path(location).is_relative_to(site)
     assert result == "[1.0, 2.0, 3.0]"
+    version = run(site / "bin" / "trimat", "--version", **outside).strip()
+    assert (site / f"trimat_cutlass-{version}.dist-info").exists()
     emit = ["emit", "trmm", "--dtype", "float64", "--kernel", "cutlass_sm80", "--arch", "sm_80", "--ptx"]
     assert "mma.sync.aligned.m8n8k4" in run(site / "bin" / "trimat", *emit, **outside)
     assert not list(elsewhere.iterdir())

@@ -7,6 +7,8 @@ from ._ops.planning import Explanation
 from ._ops.products import gemm, gemmt, syrk, trmm
 from ._ops.scores import causal_scores, trimat_forward
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Explanation",
     "Verification",

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
+from .. import __version__
 from . import bench, clear_cache, demo, doctor, emit, precompile, trmm
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
@@ -18,6 +19,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Fast triangular matrix products and causal attention for PyTorch on NVIDIA GPUs.",
         epilog="Each command has its own --help.",
     )
+    parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (trmm, demo, bench, emit, precompile, doctor, clear_cache):
         command.register(subparsers)

@@ -53,6 +53,10 @@ class Form(NamedTuple):
     def key_count(self) -> int:
         return self.q.shape[-1] if self.k is None else self.k.shape[-2]
 
+    @property
+    def whole(self) -> Block:
+        return Block(slice(0, self.q.shape[-2]), slice(0, self.key_count), self.diagonal)
+
     def blocks(self) -> Iterator[Block]:
         """Covers all the entries on or below the diagonal."""
         queries = self.q.shape[-2]
@@ -161,7 +165,7 @@ class AttentionOperation(Operation):
 
         if form.v is None:
             bound = relative * form.out + accumulator.tiny
-            counts = form.visible(Block(slice(0, exact.shape[-2]), slice(0, keys), form.diagonal))
+            counts = form.visible(form.whole)
         else:
             q, k, v, key_mask = call.tensors
             magnitude = reference(call._replace(tensors=(q, k, v.abs(), key_mask))).view(form.out.shape)
@@ -173,6 +177,23 @@ class AttentionOperation(Operation):
             counts = magnitude != 0
         bound += result.eps / 2 * (form.out.abs() + bound) + result.tiny * result.eps
         return exact, bound.masked_fill_(~counts, 0).reshape(exact.shape)
+
+    def may_be_nan(self, call: Call, exact: Tensor, splits: bool) -> Tensor:
+        form = self.form(call, exact)
+        allowed = torch.zeros_like(form.out, dtype=torch.bool)
+        if form.k is None:
+            return allowed.reshape(exact.shape)
+        bad_keys = ~form.k.isfinite().all(-1, keepdim=True)
+        sees_a_key = _over_seen(form, torch.ones_like(bad_keys), torch.cumsum) > 0
+        if splits:
+            allowed |= ~form.q.isfinite().all(-1, keepdim=True) | (
+                _over_seen(form, bad_keys, torch.cumsum) > 0
+            )
+        if form.v is None:
+            allowed &= form.visible(form.whole)
+        else:  # the last query sees every value that any query sees
+            allowed |= _over_seen(form, ~form.v.isfinite(), torch.cumsum)[..., -1:, :] > 0
+        return (allowed & sees_a_key).reshape(exact.shape)
 
 
 def _norms(x: Tensor) -> Tensor:

@@ -23,6 +23,11 @@ def check(op: Operation, call: Call) -> Shape:
     return shape
 
 
+def as_scalar(x: Any) -> Any:
+    """PyTorch takes no int beyond 64 bits, such as a `fill` of -10**30."""
+    return float(x) if type(x) is int and not -(2**63) <= x < 2**63 else x
+
+
 def check_rank(name: str, tensor: Tensor, least: int) -> None:
     if tensor.dim() < least:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {least} or more dimensions")

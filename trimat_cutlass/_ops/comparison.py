@@ -18,6 +18,7 @@ from .planning import explain_call
 _ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
 _SWITCH = os.environ.encodekey("TRIMAT_VERIFY")
 _OFF = (os.environ.encodevalue(""), os.environ.encodevalue("0"))
+_ON_TENSOR_CORES = ("sm80", "sm90", "cutlass")
 
 
 def verification_is_on() -> bool:
@@ -34,6 +35,10 @@ class Verification:
     @property
     def passed(self) -> bool:
         return self.max_error <= 1
+
+    def __bool__(self) -> bool:
+        """So that `assert verify(...)` can fail."""
+        return self.passed
 
 
 def run_verified(op: Operation, call: Call) -> Tensor:
@@ -56,8 +61,12 @@ def compare(op: Operation, call: Call, run: Callable[[], Tensor]) -> tuple[Tenso
         return run(), Verification(kernel, 0.0)
     # The reference goes first, since the call may overwrite its inputs.
     exact, bound = op.expected(call, functools.partial(_reference, op, shape))
+    splits = call.tensors[0].dtype == torch.float32 and kernel.startswith(_ON_TENSOR_CORES)
+    may_be_nan = op.may_be_nan(call, exact, splits) | exact.isnan()
     result = run()
-    agrees = (result == exact.to(result.dtype)) | (result.isnan() & exact.isnan())
+    # Whether a complex product with Inf has a NaN part depends on the order of its operations.
+    is_nan = ~result.isfinite() if result.is_complex() else result.isnan()
+    agrees = (result == exact.to(result.dtype)) | (is_nan & may_be_nan)
     ratios = (result - exact).abs().div_(bound).nan_to_num_(math.inf, math.inf)
     # Where the bound is zero or not finite, nothing but the rounded exact value is right.
     ratios.masked_fill_(agrees & (ratios > 1), 0.0).masked_fill_(~agrees & ~bound.isfinite(), math.inf)

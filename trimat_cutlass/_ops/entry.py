@@ -1,4 +1,4 @@
-"""The way into every operation: straight to a known plan if nothing is watching, else the dispatcher."""
+"""The way into every operation: straight to its plan if nothing is watching, else the dispatcher."""
 
 import functools
 import inspect
@@ -20,13 +20,15 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from . import dlpack
-from .checks import check
+from .checks import as_scalar, check
 from .comparison import verification_is_on
 from .operation import Call, Operation
-from .plans import PLANS, signature
-from .registration import OPERATIONS
+from .plans import PLANS, add_plan, signature
+from .registration import OPERATIONS, hidden_from_dynamo
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_OPTIONS = (bool, int, float, complex, type(None))
+_add_plan = hidden_from_dynamo(add_plan)
 
 
 def apply(
@@ -62,6 +64,9 @@ def apply(
                 plan = PLANS.get(key)
             except (AttributeError, RuntimeError, TypeError):  # no tensor, no storage, no hash
                 plan = None
+            else:
+                if plan is None and _needs_no_conversion(tensors, flags + scalars, out):
+                    plan = _add_plan(op, Call(tensors, flags, scalars, out, out_dtype, kernel), key)
             if plan is not None and not records:
                 if out is not None:
                     _increment_version((out,))
@@ -70,6 +75,13 @@ def apply(
                 compute = functools.partial(plan, tensors, addresses, scalars, None)
                 return op.record(*tensors, *flags, *scalars, out_dtype, kernel, compute)
     return _dispatch(op, Call(tensors, flags, scalars, out, out_dtype, kernel))
+
+
+def _needs_no_conversion(tensors: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None) -> bool:
+    """Whether the dispatcher would hand these on as they are. It fills in tensors that have no memory."""
+    return all(type(x) in _PLAIN_OPTIONS for x in options) and all(
+        x is None or (x.data_ptr() and not x.is_meta) for x in (*tensors, out)
+    )
 
 
 def _dispatch(op: Operation, given: Call) -> Tensor:
@@ -101,7 +113,7 @@ def prepare(op: Operation, call: Call) -> Call:
     tensors = [dlpack.as_tensor(name, x) for (name, _), x in zip(op.tensors, call.tensors, strict=True)]
     if call.out is None:  # as in PyTorch, out= turns autocast off
         tensors = [_autocast(x, None if i < op.operands else call.out_dtype) for i, x in enumerate(tensors)]
-    flags, scalars = tuple(_plain(x) for x in call.flags), tuple(_plain(x) for x in call.scalars)
+    flags, scalars = tuple(_plain(x) for x in call.flags), tuple(as_scalar(_plain(x)) for x in call.scalars)
     return Call(
         tuple(tensors), flags, scalars, dlpack.as_tensor("out", call.out), call.out_dtype, call.kernel
     )
@@ -116,8 +128,10 @@ def _autocast(x: Any, spared: torch.dtype | None) -> Any:
 
 
 def _plain(x: Any) -> Any:
-    if x is None or isinstance(x, (int, float, complex)) or not isinstance(x, numbers.Complex):
+    if x is None or isinstance(x, (int, float, complex)):
         return x
+    if not isinstance(x, numbers.Complex):  # NumPy's bool is no number
+        return bool(x) if type(x).__module__ == "numpy" and type(x).__name__.startswith("bool") else x
     return (
         int(x) if isinstance(x, numbers.Integral) else float(x) if isinstance(x, numbers.Real) else complex(x)
     )

@@ -9,6 +9,7 @@ from torch.autograd.graph import increment_version
 
 from .._jit.spec import Card
 from . import plans
+from .autograd import refuse_gradients
 from .comparison import Verification, compare
 from .entry import bind, is_distributed
 from .operation import Call, Operation
@@ -31,6 +32,8 @@ def verify(op: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Verificat
     It writes to `out` as the call does, and synchronises.
     """
     operation, call = _bind_local(op, args, kwargs)
+    if call.out is not None:
+        refuse_gradients(operation, (*call.tensors, call.out))
     result, report = compare(operation, call, lambda: plans.run(operation, call))
     if call.out is not None:
         increment_version(result)

@@ -96,6 +96,10 @@ class Operation(abc.ABC):
         """The exact result and each element's error bound. `reference` runs a call with a float64 result."""
 
     @abc.abstractmethod
+    def may_be_nan(self, call: Call, exact: Tensor, splits: bool) -> Tensor:
+        """Where NaN or Inf in an operand may give NaN. `splits` says that the kernel cuts entries up."""
+
+    @abc.abstractmethod
     def gradients(
         self, call: Call, result: Tensor | None, grad: Tensor, needed: Sequence[bool]
     ) -> Sequence[Tensor | None]:

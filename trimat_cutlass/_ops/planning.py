@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from .._jit.spec import Card
-from .._plan import Choice
+from .._plan import OLDEST_CAPABILITY, Choice
 from . import plans
 from .operation import Call, Operation
 
@@ -27,7 +27,7 @@ def explain_call(op: Operation, call: Call, card: Card | None = None) -> Explana
     shape = plans.check_fully(op, call)
     card = card or plans.card_of(call.tensors[0].device)
     reason = plans.reason_for_torch(call, shape, card)
-    if card is None or 0 in shape:
+    if card is None or 0 in shape or (reason and card.capability < OLDEST_CAPABILITY):
         assert reason
         return Explanation("torch", reason, ("torch",))
     result = torch.empty(shape, dtype=call.dtype, device="meta") if call.out is None else call.out

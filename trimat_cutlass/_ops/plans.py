@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._jit.spec import Card, Work
-from .checks import check
+from .checks import as_scalar, check
 from .operation import Call, Operation, Shape
 from .overlap import extent, overlap, overlaps_itself, same_layout
 
@@ -70,14 +70,17 @@ def signature(
 def run(op: Operation, call: Call) -> Tensor:
     """Runs a call on real tensors. The first of its kind is checked and planned."""
     key, addresses = signature(op, *call)
-    plan = PLANS.get(key)
-    if plan is None:
-        plan = make_plan(op, call, check_fully(op, call))
-        with _INSERTING:
-            if len(PLANS) >= MAX_PLANS:
-                del PLANS[next(iter(PLANS))]
-            PLANS[key] = plan
+    plan = PLANS.get(key) or add_plan(op, call, key)
     return plan(call.tensors, addresses, call.scalars, call.out)
+
+
+def add_plan(op: Operation, call: Call, key: Hashable) -> Plan:
+    plan = make_plan(op, call, check_fully(op, call))
+    with _INSERTING:
+        if len(PLANS) >= MAX_PLANS:
+            del PLANS[next(iter(PLANS))]
+        PLANS[key] = plan
+    return plan
 
 
 def check_fully(op: Operation, call: Call) -> Shape:
@@ -110,7 +113,7 @@ def reason_for_torch(call: Call, shape: Shape, card: Card | None) -> str | None:
     if call.kernel is not None:
         raise ValueError(
             f"kernel={call.kernel!r} cannot serve this call: the tensors are on {call.tensors[0].device}, "
-            "where the only kernel is 'torch'"
+            "where the only kernel is 'torch'. Move them to a GPU, or plan for one with explain(..., arch=)"
         )
     return "the tensors are not on a CUDA device"
 
@@ -181,7 +184,7 @@ def _in_torch(
         # torch.matmul picks its algorithm, and so its bits, by requires_grad.
         tensors = tuple(x if x is None else x.detach() for x in tensors)
         with torch.no_grad(), torch.autocast(result.device.type, enabled=False):
-            op.compute(options._replace(tensors=tensors, scalars=scalars), result)
+            op.compute(options._replace(tensors=tensors, scalars=tuple(map(as_scalar, scalars))), result)
     return result
 
 

@@ -129,6 +129,17 @@ class ProductOperation(Operation):
         bound += result.tiny * result.eps + terms * accumulator.tiny * max(1, abs(alpha))
         return exact, bound.masked_fill_(magnitude < 0, 0)
 
+    def may_be_nan(self, call: Call, exact: Tensor, splits: bool) -> Tensor:
+        form = self.form(call, exact)
+        first, second = (form.a, form.b) if form.left else (form.b, form.a)
+        rows, cols = ~first.isfinite().all(-1, keepdim=True), ~second.isfinite().all(-2, keepdim=True)
+        allowed = (rows | cols) & ~form.d.isfinite() & (splits or exact.is_complex())
+        if form.structure is Structure.OPERAND:  # the zeros of a tile meet the dense operand
+            allowed |= cols if form.left else rows
+        elif form.structure is Structure.RESULT:
+            allowed &= _triangle(form.d, form)
+        return allowed.reshape(exact.shape)
+
 
 def _triangle(matrices: Tensor, form: Form) -> Tensor:
     """A mask to select with. The other triangle may hold NaN, so it must never be multiplied."""

@@ -67,17 +67,26 @@ def _burst(timer: WallTimer, op: Callable[..., Any], *args: torch.Tensor) -> flo
 
 
 def extra_memory(case: Case, device: torch.device) -> Figure:
-    """The peak of one call beyond its operands and its result."""
+    """The peak of one call beyond its operands, its result and the partial sums of a split K."""
     with matmul_precision(case.precision):
         workload = build(case, device)
+        op, args, _ = workload.call
+        choice = tc.explain(op, *args, **workload.options(case.kernel))._choice
+        partials = choice.work.workspace.get("partials", 0) if choice else 0
         call = workload.contender(case.kernel).call
         torch.cuda.reset_peak_memory_stats(device)
         result = call()
-        extra = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+        # Allocated bytes would count the allocator's rounding too.
+        stats = torch.cuda.memory_stats(device)
+    if not stats.get("requested_bytes.all.peak"):
+        raise RuntimeError("this allocator does not count requested bytes; use PyTorch's native one")
+    extra = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"] - partials
     operands = sum(x.nbytes for x in workload.call.args) / 2**20
     aligned = all(x.size(-1) * x.itemsize % 16 == 0 for x in workload.call.args)
     limit = 0.0 if aligned and case.dtype != torch.float32 else 3 * operands
     detail = f"{case.call}; operands {operands:,.0f} MiB, result {result.nbytes / 2**20:,.0f} MiB"
+    if partials:
+        detail += f"; not counting {partials / 2**20:,.1f} MiB of split-K partial sums"
     return Figure(f"extra memory of {case.name}", extra / 2**20, "MiB", limit, detail)
 
 
