@@ -47,12 +47,15 @@ def _rules(p: Product, card: Card) -> Iterator[tuple[str, str]]:
     if max(p.m, p.n) <= _TINY and p.k < _LONG_K:
         yield "sm80_small", "tiny matrices would leave most of a large tile empty"
     width, is_small = vector.width(p), p.batch_count * p.m * p.k <= _SMALL_ELEMENTS
-    if width == 1 and p.dtype.itemsize > 2:
+    if width == 1 and (p.dtype.itemsize > 2 or vector.reads_whole_vectors(p)):
         yield "vector", "one column is bound by reading the matrix once"
     if width <= _FEW_COLUMNS and (not vector.suits_engines(p) or (is_small and p.dtype.itemsize > 2)):
         yield "vector", "a few columns are not worth a copy or a pipeline"
     if precision(p) == "float32" and p.m * p.n <= _TINY**2 and p.k >= _LONG_K:
         yield "vector", "a small float32 result of a long sum is most accurate on ordinary cores"
+    largest_unaligned = 2 * _TINY if p.batch_count > card.multiprocessors // 8 else 4 * _TINY
+    if max(p.m, p.n, p.k) <= largest_unaligned and not (p.a.has_vector_lines and p.b.has_vector_lines):
+        yield "sm80_small", "small unaligned matrices are not worth a copy"
     if p.dtype == torch.float64 and min(p.m, p.n, p.k) >= _LARGE:
         yield "cutlass_sm90", "CUTLASS's Sm90 plan is the fastest for large float64 matrices"
     yield "sm90", "wgmma and TMA are Hopper's fastest path"

@@ -59,6 +59,10 @@ class Matrix(NamedTuple):
             and all(stride * self.dtype.itemsize % VECTOR_BYTES == 0 for stride in strides)
         )
 
+    @property
+    def has_vector_lines(self) -> bool:
+        return self.vector_rows or self.transposed.vector_rows
+
 
 def merge_batch(shape: Sequence[int], matrices: Sequence[Matrix]) -> tuple[list[int], list[Matrix]]:
     """Drops batch dimensions of size 1, and joins neighbours that every matrix walks as one."""

@@ -11,7 +11,8 @@ TRIMAT_INLINE void wait_for_previous_kernel() {
 #endif
 }
 
-// The next kernel still waits, as above, for this one's results.
+// The next kernel still waits, as above, for this one's results. Calling this while the card is partly
+// taken makes the next kernel's blocks crowd onto the free multiprocessors.
 TRIMAT_INLINE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

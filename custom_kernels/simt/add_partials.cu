@@ -12,11 +12,11 @@ extern "C" __global__ void __launch_bounds__(256) trimat_add_partials(const __gr
   const Product& p = args.product;
   const Schedule& schedule = args.schedule;
 
-  let_next_kernel_start();
   const uint32 warp = blockIdx.x * 8 + threadIdx.x / 32, piece = warp % kWarpsPerTile;
   const Job job = schedule.job<Config::kTileM, Config::kTileN>(p, schedule.whole_tiles + warp / kWarpsPerTile * schedule.splits);
   const int row = job.row + piece / kAcross * 16, col = job.col + piece % kAcross * 8;
   wait_for_previous_kernel();
+  let_next_kernel_start();
   if (!Region::stored(p).touches(row, col, 16, 8)) return;
 
   const auto* pieces = Buffer::at(args, job.partial, row, col);

@@ -27,7 +27,6 @@ extern "C" __global__ void __launch_bounds__(256) trimat_pack(const __grid_const
   constexpr int kTile = 64, kPerVector = 16 / sizeof(Bits), kVectorsPerRow = kTile / kPerVector;
   __shared__ Bits tile[kTile][kTile + (sizeof(Bits) == 2 ? 2 : 1)];
 
-  let_next_kernel_start();
   const int which = blockIdx.x >= args.copies[0].tiles;
   const Copy& copy = args.copies[which];
   const uint32 index = blockIdx.x - which * args.copies[0].tiles;
@@ -38,6 +37,7 @@ extern "C" __global__ void __launch_bounds__(256) trimat_pack(const __grid_const
   const Bits* from = static_cast<const Bits*>(args.from[which]) + copy.from.start(batch) + copy.from.at(top, left);
   Bits* to = static_cast<Bits*>(args.to[which]) + copy.to.start(batch) + copy.to.at(top, left);
   wait_for_previous_kernel();
+  let_next_kernel_start();
   if (left - top - kTile >= copy.high || left - top + kTile <= copy.low) return;
 
   // Lanes run along the direction in which the source is contiguous.

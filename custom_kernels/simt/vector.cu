@@ -13,16 +13,18 @@ struct VectorArguments {
 
 }  // namespace trimat
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 3)
 trimat_vector(const __grid_constant__ trimat::VectorArguments args) {
   using namespace trimat;
   using In = Config::In;
   using Sum = Accumulator<In>;
-  constexpr int kThreads = Config::kThreads, kColumns = Config::kColumns, kInFlight = kColumns == 1 || sizeof(In) < 8 ? 8 : 4;
+  constexpr int kThreads = Config::kThreads, kColumns = Config::kColumns;
+  constexpr int kWidth = Config::kWidth;  // elements of one load; if more than one, both operands are contiguous along k
+  constexpr int kInFlight = kWidth > 1 || (kColumns > 1 && sizeof(In) == 8) ? 4 : 8;
+  struct alignas(kWidth * sizeof(In)) Load { In x[kWidth]; };
   __shared__ double totals[kColumns][kThreads];
   const Product& p = args.product;
 
-  let_next_kernel_start();
   const int lanes = 1 << args.log_lanes, rows = kThreads >> args.log_lanes;
   const int lane = args.k_fastest ? threadIdx.x % lanes : threadIdx.x / rows;
   const uint32 across = ceil_div(p.n, kColumns), down = ceil_div(p.m, rows);
@@ -37,15 +39,22 @@ trimat_vector(const __grid_constant__ trimat::VectorArguments args) {
   const int end = row < p.m ? min(int(p.k_end(row)), p.unit && p.high == 0 ? row : p.k) : 0;
   const In* a = static_cast<const In*>(p.a) + p.a_strides.start(matrix.batch) + row * p.a_strides.row;
   const In* b = static_cast<const In*>(p.b) + p.b_strides.start(matrix.batch) + col * p.b_strides.col;
-  const int64 a_step = lanes * p.a_strides.col, b_step = lanes * p.b_strides.row;
+  const int step = lanes * kWidth;
+  const int64 a_step = step * p.a_strides.col, b_step = step * p.b_strides.row;
   wait_for_previous_kernel();
+  let_next_kernel_start();
 
   double total[kColumns] = {};
   const auto add_from = [&](int first, auto reads) {
-    In held[kInFlight];
+    const auto load = [&](const In* from, int k) {
+      Load loaded{};
+      if (reads(k, kWidth)) loaded = *reinterpret_cast<const Load*>(from);
+      return loaded;
+    };
+    Load held[kInFlight];
     const In* from = a + first * p.a_strides.col;
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i, from += a_step) held[i] = reads(first + i * lanes) ? *from : In{};
+    for (int i = 0; i < kInFlight; ++i, from += a_step) held[i] = load(from, first + i * step);
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) {
       if (j > 0 && col + j >= p.n) break;
@@ -53,16 +62,20 @@ trimat_vector(const __grid_constant__ trimat::VectorArguments args) {
       from = b + p.b_strides.at(first, j);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i, from += b_step) {
-        sums[i % 2] += convert<Sum>(held[i]) * convert<Sum>(reads(first + i * lanes) ? *from : In{});
+        const Load factor = load(from, first + i * step);
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) {
+          if (kWidth == 1 || reads(first + i * step + e, 1)) sums[i % 2] += convert<Sum>(held[i].x[e]) * convert<Sum>(factor.x[e]);
+        }
       }
       total[j] += double(sums[0]) + double(sums[1]);
     }
   };
-  for (int k = int(p.k_begin(top)) / lanes * lanes + lane; k < end; k += kInFlight * lanes) {
-    if (k >= begin && k + (kInFlight - 1) * lanes < end) {
-      add_from(k, [](int) { return true; });
+  for (int k = int(p.k_begin(top)) / step * step + lane * kWidth; k < end; k += kInFlight * step) {
+    if (k >= begin && k + (kInFlight - 1) * step + kWidth <= end) {
+      add_from(k, [](int, int) { return true; });
     } else {
-      add_from(k, [&](int at) { return begin <= at && at < end; });
+      add_from(k, [&](int at, int count) { return begin < at + count && at < end; });
     }
   }
 

@@ -14,6 +14,7 @@ from .._problem import Product
 P = TypeVar("P")
 
 MAX_BLOCKS = 2**31 - 1
+LINE_BYTES = 128  # of a tile in shared memory, and of the cache
 HALF_TYPES = (torch.float16, torch.bfloat16)
 CUDA_TYPES = {
     torch.float16: "trimat::Half",

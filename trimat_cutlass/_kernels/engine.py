@@ -17,8 +17,9 @@ from .base import (
     dtype_name,
     product_slots,
 )
+from .estimate import Pace
 from .pack import pack
-from .schedule import Arrangement, Pace, Schedule, arrange
+from .schedule import Arrangement, Schedule, arrange
 
 # The engines count in 32 bits, and add a tile or a wave to these.
 _INDEX_LIMIT = 2**31 - 2**20
@@ -134,7 +135,8 @@ def engine_kernels(
 
 
 def fastest_tile(p: Product, card: Card, tiles: Iterable[T]) -> T:
-    return min(_fitting(p, tiles), key=lambda tile: arrange(p, tile.pace(card)).microseconds)
+    fitting = _fitting(p, tiles)
+    return fitting[0] if len(fitting) == 1 else min(fitting, key=lambda tile: arrange(p, tile.pace(card)).microseconds)
 
 
 def _fitting(p: Product, tiles: Iterable[T]) -> list[T]:

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from .._jit.spec import Card, Launch, Program, Work, layout_checks
 from .._layout import BATCH_RANK, VECTOR_BYTES, Matrix
-from .base import Strides, ceil_div, config_struct
+from .base import LINE_BYTES, Strides, ceil_div, config_struct
 
 _TILE = 64
-_LINE_BYTES = 128
 
 
 class _Copy(ctypes.Structure):
@@ -90,7 +89,7 @@ def _packs_by_columns(matrix: Matrix) -> bool:
 def _packed_like(matrix: Matrix, sizes: tuple[int, ...], slot: str) -> tuple[Matrix, int]:
     itemsize = matrix.dtype.itemsize
     # Long rows start on cache lines, where the padding costs little.
-    multiple = (_LINE_BYTES if matrix.cols * itemsize > 2 * _LINE_BYTES else VECTOR_BYTES) // itemsize
+    multiple = (LINE_BYTES if matrix.cols * itemsize > 2 * LINE_BYTES else VECTOR_BYTES) // itemsize
     row_stride = ceil_div(matrix.cols, multiple) * multiple
     area = matrix.rows * row_stride
     steps = tuple(area * math.prod(sizes[axis + 1 :]) * (size > 1) for axis, size in enumerate(sizes))

@@ -1,18 +1,14 @@
-"""Lays a product's tiles out over the card, and estimates how long they take. See common/schedule.cuh."""
+"""Lays a product's tiles out over the card. See common/schedule.cuh."""
 
 import ctypes
 from typing import NamedTuple
 
 from .._problem import Product, Structure
 from .base import ceil_div
+from .estimate import L2_BYTES, Pace, best_split, in_waves
 
-LINE_BYTES = 128
-_MAX_SPLITS = 32
-# Adding partial sums costs a launch, and a round trip of the sums through L2.
-_ADDING_MICROSECONDS = 2.5
-_PARTIAL_BYTES_PER_MICROSECOND = 1.5e6
 # What stays in L2 between two waves of tiles.
-_CACHED_BYTES = 16 << 20
+_CACHED_BYTES = L2_BYTES // 2
 # A band of this many rows makes a wave of tiles nearly square.
 _BAND_ROWS = 1536
 # Where the card hands out the tiles, long ones must not come late.
@@ -25,17 +21,6 @@ class Schedule(ctypes.Structure):
         *((name, ctypes.c_uint32) for name in ("rows", "cols", "band", "reversed", "per_matrix")),
         ("reach", ctypes.c_int32),
     )
-
-
-class Pace(NamedTuple):
-    """A kernel's tile, how many it runs at once, and the microseconds that each then takes."""
-
-    rows: int
-    cols: int
-    workers: int
-    per_block: float  # of 128 bytes of k
-    per_tile: float
-    persistent: bool
 
 
 class Arrangement(NamedTuple):
@@ -70,7 +55,7 @@ def arrange(p: Product, pace: Pace) -> Arrangement:
         per_matrix = _staircase(rows + reach, cols) - _staircase(reach, cols)
     tiles = per_matrix * p.batch_count
     band, workers = _band_and_workers(p, pace, rows, cols)
-    microseconds, splits, split_tiles = _best_split(p, pace, tiles, workers)
+    microseconds, splits, split_tiles = best_split(p, pace, tiles)
     schedule = Schedule(
         jobs=tiles + split_tiles * (splits - 1),
         whole_tiles=tiles - split_tiles,
@@ -84,7 +69,7 @@ def arrange(p: Product, pace: Pace) -> Arrangement:
     )
     a_bytes = p.batch_count * p.m * p.k * p.dtype.itemsize
     a_is_shared = any(size > 1 and not step for size, step in zip(p.batch, p.a.batch_strides, strict=True))
-    streams_a = cols == 1 and not a_is_shared and not has_triangular_result(p) and a_bytes > 2 * _CACHED_BYTES
+    streams_a = cols == 1 and not a_is_shared and not has_triangular_result(p) and a_bytes > L2_BYTES
     return Arrangement(schedule, workers, split_tiles, microseconds, streams_a)
 
 
@@ -104,8 +89,7 @@ def _arrange_halved_squares(p: Product, pace: Pace) -> Arrangement:
     # Narrow tiles go to the workers that the last wave of wide ones leaves idle, twice, and then to all.
     idle = -wide % pace.workers
     waves = ceil_div(wide, pace.workers) + 0.5 * ceil_div(max(narrow - 2 * idle, 0), pace.workers)
-    microseconds = waves * (_block_counts(p, pace.rows)[0] * pace.per_block + pace.per_tile)
-    return Arrangement(schedule, pace.workers, 0, microseconds, streams_a=False)
+    return Arrangement(schedule, pace.workers, 0, in_waves(p, pace, waves).microseconds, streams_a=False)
 
 
 def _staircase(steps: int, cols: int) -> int:
@@ -135,40 +119,3 @@ def _band_and_workers(p: Product, pace: Pace, rows: int, cols: int) -> tuple[int
     return next(band for band in range(min(tall, rows), 0, -1) if 2 * pace.workers % band == 0), pace.workers
 
 
-def _block_counts(p: Product, tile_rows: int) -> tuple[int, float]:
-    """The blocks of k in the longest tile, and in the average one."""
-    block = LINE_BYTES // p.dtype.itemsize
-    if p.structure is not Structure.OPERAND:
-        return ceil_div(p.k, block), ceil_div(p.k, block)
-    low, high = p.band
-    tops = range(0, p.m, tile_rows)
-    counts = [
-        max(ceil_div(min(top + tile_rows + high, p.m + high, p.k), block) - max(top + low, 0) // block, 0)
-        for top in (*tops[:: ceil_div(len(tops), 16)], tops[-1])
-    ]
-    return max(counts), sum(counts[:-1] if len(tops) <= 16 else counts) / (len(counts) - (len(tops) <= 16))
-
-
-def _best_split(p: Product, pace: Pace, tiles: int, workers: int) -> tuple[float, int, int]:
-    """(microseconds, splits, split tiles): k is split where whole tiles would leave the card idle."""
-    longest, average = _block_counts(p, pace.rows)
-    uneven = longest > average + 1
-    split_tiles = tiles if uneven else tiles % workers
-    tile_bytes = min(pace.rows, p.m) * min(pace.cols, p.n) * max(p.dtype.itemsize, 4)
-
-    def microseconds(splits: int) -> float:
-        jobs = split_tiles * splits
-        slowest = ceil_div(longest, splits) * pace.per_block + pace.per_tile
-        typical = average / splits * pace.per_block + pace.per_tile
-        waves = ceil_div(jobs, workers)
-        if uneven:
-            # The last wave holds the shortest jobs, so it adds little if it is nearly empty.
-            products = max(slowest, (jobs / workers + (0.25 if waves % 2 else 0.05)) * typical)
-        else:
-            products = (tiles // workers) * (average * pace.per_block + pace.per_tile) + waves * slowest
-        adding = _ADDING_MICROSECONDS + jobs * tile_bytes / _PARTIAL_BYTES_PER_MICROSECOND
-        return products + (adding if splits > 1 else 0)
-
-    most = min(_MAX_SPLITS, longest // 2, 4 * workers // split_tiles) if split_tiles else 1
-    time, splits = min((microseconds(splits), splits) for splits in range(1, max(most, 1) + 1))
-    return time, splits, split_tiles if splits > 1 else 0

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from .._jit.spec import Card, Launch, Program
 from .._problem import Product
-from .base import ceil_div, config_struct
+from .base import LINE_BYTES, ceil_div, config_struct
 from .engine import LAYOUT_CHECKS, EngineArguments, engine_kernels, is_k_major, label, precision
-from .schedule import LINE_BYTES, Arrangement, Pace, can_tile
+from .estimate import Pace, Speed
+from .schedule import Arrangement, can_tile
 
 
 class Tile(NamedTuple):
@@ -18,34 +19,30 @@ class Tile(NamedTuple):
     warp_cols: int
     stages: int
     blocks_per_multiprocessor: int  # as far as registers go
-    per_block: float  # microseconds, fitted to `trimat bench --sweep` on an H100
-    per_tile: float
+    speed: Speed
 
     def covers(self, p: Product) -> bool:
         return can_tile(p, self.rows, self.cols)
 
     def pace(self, card: Card) -> Pace:
         fitting = card.shared_bytes // (self.stages * (self.rows + self.cols) * LINE_BYTES)
-        resident = min(fitting, self.blocks_per_multiprocessor)
-        share = resident / self.blocks_per_multiprocessor
-        return Pace(self.rows, self.cols, card.multiprocessors * resident, self.per_block * share, self.per_tile, persistent=False)
+        workers = card.multiprocessors * min(fitting, self.blocks_per_multiprocessor)
+        return Pace(self.rows, self.cols, self.stages, self.speed, card.multiprocessors, workers, persistent=False)
 
 
 _PLAIN_TILES = (
-    Tile(128, 128, 64, 64, 3, 2, 1.15, 4.0),
-    Tile(64, 64, 32, 32, 3, 4, 0.85, 2.5),
+    Tile(128, 128, 64, 64, 3, 2, Speed(2.26, 0.88, 0.63, 2.42)),
+    Tile(64, 64, 32, 32, 3, 4, Speed(2.58, 0.452, 0.226, 0.81)),
 )
 TILES = {
     "16-bit": _PLAIN_TILES,
     "tf32": _PLAIN_TILES,
-    "float32": (
-        Tile(64, 64, 32, 32, 3, 2, 1.2, 3.0),
-    ),
+    "float32": (Tile(64, 64, 32, 32, 3, 2, Speed(1.69, 1.0, 0.69, 1.5)),),
     "float64": (
-        Tile(128, 128, 64, 32, 3, 1, 1.25, 5.0),
-        Tile(64, 128, 32, 64, 4, 2, 1.2, 4.0),
-        Tile(64, 64, 32, 32, 4, 3, 0.95, 3.0),
-        Tile(32, 32, 16, 16, 4, 5, 0.5, 3.0),
+        Tile(128, 128, 64, 32, 3, 1, Speed(0.0, 1.15, 1.26, 8.13)),
+        Tile(64, 128, 32, 64, 4, 2, Speed(4.86, 0.69, 0.65, 1.82)),
+        Tile(64, 64, 32, 32, 4, 3, Speed(2.41, 0.399, 0.337, 1.88)),
+        Tile(32, 32, 16, 16, 6, 4, Speed(2.17, 0.236, 0.157, 0.47)),
     ),
 }
 

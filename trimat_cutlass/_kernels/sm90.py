@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from .._jit.spec import Card, Launch, Program
 from .._problem import Product, Structure
-from .base import config_struct
+from .base import LINE_BYTES, config_struct
 from .engine import LAYOUT_CHECKS, EngineArguments, engine_kernels, is_k_major, label, output_lines, precision
-from .schedule import LINE_BYTES, Arrangement, Pace, can_halve_squares, can_tile
+from .estimate import Pace, Speed
+from .schedule import Arrangement, can_halve_squares, can_tile
 from .tma import tensor_map
 
 _WARPGROUP = 128
@@ -20,8 +21,7 @@ class Tile(NamedTuple):
     cols: int
     stages: int
     store_slots: int
-    per_block: float  # microseconds, fitted to `trimat bench --sweep` on an H100
-    per_tile: float
+    speed: Speed
     cluster_blocks: int = 1
     blocks_per_multiprocessor: int = 1
 
@@ -29,24 +29,25 @@ class Tile(NamedTuple):
         return can_tile(p, self.rows, self.cols) or can_halve_squares(p, self.rows, self.cols)
 
     def pace(self, card: Card) -> Pace:
-        workers = max(card.multiprocessors * self.blocks_per_multiprocessor // self.cluster_blocks, 1)
-        return Pace(self.rows, self.cols, workers, self.per_block, self.per_tile, persistent=True)
+        units = max(card.multiprocessors // self.cluster_blocks, 1)
+        workers = units * self.blocks_per_multiprocessor
+        return Pace(self.rows, self.cols, self.stages, self.speed, units, workers, persistent=True)
 
 
 _PLAIN_TILES = (
-    Tile(256, 256, 4, 2, 0.68, 2.0, cluster_blocks=2),
-    Tile(128, 256, 4, 2, 0.73, 1.8),
-    Tile(128, 128, 5, 4, 0.42, 0.9),
-    Tile(128, 64, 7, 2, 0.28, 0.6),
-    Tile(64, 64, 5, 2, 0.36, 0.7, blocks_per_multiprocessor=2),
+    Tile(256, 256, 4, 2, Speed(3.4, 0.58, 0.72, 1.34), cluster_blocks=2),
+    Tile(128, 256, 4, 2, Speed(3.07, 0.65, 0.78, 0.87)),
+    Tile(128, 128, 5, 4, Speed(2.82, 0.318, 0.4, 0.98, 0.15)),
+    Tile(128, 64, 7, 2, Speed(2.66, 0.206, 0.26, 0.93, 0.15)),
+    Tile(64, 64, 5, 2, Speed(2.16, 0.181, 0.19, 0.55, 0.15), blocks_per_multiprocessor=2),
 )
 TILES = {
     "16-bit": _PLAIN_TILES,
     "tf32": _PLAIN_TILES,
     "float32": (
-        Tile(128, 128, 4, 2, 1.1, 1.5),
-        Tile(128, 64, 5, 2, 0.65, 0.9),
-        Tile(64, 64, 4, 2, 0.75, 1.0, blocks_per_multiprocessor=2),
+        Tile(128, 128, 4, 2, Speed(2.49, 0.94, 1.09, 0.81)),
+        Tile(128, 64, 5, 2, Speed(2.2, 0.67, 0.71, 0.87)),
+        Tile(64, 64, 4, 2, Speed(2.31, 0.47, 0.426, 0.71), blocks_per_multiprocessor=2),
     ),
 }
 

@@ -4,8 +4,8 @@ import torch
 
 from .._jit.spec import TensorMap
 from .._layout import VECTOR_BYTES, Matrix
+from .base import LINE_BYTES
 
-LINE_BYTES = 128
 _ELEMENTS = {torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT32"}
 
 

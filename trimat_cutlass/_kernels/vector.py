@@ -3,6 +3,7 @@
 import ctypes
 
 from .._jit.spec import Card, Launch, Program, Work, layout_checks
+from .._layout import VECTOR_BYTES
 from .._problem import Product, Structure
 from .base import (
     MAX_BLOCKS,
@@ -15,10 +16,10 @@ from .base import (
     product_slots,
 )
 
-_THREADS = 512
+_THREADS = 256
 _COLUMNS = 4  # that one thread adds up
 _MAX_WIDTH = 64
-_SEGMENT_BYTES = 64  # what the memory delivers at once
+_SECTOR_BYTES = 32  # the least that a read fetches
 
 
 class _Arguments(ctypes.Structure):
@@ -30,10 +31,13 @@ def width(p: Product) -> int:
     return _upright(p).n
 
 
+def reads_whole_vectors(p: Product) -> bool:
+    return _load_width(_upright(p)) > 1
+
+
 def suits_engines(p: Product) -> bool:
     """Whether the tensor-core engines could read the large operand where it lies."""
-    matrix = _upright(p).a
-    return matrix.vector_rows or matrix.transposed.vector_rows
+    return _upright(p).a.has_vector_lines
 
 
 def _upright(p: Product) -> Product:
@@ -54,15 +58,23 @@ def _blocks(p: Product, lanes: int) -> int:
     return p.batch_count * ceil_div(p.m, _THREADS // lanes) * ceil_div(p.n, _COLUMNS)
 
 
-def _lanes(p: Product, card: Card, k_fastest: bool) -> int:
+def _load_width(p: Product) -> int:
+    """Elements of one load."""
+    per_vector = VECTOR_BYTES // p.dtype.itemsize
+    whole_vectors = p.a.vector_rows and p.b.transposed.vector_rows and p.k % per_vector == 0
+    return per_vector if whole_vectors and p.n == 1 else 1
+
+
+def _lanes(p: Product, card: Card, k_fastest: bool, load_width: int) -> int:
     """Threads for each row: as many as fill the card, within what keeps the reads whole."""
-    segment = _SEGMENT_BYTES // p.dtype.itemsize
-    fewest, most = (2 * segment, _THREADS) if k_fastest else (1, _THREADS // min(segment, p.m))
+    loads, sector = p.k // load_width, _SECTOR_BYTES // (p.dtype.itemsize * load_width)
+    fewest, most = (sector, _THREADS) if k_fastest else (1, _THREADS // min(sector, p.m))
     lanes = 1
     while 2 * lanes <= most and (
         2 * lanes * p.m <= _THREADS
-        or 4 * lanes < p.k * (lanes < fewest)
-        or (8 * lanes < p.k and _blocks(p, lanes) < 8 * card.multiprocessors)
+        or lanes < fewest
+        or (k_fastest and 16 * lanes < loads and lanes < 32)
+        or (4 * lanes < loads and _blocks(p, lanes) < 16 * card.multiprocessors)
     ):
         lanes *= 2
     return lanes
@@ -70,17 +82,18 @@ def _lanes(p: Product, card: Card, k_fastest: bool) -> int:
 
 def _work(p: Product, card: Card) -> Work:
     p = _upright(p)
+    load_width = _load_width(p)
     k_fastest = p.m == 1 or p.a.col_stride <= p.a.row_stride
-    lanes = _lanes(p, card, k_fastest)
+    lanes = _lanes(p, card, k_fastest, load_width)
     columns = 1 if p.n == 1 else _COLUMNS
     text = (
-        config_struct(In=p.dtype, Out=p.d.dtype, kThreads=_THREADS, kColumns=columns)
+        config_struct(In=p.dtype, Out=p.d.dtype, kThreads=_THREADS, kColumns=columns, kWidth=load_width)
         + '#include "simt/vector.cu"\n'
         + PRODUCT_LAYOUT_CHECKS
         + layout_checks(_Arguments, "trimat::VectorArguments")
     )
     launch = Launch(
-        Program("trimat_vector", f"{dtype_name(p.dtype)} to {dtype_name(p.d.dtype)} by {columns}", text),
+        Program("trimat_vector", f"{dtype_name(p.dtype)} to {dtype_name(p.d.dtype)} by {columns}x{load_width}", text),
         _blocks(p, lanes),
         _THREADS,
         _Arguments(ProductArguments.of(p), lanes.bit_length() - 1, k_fastest),

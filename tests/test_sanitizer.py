@@ -1,0 +1,33 @@
+"""compute-sanitizer finds no stray access and no race in any family of kernels."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import sanitizer_cases
+import torch
+
+SANITIZER = shutil.which("compute-sanitizer")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(SANITIZER is None, reason="needs compute-sanitizer, from the CUDA toolkit")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("family", sanitizer_cases.FAMILIES)
+def test_family_is_clean(family, tool):
+    if family.endswith("sm90") and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    script = Path(sanitizer_cases.__file__)
+    path = os.pathsep.join([str(script.parent.parent), os.environ.get("PYTHONPATH", "")])
+    # Without PyTorch's pool every tensor is an allocation of its own, with bounds that can be checked.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": path}
+    options = ["--tool", tool, "--error-exitcode", "1", "--print-limit", "5", "--kernel-name", "kns=trimat"]
+    # cuda-python looks up driver functions that older drivers lack, which would count as errors.
+    options += ["--report-api-errors", "no"] * (tool == "memcheck")
+    command = [SANITIZER, *options, sys.executable, script, family]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stdout[:3000] + result.stderr[-1500:]
+    assert "SUMMARY: 0 " in result.stdout
