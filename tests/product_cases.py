@@ -73,7 +73,14 @@ def _sizes(rng, family):
             size, count = rng.choice(((8, 66000), (16, 700), (24, 300), (64, 300), (136, 70)))
             return size, size, size, ((count,), (count,))
         case "long":  # few tiles, which kernels split along k
-            shapes = ((8, 8, 16384), (64, 136, 4104), (264, 64, 8200), (2056, 64, 2056), (129, 1, 9001), (520, 1, 2056))
+            shapes = (
+                (8, 8, 16384),
+                (64, 136, 4104),
+                (264, 64, 8200),
+                (2056, 64, 2056),
+                (129, 1, 9001),
+                (520, 1, 2056),
+            )
             return *rng.choice(shapes), ((), ())
         case "large":  # more tiles than multiprocessors
             return *rng.choice(((2056, 2312, 520), (3080, 3080, 136), (2312, 2056, 2312))), ((), ())

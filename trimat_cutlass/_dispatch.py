@@ -47,9 +47,15 @@ def _rules(p: Product, card: Card) -> Iterator[tuple[str, str]]:
     if max(p.m, p.n) <= _TINY and p.k < _LONG_K:
         yield "sm80_small", "tiny matrices would leave most of a large tile empty"
     width, is_small = vector.width(p), p.batch_count * p.m * p.k <= _SMALL_ELEMENTS
-    if width == 1 and (p.dtype.itemsize > 2 or vector.reads_whole_vectors(p)):
-        yield "vector", "one column is bound by reading the matrix once"
-    if width <= _FEW_COLUMNS and (not vector.suits_engines(p) or (is_small and p.dtype.itemsize > 2)):
+    if width == 1 and precision(p) in ("float32", "float64"):
+        yield "vector", "one column is bound by reading the matrix once, and most accurate on ordinary cores"
+    if width == 1 and p.k <= _LONG_K and vector.reads_whole_vectors(p):
+        yield "vector", "one column of short sums is bound by reading the matrix once"
+    if (
+        width <= _FEW_COLUMNS
+        and (p.dtype.itemsize > 2 or width == 1)
+        and (is_small or not vector.suits_engines(p))
+    ):
         yield "vector", "a few columns are not worth a copy or a pipeline"
     if precision(p) == "float32" and p.m * p.n <= _TINY**2 and p.k >= _LONG_K:
         yield "vector", "a small float32 result of a long sum is most accurate on ordinary cores"
@@ -58,6 +64,8 @@ def _rules(p: Product, card: Card) -> Iterator[tuple[str, str]]:
         yield "sm80_small", "small unaligned matrices are not worth a copy"
     if p.dtype == torch.float64 and min(p.m, p.n, p.k) >= _LARGE:
         yield "cutlass_sm90", "CUTLASS's Sm90 plan is the fastest for large float64 matrices"
+    if precision(p) == "tf32" and p.k <= _LONG_K // 2 and not (p.a.row_major and p.b.transposed.row_major):
+        yield "sm80", "TF32 wgmma would need a transposed copy, which a short sum does not repay"
     yield "sm90", "wgmma and TMA are Hopper's fastest path"
     if p.dtype == torch.float64:
         yield "sm80", "float64 tensor cores are reached through mma.sync"

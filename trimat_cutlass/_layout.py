@@ -30,7 +30,7 @@ class Matrix(NamedTuple):
 
     @classmethod
     def of(cls, slot: str, tensor: torch.Tensor) -> Matrix:
-        """Describes a tensor of two or more dimensions. A meta tensor counts as aligned but for its offset."""
+        """Describes a tensor of two or more dimensions. A meta tensor starts at address 0."""
         *batch_strides, row_stride, col_stride = (
             0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
         )

@@ -136,7 +136,11 @@ def engine_kernels(
 
 def fastest_tile(p: Product, card: Card, tiles: Iterable[T]) -> T:
     fitting = _fitting(p, tiles)
-    return fitting[0] if len(fitting) == 1 else min(fitting, key=lambda tile: arrange(p, tile.pace(card)).microseconds)
+    return (
+        fitting[0]
+        if len(fitting) == 1
+        else min(fitting, key=lambda tile: arrange(p, tile.pace(card)).microseconds)
+    )
 
 
 def _fitting(p: Product, tiles: Iterable[T]) -> list[T]:
@@ -157,7 +161,9 @@ def _with_readable_operands(p: Product, card: Card, k_major: bool) -> tuple[Prod
         b_transposed = a
     else:
         band = p.band if p.structure is Structure.OPERAND else None
-        (a, b_transposed), packing = pack([a, b_transposed], p.batch, card, row_major=k_major, first_band=band)
+        (a, b_transposed), packing = pack(
+            [a, b_transposed], p.batch, card, row_major=k_major, first_band=band
+        )
     return replace(p, a=a, b=b_transposed.transposed), packing
 
 

@@ -1,6 +1,7 @@
 """How long a product takes with a given tile, and whether splitting k would shorten it.
 
-The constants here and in the engines' tables are least-squares fits to timings on an H100.
+The constants here and in the engines' tables are fitted to timings of every tile and split on an H100.
+`trimat bench --sweep` shows how well they choose.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,8 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 # Adding partial sums costs a launch, and a round trip of the sums through L2.
 _ADDING_MICROSECONDS = 1.5
 _PARTIAL_BYTES_PER_MICROSECOND = 2.0e6
-_BYTES_PER_MICROSECOND = 3.0e6
+_CACHED_BYTES_PER_MICROSECOND = 3.0e6
+_MEMORY_BYTES_PER_MICROSECOND = 2.6e6
 _MEMORY_LATENCY_MICROSECONDS = 1.4
 _SHARING = 0.8
 _HEATING_MICROSECONDS = 80
@@ -49,6 +51,11 @@ class Estimate(NamedTuple):
     split_tiles: int = 0
 
 
+def a_exceeds_cache(p: Product) -> bool:
+    share = 0.5 if p.structure is Structure.OPERAND else 1
+    return share * p.batch_count * p.m * p.k * p.dtype.itemsize > L2_BYTES
+
+
 def best_split(p: Product, pace: Pace, tiles: int) -> Estimate:
     """k is split where whole tiles would leave the card idle: in all tiles, or in those of the last wave."""
     longest, average = _block_counts(p, pace.rows)
@@ -64,7 +71,9 @@ def best_split(p: Product, pace: Pace, tiles: int) -> Estimate:
 def in_waves(p: Product, pace: Pace, waves: float) -> Estimate:
     """For tiles that all cover the whole of k."""
     blocks, speed = _block_counts(p, pace.rows)[0], pace.speed
-    return Estimate(_combined(p, speed, blocks, blocks * speed.block_alone, waves * (blocks * speed.block + speed.tile)))
+    return Estimate(
+        _combined(p, speed, blocks, blocks * speed.block_alone, waves * (blocks * speed.block + speed.tile))
+    )
 
 
 def _estimate(
@@ -79,9 +88,11 @@ def _estimate(
     # Jobs that share a multiprocessor slow each other down.
     sharing = min(pace.workers // pace.units, ceil_div(whole + parts, pace.units))
     per_block = max(speed.block_alone, _SHARING * sharing * speed.block)
-    if p.batch_count * p.m * p.k * p.dtype.itemsize > L2_BYTES:
+    if a_exceeds_cache(p):
         per_block = max(per_block, _MEMORY_LATENCY_MICROSECONDS / pace.stages)
-    microseconds = _combined(p, speed, average, (longest if whole else ceil_div(longest, splits)) * per_block, busy)
+    microseconds = _combined(
+        p, speed, average, (longest if whole else ceil_div(longest, splits)) * per_block, busy
+    )
     if parts:
         partial_bytes = parts * min(pace.rows, p.m) * min(pace.cols, p.n) * max(p.dtype.itemsize, 4)
         microseconds += _ADDING_MICROSECONDS + partial_bytes / _PARTIAL_BYTES_PER_MICROSECOND
@@ -90,10 +101,13 @@ def _estimate(
 
 def _combined(p: Product, speed: Speed, blocks: float, slowest: float, busy: float) -> float:
     """A soft maximum of the three bounds: the longest job, the multiprocessors and the memory."""
-    a_bytes = 0 if p.structure is Structure.SYMMETRIC else p.m * min(blocks * LINE_BYTES, p.k * p.dtype.itemsize)
+    a_bytes = (
+        0 if p.structure is Structure.SYMMETRIC else p.m * min(blocks * LINE_BYTES, p.k * p.dtype.itemsize)
+    )
     moved = p.batch_count * (a_bytes + (p.k + p.m) * p.n * p.dtype.itemsize)
     busy *= 1 + speed.heat * (busy > _HEATING_MICROSECONDS)
-    bounds = (slowest + speed.tile, busy, moved / _BYTES_PER_MICROSECOND)
+    rate = _MEMORY_BYTES_PER_MICROSECOND if moved > 2 * L2_BYTES else _CACHED_BYTES_PER_MICROSECOND
+    bounds = (slowest + speed.tile, busy, moved / rate)
     return speed.launch + float(sum(bound**6 for bound in bounds) ** (1 / 6))
 
 

@@ -43,7 +43,7 @@ def pack(
     """
     usable, copies, sources, workspace = [], [], [], {}
     for matrix, band in zip(matrices, (first_band, None), strict=False):
-        if matrix.vector_rows or (not row_major and matrix.transposed.vector_rows):
+        if matrix.vector_rows if row_major else matrix.has_vector_lines:
             usable.append(matrix)
             continue
         low, high = band or (-matrix.rows, matrix.cols)

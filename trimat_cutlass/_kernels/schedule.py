@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._problem import Product, Structure
 from .base import ceil_div
-from .estimate import L2_BYTES, Pace, best_split, in_waves
+from .estimate import L2_BYTES, Pace, a_exceeds_cache, best_split, in_waves
 
 # What stays in L2 between two waves of tiles.
 _CACHED_BYTES = L2_BYTES // 2
@@ -67,9 +67,8 @@ def arrange(p: Product, pace: Pace) -> Arrangement:
         per_matrix=per_matrix,
         reach=reach,
     )
-    a_bytes = p.batch_count * p.m * p.k * p.dtype.itemsize
     a_is_shared = any(size > 1 and not step for size, step in zip(p.batch, p.a.batch_strides, strict=True))
-    streams_a = cols == 1 and not a_is_shared and not has_triangular_result(p) and a_bytes > L2_BYTES
+    streams_a = cols == 1 and not a_is_shared and not has_triangular_result(p) and a_exceeds_cache(p)
     return Arrangement(schedule, workers, split_tiles, microseconds, streams_a)
 
 
@@ -110,12 +109,12 @@ def _band_and_workers(p: Product, pace: Pace, rows: int, cols: int) -> tuple[int
         return min(_SHORT_BAND, rows), pace.workers
     # Between two rows of tiles, all of b must outlast a wave's worth of a.
     reread_bytes = b_bytes * p.batch_count * (2 if p.batch_count > 1 else 1)
-    if reread_bytes <= _CACHED_BYTES or cols * p.batch_count * tall <= 2 * pace.workers:
+    if reread_bytes <= _CACHED_BYTES:
         return 1, pace.workers  # strictly the longest tiles first
+    waves = rows * cols * p.batch_count // pace.workers
     # If two waves hold whole columns of a band, each worker's two tiles add up to the same length.
-    if rows <= 2 * tall and p.batch_count > 1 and rows <= pace.workers // 4:
+    if p.batch_count > 1 and waves > 1 and rows <= min(2 * tall, pace.workers // 4):
         step = rows if rows % 2 else rows // 2
         return rows, pace.workers // step * step
-    return next(band for band in range(min(tall, rows), 0, -1) if 2 * pace.workers % band == 0), pace.workers
-
-
+    # Lengths differ within a band, and it takes many waves to even that out.
+    return max(min(waves // 4, tall, rows), 1), pace.workers

@@ -34,20 +34,25 @@ class Tile(NamedTuple):
         return Pace(self.rows, self.cols, self.stages, self.speed, units, workers, persistent=True)
 
 
-_PLAIN_TILES = (
-    Tile(256, 256, 4, 2, Speed(3.4, 0.58, 0.72, 1.34), cluster_blocks=2),
-    Tile(128, 256, 4, 2, Speed(3.07, 0.65, 0.78, 0.87)),
-    Tile(128, 128, 5, 4, Speed(2.82, 0.318, 0.4, 0.98, 0.15)),
-    Tile(128, 64, 7, 2, Speed(2.66, 0.206, 0.26, 0.93, 0.15)),
-    Tile(64, 64, 5, 2, Speed(2.16, 0.181, 0.19, 0.55, 0.15), blocks_per_multiprocessor=2),
-)
 TILES = {
-    "16-bit": _PLAIN_TILES,
-    "tf32": _PLAIN_TILES,
+    "16-bit": (
+        Tile(256, 256, 4, 2, Speed(1.43, 0.58, 0.65, 2.73), cluster_blocks=2),
+        Tile(128, 256, 4, 2, Speed(1.98, 0.584, 0.73, 1.31)),
+        Tile(128, 128, 5, 4, Speed(1.38, 0.293, 0.366, 2.05, 0.15)),
+        Tile(128, 64, 7, 2, Speed(1.77, 0.198, 0.248, 1.17, 0.15)),
+        Tile(64, 64, 5, 2, Speed(1.8, 0.194, 0.172, 0.71, 0.15), blocks_per_multiprocessor=2),
+    ),
+    "tf32": (
+        Tile(256, 256, 4, 2, Speed(6.55, 0.616, 0.77, 0.26), cluster_blocks=2),
+        Tile(128, 256, 4, 2, Speed(3.54, 0.704, 0.88, 1.52)),
+        Tile(128, 128, 5, 4, Speed(2.82, 0.356, 0.445, 1.82, 0.15)),
+        Tile(128, 64, 7, 2, Speed(2.51, 0.239, 0.299, 1.94, 0.15)),
+        Tile(64, 64, 5, 2, Speed(2.32, 0.166, 0.208, 1.25, 0.15), blocks_per_multiprocessor=2),
+    ),
     "float32": (
-        Tile(128, 128, 4, 2, Speed(2.49, 0.94, 1.09, 0.81)),
-        Tile(128, 64, 5, 2, Speed(2.2, 0.67, 0.71, 0.87)),
-        Tile(64, 64, 4, 2, Speed(2.31, 0.47, 0.426, 0.71), blocks_per_multiprocessor=2),
+        Tile(128, 128, 4, 2, Speed(2.07, 0.94, 1.1, 0.8)),
+        Tile(128, 64, 5, 2, Speed(2.06, 0.69, 0.74, 0.99)),
+        Tile(64, 64, 4, 2, Speed(1.97, 0.61, 0.443, 0.7), blocks_per_multiprocessor=2),
     ),
 }
 
@@ -118,10 +123,16 @@ def _launch(
     ]
     lines, _ = output_lines(p)
     # A result that TMA cannot address is stored by threads, and its map is never used.
-    maps.append(tensor_map(lines, p.batch, LINE_BYTES // p.d.dtype.itemsize) if lines.vector_rows else maps[0])
+    maps.append(
+        tensor_map(lines, p.batch, LINE_BYTES // p.d.dtype.itemsize) if lines.vector_rows else maps[0]
+    )
     workers = arrangement.workers if p.fills else max(min(arrangement.workers, arrangement.schedule.jobs), 1)
     return Launch(
-        Program("trimat_sm90", f"{label(p, tile)}, {tile.stages} stages{', rows' * stores_rows}", config + '#include "sm90/product.cu"\n' + LAYOUT_CHECKS),
+        Program(
+            "trimat_sm90",
+            f"{label(p, tile)}, {tile.stages} stages{', rows' * stores_rows}",
+            config + '#include "sm90/product.cu"\n' + LAYOUT_CHECKS,
+        ),
         workers * tile.cluster_blocks,
         warpgroups * _WARPGROUP,
         arguments,

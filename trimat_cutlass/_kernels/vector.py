@@ -74,7 +74,7 @@ def _lanes(p: Product, card: Card, k_fastest: bool, load_width: int) -> int:
         2 * lanes * p.m <= _THREADS
         or lanes < fewest
         or (k_fastest and 16 * lanes < loads and lanes < 32)
-        or (4 * lanes < loads and _blocks(p, lanes) < 16 * card.multiprocessors)
+        or (4 * lanes < loads and _blocks(p, lanes) < (3 if k_fastest else 16) * card.multiprocessors)
     ):
         lanes *= 2
     return lanes
@@ -93,7 +93,11 @@ def _work(p: Product, card: Card) -> Work:
         + layout_checks(_Arguments, "trimat::VectorArguments")
     )
     launch = Launch(
-        Program("trimat_vector", f"{dtype_name(p.dtype)} to {dtype_name(p.d.dtype)} by {columns}x{load_width}", text),
+        Program(
+            "trimat_vector",
+            f"{dtype_name(p.dtype)} to {dtype_name(p.d.dtype)} by {columns}x{load_width}",
+            text,
+        ),
         _blocks(p, lanes),
         _THREADS,
         _Arguments(ProductArguments.of(p), lanes.bit_length() - 1, k_fastest),

@@ -108,6 +108,8 @@ class Runner:
         if useful_work(case)[0] > _TILED_MOST_OPERATIONS:
             left_out.append("tiled")
         others = plan.candidates if case.group == "sweep" else ()
+        # An engine's own name stands for one of its tiles, which is timed anyway.
+        left_out += [name for name in others if fnmatch.filter(others, f"{name}_*x*")]
         kernels: dict[str, str | None] = {name: name for name in others if not _matches(name, left_out)}
         return plan.kernel, {**kernels, plan.kernel: case.kernel}
 
