@@ -58,6 +58,8 @@ def random_pair(draw, m, n, k):
         pytest.param(scores, MATRICES, None, id="scores"),
         pytest.param(syrk, MATRICES, None, id="syrk"),
         pytest.param(gemm, MATRICES + VECTORS, "tiled", id="tiled"),
+        pytest.param(gemm, MATRICES + NARROW, "sm80", id="sm80"),
+        pytest.param(gemm, MATRICES[:3], "sm80_small", id="small"),
         pytest.param(gemm, MATRICES, "cutlass_sm80", id="cutlass"),
     ],
 )
@@ -72,7 +74,8 @@ def test_error_is_within_twice_that_of_matmul(operation, shapes, kernel):
 
 
 @pytest.mark.parametrize(
-    ("operation", "kernel"), [(gemm, None), (trmm, None), (scores, None), (gemm, "cutlass_sm80")]
+    ("operation", "kernel"),
+    [(gemm, None), (trmm, None), (scores, None), (gemm, "sm80"), (gemm, "cutlass_sm80")],
 )
 def test_extreme_entries_survive_the_split(operation, kernel):
     x, y = (1 + values for values in random_pair(torch.rand, 128, 128, 128))
