@@ -1,4 +1,4 @@
-"""Every product kernel, forced in turn, below the public functions."""
+"""Every product kernel, forced in turn."""
 
 import collections
 import functools
@@ -10,6 +10,7 @@ import torch
 from product_cases import DTYPES, OPERAND, PLANS, RESULT, SYMMETRIC, Case, general_cases, plan_cases
 from product_harness import find_fault, problem_of, tensors_of
 
+import trimat_cutlass as tc
 from trimat_cutlass._dispatch import KERNELS, choose_product
 from trimat_cutlass._jit.launch import Executable
 from trimat_cutlass._jit.spec import Card
@@ -134,6 +135,17 @@ def test_kernel_matches_float64(kernel, dtype):
         pytest.skip(f"{kernel} does not run on sm_{card.capability}")
     assert len(cases) >= FEWEST_CASES
     assert_all_right(cases, "cuda", functools.partial(launch, kernel, card))
+
+
+@pytest.mark.gpu
+def test_a_product_with_no_tile_keeps_the_order_of_the_stream():
+    a = torch.ones(4096, 4096, dtype=torch.bfloat16, device="cuda")
+    small, slow = torch.ones_like(a[:128, :128]), torch.empty_like(a)
+    for _ in range(3):
+        slow.fill_(math.nan)
+        tc.gemm(a, a, out=slow)
+        tc.gemmt(a[:128, :128], a[:128, :128], diagonal=-128, fill=None, out=small)
+        assert torch.equal(tc.gemm(slow[-128:, -128:], small), small * 4096 * 128)
 
 
 def test_every_kernel_has_cases():

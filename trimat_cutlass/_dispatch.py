@@ -47,10 +47,8 @@ def _rules(p: Product, card: Card) -> Iterator[tuple[str, str]]:
     if max(p.m, p.n) <= _TINY and p.k < _LONG_K:
         yield "sm80_small", "tiny matrices would leave most of a large tile empty"
     width, is_small = vector.width(p), p.batch_count * p.m * p.k <= _SMALL_ELEMENTS
-    if width == 1 and precision(p) in ("float32", "float64"):
-        yield "vector", "one column is bound by reading the matrix once, and most accurate on ordinary cores"
-    if width == 1 and p.k <= _LONG_K and vector.reads_whole_vectors(p):
-        yield "vector", "one column of short sums is bound by reading the matrix once"
+    if width == 1 and (p.dtype.itemsize > 2 or vector.reads_whole_vectors(p)):
+        yield "vector", "one column is bound by reading the matrix once"
     if (
         width <= _FEW_COLUMNS
         and (p.dtype.itemsize > 2 or width == 1)

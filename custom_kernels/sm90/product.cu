@@ -339,9 +339,10 @@ trimat_sm90(const __grid_constant__ trimat::EngineArguments args, const __grid_c
     give_up_registers<Config::kProducerRegisters>();
     if (warp == 0) {
       produce(args, shared, a, b);
-    } else if (args.product.fills) {
-      wait_for_previous_kernel();
-      fill_outside<Out, 64, Writer::kSide>(args, blockIdx.x * kFillingWarps + warp - 1, gridDim.x * kFillingWarps);
+    } else {
+      wait_for_previous_kernel();  // even with no job: later kernels wait only for this one
+      const uint32 filler = blockIdx.x * kFillingWarps + warp - 1;
+      if (args.product.fills) fill_outside<Out, 64, Writer::kSide>(args, filler, gridDim.x * kFillingWarps);
     }
   } else if (kSplit && warpgroup == 1) {
     give_up_registers<Config::kSplitterRegisters>();

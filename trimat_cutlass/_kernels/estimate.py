@@ -17,9 +17,9 @@ _ADDING_MICROSECONDS = 1.5
 _PARTIAL_BYTES_PER_MICROSECOND = 2.0e6
 _CACHED_BYTES_PER_MICROSECOND = 3.0e6
 _MEMORY_BYTES_PER_MICROSECOND = 2.6e6
-_MEMORY_LATENCY_MICROSECONDS = 1.4
-_SHARING = 0.8
-_HEATING_MICROSECONDS = 80
+_MEMORY_LATENCY_MICROSECONDS = 1.4  # which a ring of stages must cover
+_SHARING = 0.8  # below 1, since the shorter neighbours end first
+_HEATING_MICROSECONDS = 80  # from here on, Speed.heat counts
 
 
 class Speed(NamedTuple):
