@@ -66,8 +66,10 @@ def test_graph_replays_are_timed_and_checked(op):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    {"S1": 77, "S2": 138, "S6": 184, "T1": 714, "T4": 21, "T7": 26, "T9": 515, "T12": 143, "G1": 714}.items()
-    | {"G6": 1031, "G7": 2290, "A1": 69, "A3": 347, "A4": 97, "A5": 178}.items(),
+    (
+        {"S1": 77, "S2": 138, "S6": 184, "T1": 714, "T4": 21, "T7": 26, "T9": 515, "T12": 143}
+        | {"G1": 714, "G6": 1031, "G7": 2290, "A1": 69, "A3": 347, "A4": 97, "A5": 178}
+    ).items(),
 )
 def test_floors_at_known_rates(name, expected):
     assert floors.floor_us(groups.ROWS[name], H100_RATES) == pytest.approx(expected, abs=1)
