@@ -153,4 +153,23 @@ struct Partials {
   }
 };
 
+// Stores the slabs of an mma.sync warp, which lie one below the other, as results or as a partial sum.
+template <class In, class Out, int kTileM, int kTileN, class Sum, int kSlabs, int kCount>
+TRIMAT_INLINE void store_warp_tile(Sum (&sums)[kSlabs][kCount], const EngineArguments& args, BatchIndex batch, int partial, int top, int col) {
+  const Product& p = args.product;
+  const Sum alpha = partial < 0 ? Sum(p.alpha) : 1;
+#pragma unroll 1
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    const int row = top + 16 * slab;
+    Sum x[kCount];
+    take_scaled(x, reinterpret_cast<const Sum(&)[kSlabs * kCount]>(sums), slab, alpha);
+    if (partial >= 0) {
+      Partials<Sum, kTileM, kTileN>::store(x, args, partial, row, col);
+    } else if (Region::stored(p).touches(row, col, 16, 2 * kCount)) {
+      finish_slab<In, Out>(x, p, batch, row, col);
+      store_slab<Out>(x, args, batch, row, col);
+    }
+  }
+}
+
 }  // namespace trimat

@@ -44,17 +44,24 @@ struct OperandTile {
     }
   }
 
+  // Calls visit(row, k) with the first element of each vector that is this thread's, of kThreads.
+  template <int kRows, int kThreads, class Visit>
+  static TRIMAT_INLINE void for_each_vector(uint32 thread, Visit visit) {
+    static_assert(kRows % kBlockK == 0);
+    const uint32 along = thread % 8 * kPerVector;
+#pragma unroll 4
+    for (uint32 line = thread / 8; line < kRows; line += kThreads / 8) {
+      visit(kKMajor ? line : line / kBlockK * kBlockK + along, kKMajor ? along : line % kBlockK);
+    }
+  }
+
   // Overwrites what lies outside the triangle with zeros, and a unit diagonal with ones.
   // It selects, and never multiplies: the other triangle may hold NaN.
   template <int kRows, int kThreads>
   TRIMAT_INLINE void mask(const Product& p, int row, int k, uint32 thread) const {
-    static_assert(kRows % kBlockK == 0);
     constexpr int kDirection = kKMajor ? 1 : -1;
     const uint32 span = p.high - p.low;
-#pragma unroll 4
-    for (uint32 line = thread / 8; line < kRows; line += kThreads / 8) {
-      const uint32 along = thread % 8 * kPerVector;
-      const uint32 i = kKMajor ? line : line / kBlockK * kBlockK + along, j = kKMajor ? along : line % kBlockK;
+    for_each_vector<kRows, kThreads>(thread, [&](uint32 i, uint32 j) {
       const int offset = k + int(j) - row - int(i);  // column - row, of the vector's first element
       const uint32 at = element(i, j);
       uint4 vector = load_shared<uint4>(at);
@@ -70,7 +77,7 @@ struct OperandTile {
         }
       }
       store_shared(at, vector);
-    }
+    });
   }
 
  private:

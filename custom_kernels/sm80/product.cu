@@ -157,20 +157,7 @@ TRIMAT_INLINE void run_job(const EngineArguments& args, uint32 stages) {
   __syncthreads();
   Sum sums[kSlabs][kPerSlab] = {};
   accumulate(sums, args, job, stages);
-
-  const Sum alpha = job.partial < 0 ? Sum(p.alpha) : 1;
-#pragma unroll 1
-  for (int slab = 0; slab < kSlabs; ++slab) {
-    const int row = job.row + warp_row() + 16 * slab, col = job.col + warp_col();
-    Sum x[kPerSlab];
-    take_scaled(x, reinterpret_cast<const Sum(&)[kSlabs * kPerSlab]>(sums), slab, alpha);
-    if (job.partial >= 0) {
-      Partials<Sum, kTileM, kTileN>::store(x, args, job.partial, row, col);
-    } else if (Region::stored(p).touches(row, col, 16, kWarpN)) {
-      finish_slab<In, Out>(x, p, job.batch, row, col);
-      store_slab<Out>(x, args, job.batch, row, col);
-    }
-  }
+  store_warp_tile<In, Out, kTileM, kTileN>(sums, args, job.batch, job.partial, job.row + warp_row(), job.col + warp_col());
 }
 
 }  // namespace trimat::sm80

@@ -27,6 +27,8 @@ struct Barrier {
         "{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\n"
         "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}" ::"r"(address), "r"(cluster_rank) : "memory");
   }
+  // The phase will not complete before this thread's earlier copy_vector_if have.
+  TRIMAT_INLINE void await_copies() const { asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory"); }
   // Returns once the phase of this parity is complete. A fresh barrier counts parity 1 as complete.
   TRIMAT_INLINE void wait(uint32 parity) const {
     asm volatile(
@@ -101,6 +103,12 @@ TRIMAT_INLINE void load_box_to_pair(uint32 shared, const TensorMap& map, int alo
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;"
       ::"r"(shared), "l"(&map), "r"(done.address), "r"(along), "r"(line), "r"(batch.inner), "r"(batch.middle),
       "r"(batch.outer), "h"(uint16(0b11)) : "memory");
+}
+
+// Copies `bytes` (0 to 16) and fills the rest of the 16 with zeros. It fetches no neighbouring sectors.
+TRIMAT_INLINE void copy_vector_if(bool wanted, uint32 shared, const void* global, int bytes) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\n@p cp.async.cg.shared.global [%0], [%1], 16, %2;\n}"
+               ::"r"(shared), "l"(global), "r"(bytes), "r"(int(wanted)) : "memory");
 }
 
 TRIMAT_INLINE void store_box(uint32 shared, const TensorMap& map, int along, int line, BatchIndex batch) {

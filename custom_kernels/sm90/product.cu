@@ -1,121 +1,13 @@
-// The Hopper engine. Blocks are persistent. In each, one warp feeds a ring of stages by TMA, and one or two
-// warpgroups multiply 64 rows each by wgmma. For float32 accuracy, one more warpgroup splits b in between.
-#include "common/fill.cuh"
-#include "common/operand_tile.cuh"
-#include "common/overlap.cuh"
+// The Hopper engine for 16-bit types, TF32 and float32: each consumer multiplies 64 rows by wgmma.
+// For float32 accuracy, one more warpgroup splits b on its way.
+#include "sm90/pipeline.cuh"
 #include "sm90/store.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace trimat::sm90 {
 
-// ---- Layout
-
-using In = Config::In;
-using Out = Config::Out;
-using TileA = OperandTile<In, Config::kAKMajor, HopperSwizzle>;
-using Writer = ChunkWriter<In, Out, Config::kStoreSlots, Config::kStoresRows>;
-using Position = RingPosition<Config::kStages>;
-
-// A tile belongs to a cluster of one or two blocks. Two blocks share their b, and load half of it each.
-constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kBlockK = TileA::kBlockK, kSteps = TileA::kSteps;
-constexpr int kCluster = Config::kCluster, kBlockM = kTileM / kCluster;
-constexpr int kConsumers = kBlockM / 64, kStages = Config::kStages;
-constexpr bool kSplit = Config::kSplit, kHasNarrowTiles = kTileN == 2 * kTileM && Config::kAKMajor == Config::kBKMajor;
-constexpr int kABytes = kBlockM * kLineBytes, kBBytes = kTileN * kLineBytes;
-constexpr int kStageBytes = kABytes + kBBytes * (kSplit ? 2 : 1);
-constexpr int kStagingBytes = Config::kStoreSlots * kChunkBytes;
-static_assert(kCluster <= 2 && Config::kThreads == (1 + kSplit + kConsumers) * kWarpgroup);
-
-struct Shared {
-  uint32 base;
-
-  static constexpr int kBarriers = kStages * kStageBytes + kConsumers * kStagingBytes;
-  static_assert(kBarriers + 3 * kStages * 8 <= Config::kSharedBytes);
-
-  TRIMAT_INLINE uint32 a(uint32 stage) const { return base + stage * kStageBytes; }
-  TRIMAT_INLINE uint32 b(uint32 stage) const { return a(stage) + kABytes; }
-  TRIMAT_INLINE uint32 b_low(uint32 stage) const { return b(stage) + kBBytes; }
-  TRIMAT_INLINE uint32 staging(int consumer) const { return a(kStages) + consumer * kStagingBytes; }
-  TRIMAT_INLINE Barrier loaded(uint32 stage) const { return {base + kBarriers + 8 * stage}; }
-  TRIMAT_INLINE Barrier split(uint32 stage) const { return loaded(kStages + stage); }
-  TRIMAT_INLINE Barrier consumed(uint32 stage) const { return loaded(2 * kStages + stage); }
-};
-
-TRIMAT_INLINE uint32 cluster_rank() { return blockIdx.x % kCluster; }
-TRIMAT_INLINE int block_row(const Job& job) { return job.row + cluster_rank() * kBlockM; }
-
-// Calls run(plan(job, blocks)) for each job of this cluster. A warp plans 32 jobs at once, one in each lane:
-// where k is short, planning would otherwise take as long as the products.
-template <class Plan, class Run>
-TRIMAT_INLINE void for_each_job(const EngineArguments& args, Plan plan, Run run) {
-  const Schedule& schedule = args.schedule;
-  const uint32 worker = blockIdx.x / kCluster, workers = gridDim.x / kCluster;
-  using Task = decltype(plan(Job{}, BlockRange{}));
-#pragma unroll 1
-  for (uint32 wave = 0; wave * workers < schedule.jobs; wave += 32) {
-    const uint32 index = Schedule::job_index(wave + threadIdx.x % 32, worker, workers);
-    const int count = __popc(__ballot_sync(kAllLanes, index < schedule.jobs));
-    const Job job = opaque(schedule).job<kTileM, kTileN>(args.product, min(index, schedule.jobs - 1));
-    const Task ahead = plan(job, schedule.blocks<kTileM, kBlockK>(args.product, job));
-    wait_for_previous_kernel();
-#pragma unroll 1
-    for (int lane = 0; lane < count; ++lane) {
-      Task task;
-#pragma unroll
-      for (int word = 0; word < sizeof(Task) / 4; ++word) {
-        reinterpret_cast<uint32*>(&task)[word] = __shfl_sync(kAllLanes, reinterpret_cast<const uint32*>(&ahead)[word], lane);
-      }
-      run(task);
-    }
-  }
-}
-
-// ---- Producer
-
-template <bool kKMajor, int kRows, int kSharers>
-TRIMAT_INLINE void load_operand(uint32 tile, const TensorMap& map, int row, int k, BatchIndex batch, Barrier loaded, bool streams = false) {
-  constexpr int kMine = kRows / kSharers, kBoxRows = kKMajor ? kMine : kBlockK;
-  static_assert(kMine % kBoxRows == 0);
-#pragma unroll
-  for (int box = 0; box < kMine / kBoxRows; ++box) {
-    const int first = cluster_rank() % kSharers * kMine + box * kBoxRows;
-    const int along = kKMajor ? k : row + first, line = kKMajor ? row + first : k;
-    if constexpr (kSharers > 1) {
-      load_box_to_pair(tile + first * kLineBytes, map, along, line, batch, loaded);
-    } else if (streams) {
-      stream_box(tile + first * kLineBytes, map, along, line, batch, loaded);
-    } else {
-      load_box(tile + first * kLineBytes, map, along, line, batch, loaded);
-    }
-  }
-}
-
-TRIMAT_INLINE void produce(const EngineArguments& args, Shared shared, const TensorMap& a, const TensorMap& b) {
-  struct Task { BatchIndex a_batch, b_batch; int row, col, narrow; BlockRange blocks; };
-  const auto plan = [&](const Job& job, BlockRange blocks) {
-    const Product& p = args.product;
-    return Task{map_index(job.batch, p.a_strides), map_index(job.batch, p.b_strides), block_row(job), job.col, job.narrow, blocks};
-  };
-  Position at;
-  for_each_job(args, plan, [&](const Task& task) {
-#pragma unroll 1
-    for (int block = task.blocks.begin; block < task.blocks.end; ++block, at.advance()) {
-      shared.consumed(at.stage).wait(at.parity ^ 1);
-      if (elect_one()) {
-        const Barrier loaded = shared.loaded(at.stage);
-        const int k = block * kBlockK;
-        const bool needs_b = !(kHasNarrowTiles && task.narrow);
-        loaded.arrive_expecting(kABytes + needs_b * kBBytes);
-        load_operand<Config::kAKMajor, kBlockM, 1>(shared.a(at.stage), a, task.row, k, task.a_batch, loaded, args.streams_a);
-        if (needs_b) load_operand<Config::kBKMajor, kTileN, kCluster>(shared.b(at.stage), b, task.col, k, task.b_batch, loaded);
-      }
-    }
-  });
-  if constexpr (kCluster > 1) {
-    // The other block's last arrivals need this one's barriers to exist still.
-    for (int i = 0; i < kStages; ++i, at.advance()) shared.consumed(at.stage).wait(at.parity ^ 1);
-  }
-}
+using Writer = ChunkWriter<In, Out, kStagingBytes / kChunkBytes, Config::kStoresRows>;
+static_assert(kBlockM == 64 * kConsumers);
 
 // ---- Splitter
 
@@ -182,24 +74,6 @@ struct Consumer {
 
   TRIMAT_INLINE int barrier() const { return 1 + index; }
 
-  TRIMAT_INLINE void release(uint32 stage) const {
-    const uint32 lane = threadIdx.x % 32;
-    if constexpr (kCluster == 1) {
-      if (lane == 0) shared.consumed(stage).arrive();
-    } else {
-      if (lane < kCluster) shared.consumed(stage).arrive_in_block(lane);
-    }
-  }
-
-  TRIMAT_INLINE void skip(int blocks) {
-#pragma unroll 1
-    for (int i = 0; i < blocks; ++i, at.advance()) {
-      (kSplit ? shared.split(at.stage) : shared.loaded(at.stage)).wait(at.parity);
-      __syncwarp();
-      release(at.stage);
-    }
-  }
-
   // Waits for this warpgroup's 64 rows of the next block of a, and masks them if they meet the diagonal.
   TRIMAT_INLINE TileA next_a(int row, int block, BlockRange unmasked) const {
     const TileA a = TileA{shared.a(at.stage)}.from_row(64 * index);
@@ -225,12 +99,12 @@ struct Consumer {
       for (int step = 0; step < kSteps; ++step) wgmma<In>(sums, a.step(step), b.step(step), step > 0 || block > blocks.begin);
       commit_wgmma();
       wait_for_wgmma<1>();
-      if (block > blocks.begin) release(previous);
+      if (block > blocks.begin) shared.release(previous);
       previous = at.stage;
     }
     wait_for_wgmma<0>();
     pin(sums);
-    release(previous);
+    shared.release(previous);
   }
 
   // Three TF32 products. Tensor cores truncate as they accumulate, so they get one block at a time,
@@ -263,7 +137,7 @@ struct Consumer {
       commit_wgmma();
       wait_for_wgmma<0>();
       pin(product);
-      release(at.stage);
+      shared.release(at.stage);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) sums[i] += product[i];
     }
@@ -271,7 +145,7 @@ struct Consumer {
 
   template <int kCount>
   TRIMAT_INLINE void accumulate(float (&sums)[kCount], const Strip& strip) {
-    skip(strip.skipped_before);
+    shared.skip(at, strip.skipped_before);
     if (kSplit || strip.blocks.begin == strip.blocks.end) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) sums[i] = 0;
@@ -283,7 +157,7 @@ struct Consumer {
         multiply(sums, strip);
       }
     }
-    skip(strip.skipped_after);
+    shared.skip(at, strip.skipped_after);
   }
 };
 
@@ -317,33 +191,11 @@ trimat_sm90(const __grid_constant__ trimat::EngineArguments args, const __grid_c
             const __grid_constant__ trimat::sm90::TensorMap b, const __grid_constant__ trimat::sm90::TensorMap d) {
   using namespace trimat;
   using namespace trimat::sm90;
-  extern __shared__ __align__(1024) char memory[];
-  const Shared shared{shared_address(memory)};
+  if (threadIdx.x == 64 && args.output.vectors) prefetch(d);
+  const Shared shared = start_block(a, b);
   const int warpgroup = warp_index() / 4, warp = warp_index() % 4;
-  constexpr int kSplittingWarps = kTileN / 32, kFillingWarps = 3;
-
-  let_next_kernel_start();
-  if (threadIdx.x < kStages) {
-    shared.loaded(threadIdx.x).init(1);
-    shared.split(threadIdx.x).init(kSplittingWarps);
-    shared.consumed(threadIdx.x).init(4 * kConsumers * kCluster);
-    publish_barrier_inits();
-  } else if (threadIdx.x == 32) {
-    prefetch(a), prefetch(b);
-    if (args.output.vectors) prefetch(d);
-  }
-  __syncthreads();
-  if constexpr (kCluster > 1) sync_cluster();
-
   if (warpgroup == 0) {
-    give_up_registers<Config::kProducerRegisters>();
-    if (warp == 0) {
-      produce(args, shared, a, b);
-    } else {
-      wait_for_previous_kernel();  // even with no job: later kernels wait only for this one
-      const uint32 filler = blockIdx.x * kFillingWarps + warp - 1;
-      if (args.product.fills) fill_outside<Out, 64, Writer::kSide>(args, filler, gridDim.x * kFillingWarps);
-    }
+    produce_or_fill<64, Writer::kSide>(args, shared, a, b, warp);
   } else if (kSplit && warpgroup == 1) {
     give_up_registers<Config::kSplitterRegisters>();
     if (warp < kSplittingWarps) split_b(args, shared, warp);

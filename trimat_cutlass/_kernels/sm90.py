@@ -24,9 +24,19 @@ class Tile(NamedTuple):
     speed: Speed
     cluster_blocks: int = 1
     blocks_per_multiprocessor: int = 1
+    warp: tuple[int, int] | None = None  # the rows and columns of a warp, if it multiplies by mma.sync
+    depth: int = 1
+    ahead: bool = False
+    trims: bool = False
+
+    @property
+    def consumers(self) -> int:
+        warp_rows, warp_cols = self.warp or (16, self.cols)
+        return self.rows // self.cluster_blocks // warp_rows * (self.cols // warp_cols) // 4
 
     def covers(self, p: Product) -> bool:
-        return can_tile(p, self.rows, self.cols) or can_halve_squares(p, self.rows, self.cols)
+        halves = not self.warp and can_halve_squares(p, self.rows, self.cols)
+        return halves or can_tile(p, self.rows, self.cols)
 
     def pace(self, card: Card) -> Pace:
         units = max(card.multiprocessors // self.cluster_blocks, 1)
@@ -54,6 +64,12 @@ TILES = {
         Tile(128, 64, 5, 2, Speed(2.06, 0.69, 0.74, 0.99)),
         Tile(64, 64, 4, 2, Speed(1.97, 0.61, 0.443, 0.7), blocks_per_multiprocessor=2),
     ),
+    "float64": (
+        Tile(128, 128, 7, 0, Speed(2, 1.1, 1.1, 1.5), warp=(64, 32)),
+        Tile(128, 64, 8, 0, Speed(2, 0.56, 0.56, 1), warp=(32, 32)),
+        Tile(64, 64, 6, 0, Speed(2, 0.3, 0.29, 0.5), blocks_per_multiprocessor=2, warp=(32, 32)),
+        Tile(32, 32, 12, 0, Speed(2, 0.13, 0.12, 0.3), blocks_per_multiprocessor=2, warp=(16, 16)),
+    ),
 }
 
 # Registers of a (producer, splitter, consumer) thread, by (warpgroups, blocks a multiprocessor).
@@ -70,7 +86,7 @@ def _refusal(p: Product, card: Card) -> str | None:
 
 def _fitted_to_short_k(p: Product, tile: Tile) -> tuple[Tile, bool]:
     """The tile, and whether warps store whole rows. A short k is bound by its stores, so they get a stage."""
-    if p.k * p.dtype.itemsize > _SHORT_K_BYTES or tile.cols < 128:
+    if p.k * p.dtype.itemsize > _SHORT_K_BYTES or tile.cols < 128 or tile.warp:
         return tile, False
     if tile.store_slots < 4:
         tile = tile._replace(stages=tile.stages - 1, store_slots=4)
@@ -91,7 +107,8 @@ def _launch(
     split = precision(p) == "float32"
     tile, stores_rows = _fitted_to_short_k(p, tile)
     block_m = tile.rows // tile.cluster_blocks
-    consumers = block_m // 64
+    consumers = tile.consumers
+    warp_rows, warp_cols = tile.warp or (16, tile.cols)
     warpgroups = 1 + split + consumers
     stage_bytes = (block_m + tile.cols * (1 + split)) * LINE_BYTES
     shared_bytes = tile.stages * stage_bytes + consumers * tile.store_slots * _CHUNK_BYTES + _BARRIER_BYTES
@@ -106,7 +123,13 @@ def _launch(
         kTileN=tile.cols,
         kCluster=tile.cluster_blocks,
         kStages=tile.stages,
-        kStoreSlots=tile.store_slots,
+        kConsumers=consumers,
+        kWarpM=warp_rows,
+        kWarpN=warp_cols,
+        kDepth=tile.depth,
+        kAhead=tile.ahead,
+        kTrimsA=tile.trims,
+        kStagingBytes=tile.store_slots * _CHUNK_BYTES,
         kStoresRows=stores_rows,
         kSharedBytes=shared_bytes,
         kThreads=warpgroups * _WARPGROUP,
@@ -119,19 +142,20 @@ def _launch(
         tensor_map(operand, p.batch, rows, to_tf32=p.tf32)
         if is_k_major(operand)
         else tensor_map(operand.transposed, p.batch, LINE_BYTES // p.dtype.itemsize, to_tf32=p.tf32)
-        for operand, rows in ((p.a, block_m), (p.b.transposed, tile.cols // tile.cluster_blocks))
+        for operand, rows in ((p.a, 64 if tile.trims else block_m), (p.b.transposed, tile.cols // tile.cluster_blocks))
     ]
     lines, _ = output_lines(p)
     # A result that TMA cannot address is stored by threads, and its map is never used.
-    maps.append(
-        tensor_map(lines, p.batch, LINE_BYTES // p.d.dtype.itemsize) if lines.vector_rows else maps[0]
-    )
+    if not tile.warp:
+        maps.append(
+            tensor_map(lines, p.batch, LINE_BYTES // p.d.dtype.itemsize) if lines.vector_rows else maps[0]
+        )
     workers = arrangement.workers if p.fills else max(min(arrangement.workers, arrangement.schedule.jobs), 1)
     return Launch(
         Program(
             "trimat_sm90",
             f"{label(p, tile)}, {tile.stages} stages{', rows' * stores_rows}",
-            config + '#include "sm90/product.cu"\n' + LAYOUT_CHECKS,
+            config + f'#include "sm90/{"float64" if tile.warp else "product"}.cu"\n' + LAYOUT_CHECKS,
         ),
         workers * tile.cluster_blocks,
         warpgroups * _WARPGROUP,

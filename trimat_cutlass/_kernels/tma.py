@@ -1,12 +1,8 @@
 """Tensor maps of matrices."""
 
-import torch
-
 from .._jit.spec import TensorMap
 from .._layout import VECTOR_BYTES, Matrix
-from .base import LINE_BYTES
-
-_ELEMENTS = {torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT32"}
+from .base import LINE_BYTES, dtype_name
 
 
 def tensor_map(matrix: Matrix, batch: tuple[int, ...], box_rows: int, *, to_tf32: bool = False) -> TensorMap:
@@ -16,7 +12,7 @@ def tensor_map(matrix: Matrix, batch: tuple[int, ...], box_rows: int, *, to_tf32
     outer = [(matrix.rows, matrix.row_stride), *zip(batch[::-1], matrix.batch_strides[::-1], strict=True)]
     return TensorMap(
         matrix.slot,
-        "TFLOAT32" if to_tf32 else _ELEMENTS[matrix.dtype],
+        "TFLOAT32" if to_tf32 else dtype_name(matrix.dtype).upper(),
         (matrix.cols, *(size if stride else 1 for size, stride in outer)),
         tuple(stride * itemsize or VECTOR_BYTES for _, stride in outer),
         (LINE_BYTES // itemsize, box_rows, 1, 1, 1),
