@@ -5,21 +5,20 @@ from collections.abc import Iterator
 import torch
 
 from ._jit.spec import Card
-from ._kernels import cutlass, plain, sm80, sm90, small, trimat_steps, vector
+from ._kernels import cutlass, plain, scores, sm80, sm90, small, trimat_steps, vector
 from ._kernels.engine import fastest_tile, precision
 from ._plan import Choice, choose, serving
 from ._problem import Product
 
 KERNELS = {
     kernel.name: kernel
-    for family in (sm90, sm80, small, vector, cutlass, trimat_steps, plain)
+    for family in (sm90, scores, sm80, small, vector, cutlass, trimat_steps, plain)
     for kernel in family.KERNELS
 }
 
 _FEW_COLUMNS = 4
 _TINY = 32
 _LONG_K = 256
-_LARGE = 3072
 _SMALL_ELEMENTS = 2**20
 
 
@@ -60,12 +59,10 @@ def _rules(p: Product, card: Card) -> Iterator[tuple[str, str]]:
     largest_unaligned = 2 * _TINY if p.batch_count > card.multiprocessors // 8 else 4 * _TINY
     if max(p.m, p.n, p.k) <= largest_unaligned and not (p.a.has_vector_lines and p.b.has_vector_lines):
         yield "sm80_small", "small unaligned matrices are not worth a copy"
-    if p.dtype == torch.float64 and min(p.m, p.n, p.k) >= _LARGE:
-        yield "cutlass_sm90", "CUTLASS's Sm90 plan is the fastest for large float64 matrices"
     if precision(p) == "tf32" and p.k <= _LONG_K // 2 and not (p.a.row_major and p.b.transposed.row_major):
         yield "sm80", "TF32 wgmma would need a transposed copy, which a short sum does not repay"
-    yield "sm90", "wgmma and TMA are Hopper's fastest path"
     if p.dtype == torch.float64:
-        yield "sm80", "float64 tensor cores are reached through mma.sync"
+        yield "sm90", "TMA feeds the float64 tensor cores with the least work on the side"
+    yield "sm90", "wgmma and TMA are Hopper's fastest path"
     yield "sm80", "mma.sync and cp.async reach the tensor cores of every card since Ampere"
     yield "tiled", "no tensor-core kernel can serve this call"

@@ -25,6 +25,18 @@ struct OperandTile {
                               : row / kBlockK * kBlockK * kLineBytes + Swizzle::offset(k, row % kBlockK * sizeof(T)));
   }
 
+  // Calls visit(offset in the tile, along, line) for each TMA box of rows [first, first + kRows) of a block.
+  template <int kRows, class Visit>
+  static TRIMAT_INLINE void for_each_box(int top, int first, int block, Visit visit) {
+    constexpr int kBoxRows = kKMajor ? kRows : kBlockK;
+    static_assert(kRows % kBoxRows == 0);
+#pragma unroll
+    for (int box = 0; box < kRows / kBoxRows; ++box) {
+      const int row = first + box * kBoxRows, k = block * kBlockK;
+      visit(row * kLineBytes, kKMajor ? k : top + row, kKMajor ? top + row : k);
+    }
+  }
+
   // 16 rows by one step of k, as mma.sync and wgmma want them: as one fragment of a, or with kPairOfB
   // as two fragments of b, in the two halves of x.
   template <bool kPairOfB>
@@ -44,24 +56,17 @@ struct OperandTile {
     }
   }
 
-  // Calls visit(row, k) with the first element of each vector that is this thread's, of kThreads.
-  template <int kRows, int kThreads, class Visit>
-  static TRIMAT_INLINE void for_each_vector(uint32 thread, Visit visit) {
-    static_assert(kRows % kBlockK == 0);
-    const uint32 along = thread % 8 * kPerVector;
-#pragma unroll 4
-    for (uint32 line = thread / 8; line < kRows; line += kThreads / 8) {
-      visit(kKMajor ? line : line / kBlockK * kBlockK + along, kKMajor ? along : line % kBlockK);
-    }
-  }
-
   // Overwrites what lies outside the triangle with zeros, and a unit diagonal with ones.
   // It selects, and never multiplies: the other triangle may hold NaN.
   template <int kRows, int kThreads>
   TRIMAT_INLINE void mask(const Product& p, int row, int k, uint32 thread) const {
+    static_assert(kRows % kBlockK == 0);
     constexpr int kDirection = kKMajor ? 1 : -1;
     const uint32 span = p.high - p.low;
-    for_each_vector<kRows, kThreads>(thread, [&](uint32 i, uint32 j) {
+#pragma unroll 4
+    for (uint32 line = thread / 8; line < kRows; line += kThreads / 8) {
+      const uint32 along = thread % 8 * kPerVector;
+      const uint32 i = kKMajor ? line : line / kBlockK * kBlockK + along, j = kKMajor ? along : line % kBlockK;
       const int offset = k + int(j) - row - int(i);  // column - row, of the vector's first element
       const uint32 at = element(i, j);
       uint4 vector = load_shared<uint4>(at);
@@ -77,7 +82,7 @@ struct OperandTile {
         }
       }
       store_shared(at, vector);
-    });
+    }
   }
 
  private:

@@ -16,6 +16,11 @@ TRIMAT_INLINE void store_if(bool wanted, void* at, T x) {
   if constexpr (kSame<T, double>) TRIMAT_STORE_IF("f64", "%2", "d"(x));
 }
 
+// For results too large for L2: it evicts them first, and so keeps the operands.
+TRIMAT_INLINE void stream_if(bool wanted, void* at, uint4 x) {
+  TRIMAT_STORE_IF("cs.v4.b32", "{%2, %3, %4, %5}", "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+}
+
 template <class T>
 TRIMAT_INLINE void store_pair_if(bool wanted, void* at, T x, T y) {
   if constexpr (kSame<T, float>) TRIMAT_STORE_IF("v2.f32", "{%2, %3}", "f"(x), "f"(y));

@@ -7,21 +7,12 @@
 namespace trimat::sm90 {
 
 constexpr int kWarpM = Config::kWarpM, kWarpN = Config::kWarpN, kSlabs = kWarpM / 16, kPerSlab = kWarpN / 2;
-constexpr int kDepth = Config::kDepth, kTurns = kSteps / kDepth;
+constexpr int kDepth = 2, kTurns = kSteps / kDepth;  // a turn is kDepth steps, in one instruction
 using Sums = double[kSlabs][kPerSlab];
 
-TRIMAT_INLINE void mma(double* d, const double (&a)[2], const double (&b)[1]) {
-  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3]) : "d"(a[0]), "d"(a[1]), "d"(b[0]));
-}
 TRIMAT_INLINE void mma(double* d, const double (&a)[4], const double (&b)[2]) {
   asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3]) : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
-}
-TRIMAT_INLINE void mma(double* d, const double (&a)[8], const double (&b)[4]) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7, %8, %9, %10, %11}, {%12, %13, %14, %15}, {%0, %1, %2, %3};"
-      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
-      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(a[4]), "d"(a[5]), "d"(a[6]), "d"(a[7]), "d"(b[0]), "d"(b[1]), "d"(b[2]), "d"(b[3]));
 }
 
 // Which k of a block a lane takes in a step. Any order serves if a and b agree, and this one is free of
@@ -88,30 +79,27 @@ struct Consumer {
     a = first_a.in_stage(at.stage), b = first_b.in_stage(at.stage);
     shared.loaded(at.stage).wait(at.parity);
   }
+  // Without the fence, the arrival overtakes loads that wait behind stores, and TMA overwrites what they read.
   TRIMAT_INLINE void release() {
+    publish_to_async();
     __syncwarp();
     shared.release(at.stage);
     at.advance();
   }
 
   TRIMAT_INLINE void multiply_whole(Sums& sums, int blocks) {
-    if constexpr (Config::kAhead) {
-      Fragments fragments[2];
+    static_assert(kTurns == 2);
+    if constexpr (kSlabs * kPerSlab <= 32) {  // with registers to spare, fragments are loaded a turn ahead
+      Fragments first, second;
       wait();
-      fragments[0].load(a, b, 0);
+      first.load(a, b, 0);
 #pragma unroll 1
       for (; blocks > 0; --blocks) {
-#pragma unroll
-        for (int turn = 0; turn < kTurns - 1; ++turn) {
-          fragments[(turn + 1) % 2].load(a, b, turn + 1);
-          fragments[turn % 2].add_to(sums);
-        }
+        second.load(a, b, 1);
+        first.add_to(sums);
         release();
-        if (blocks > 1) {
-          wait();
-          fragments[0].load(a, b, 0);
-        }
-        fragments[1].add_to(sums);
+        if (blocks > 1) wait(), first.load(a, b, 0);
+        second.add_to(sums);
       }
     } else {
 #pragma unroll 1

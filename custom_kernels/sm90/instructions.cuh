@@ -6,7 +6,7 @@
 
 namespace trimat::sm90 {
 
-constexpr int kWarpgroup = 128;
+[[maybe_unused]] constexpr int kWarpgroup = 128;
 
 // Always of five dimensions: along a line, across lines, then the batch from inner to outer.
 struct alignas(64) TensorMap { char opaque[128]; };
@@ -85,6 +85,11 @@ TRIMAT_INLINE void load_box(uint32 shared, const TensorMap& map, int along, int 
       "r"(batch.outer) : "memory");
 }
 
+TRIMAT_INLINE void prefetch_box(const TensorMap& map, int along, int line, BatchIndex batch) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
+               ::"l"(&map), "r"(along), "r"(line), "r"(batch.inner), "r"(batch.middle), "r"(batch.outer) : "memory");
+}
+
 // For data that is read once: L2 evicts it first.
 TRIMAT_INLINE void stream_box(uint32 shared, const TensorMap& map, int along, int line, BatchIndex batch, Barrier done) {
   uint64 policy;
@@ -132,6 +137,13 @@ TRIMAT_INLINE void store_matrices(uint32 address, uint32 x, uint32 y, uint32 z, 
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  ::"r"(address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
   }
+}
+
+// Rounds a lane's share of 16 x 16 results to a 16-bit type, and stores it.
+template <class Out, bool kTransposed>
+TRIMAT_INLINE void store_eight(uint32 address, const float* x) {
+  store_matrices<kTransposed>(address, pack_pair<Out>(x[0], x[1]), pack_pair<Out>(x[2], x[3]), pack_pair<Out>(x[4], x[5]),
+                              pack_pair<Out>(x[6], x[7]));
 }
 
 }  // namespace trimat::sm90

@@ -11,13 +11,15 @@ namespace trimat::sm90 {
 using In = Config::In;
 using Out = Config::Out;
 using TileA = OperandTile<In, Config::kAKMajor, HopperSwizzle>;
+using TileB = OperandTile<In, Config::kBKMajor, HopperSwizzle>;
 using Position = RingPosition<Config::kStages>;
 
 // A tile belongs to a cluster of one or two blocks. Two blocks share their b, and load half of it each.
 constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kBlockK = TileA::kBlockK, kSteps = TileA::kSteps;
 constexpr int kCluster = Config::kCluster, kBlockM = kTileM / kCluster;
 constexpr int kConsumers = Config::kConsumers, kStages = Config::kStages;  // a consumer is a warpgroup
-constexpr bool kSplit = Config::kSplit, kHasNarrowTiles = kTileN == 2 * kTileM && Config::kAKMajor == Config::kBKMajor;
+constexpr bool kSplit = Config::kSplit, kTrimsA = Config::kTrimsA;
+constexpr bool kHasNarrowTiles = kTileN == 2 * kTileM && Config::kAKMajor == Config::kBKMajor && !kTrimsA;
 constexpr int kSplittingWarps = kTileN / 32;
 constexpr int kABytes = kBlockM * kLineBytes, kBBytes = kTileN * kLineBytes;
 constexpr int kStageBytes = kABytes + kBBytes * (kSplit ? 2 : 1);
@@ -90,77 +92,114 @@ TRIMAT_INLINE void for_each_job(const EngineArguments& args, Plan plan, Run run)
 
 // ---- Producer
 
-template <bool kKMajor, int kRows, int kSharers>
-TRIMAT_INLINE void load_operand(uint32 tile, const TensorMap& map, int row, int k, BatchIndex batch, Barrier loaded, bool streams = false) {
-  constexpr int kMine = kRows / kSharers, kBoxRows = kKMajor ? kMine : kBlockK;
+// With kTrimsA, each consumer's rows of a are loaded on their own, and only as far as the triangle reaches.
+constexpr int kParts = kTrimsA ? kConsumers : 1, kPartRows = kBlockM / kParts;
+
+struct Loads {
+  BatchIndex a_batch, b_batch;
+  int row, col, narrow;
+  BlockRange blocks, needed[kParts], whole[kParts];
+
+  static TRIMAT_INLINE Loads of(const Product& p, const Job& job, BlockRange blocks) {
+    Loads loads{map_index(job.batch, p.a_strides), map_index(job.batch, p.b_strides), block_row(job), job.col, job.narrow, blocks};
 #pragma unroll
-  for (int box = 0; box < kMine / kBoxRows; ++box) {
-    const int first = cluster_rank() % kSharers * kMine + box * kBoxRows;
-    const int along = kKMajor ? k : row + first, line = kKMajor ? row + first : k;
-    if constexpr (kSharers > 1) {
-      load_box_to_pair(tile + first * kLineBytes, map, along, line, batch, loaded);
-    } else if (streams) {
-      stream_box(tile + first * kLineBytes, map, along, line, batch, loaded);
-    } else {
-      load_box(tile + first * kLineBytes, map, along, line, batch, loaded);
+    for (int part = 0; part < kParts; ++part) {
+      loads.needed[part] = blocks_of_rows<kBlockK>(p, loads.row + part * kPartRows, kPartRows);
+      loads.whole[part] = unmasked_blocks<kBlockK>(p, loads.row + part * kPartRows, kPartRows).within(loads.needed[part]);
+    }
+    return loads;
+  }
+
+  TRIMAT_INLINE bool by_tma(int part, int block) const { return !kTrimsA || whole[part].has(block); }
+  TRIMAT_INLINE bool needs_b() const { return !(kHasNarrowTiles && narrow); }
+
+  template <class Visit>
+  TRIMAT_INLINE void for_each_box_of_a(int block, Visit visit) const {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      if (by_tma(part, block)) TileA::for_each_box<kPartRows>(row, part * kPartRows, block, visit);
     }
   }
-}
+  template <class Visit>
+  TRIMAT_INLINE void for_each_box_of_b(int block, Visit visit) const {
+    if (needs_b()) TileB::for_each_box<kTileN / kCluster>(col, cluster_rank() * (kTileN / kCluster), block, visit);
+  }
+};
 
-// Copies the vectors of 64 rows by a block of a that reach into the triangle. TMA would fetch all.
-TRIMAT_INLINE void copy_triangle(const Product& p, const In* matrix, TileA tile, int row, int k) {
+// Copies the vectors of a square of a that reach into the triangle, where TMA would fetch all.
+// The consumer's mask overwrites the others.
+TRIMAT_INLINE void copy_triangle(const Product& p, BatchIndex batch, uint32 tile, int row, int k) {
+  static_assert(!kTrimsA || kPartRows == kBlockK);
   constexpr bool kKMajor = Config::kAKMajor;
-  constexpr int kPerVector = TileA::kPerVector;
-  TileA::for_each_vector<64, 32>(opaque(threadIdx.x) % 32, [&](int i, int j) {
-    const int r = row + i, c = k + j, least = c - r - (kKMajor ? 0 : kPerVector - 1);  // column - row
-    const int elements = kKMajor ? (r < p.m ? p.k - c : 0) : (c < p.k ? p.m - r : 0);
-    const In* from = matrix + (kKMajor ? r * p.a_strides.row + c : c * p.a_strides.col + r);
-    copy_vector_if(p.low < least + kPerVector && least <= p.high, tile.element(i, j), from, clamp(elements, 0, kPerVector) * int(sizeof(In)));
-  });
+  const int lane = opaque(threadIdx.x) % 32;
+  const int line = (kKMajor ? row : k) + lane / 8, along = (kKMajor ? k : row) + lane % 8 * TileA::kPerVector;
+  const int lines_left = (kKMajor ? p.m : p.k) - line;
+  const int bytes = clamp((kKMajor ? p.k : p.m) - along, 0, TileA::kPerVector) * int(sizeof(In));
+  // The lines, counted from `line`, in which this lane's vector meets the band.
+  const int first = along - line - (kKMajor ? p.high : -p.low);
+  const uint32 count = p.high - p.low + TileA::kPerVector;
+  const int64 stride = kKMajor ? p.a_strides.row : p.a_strides.col;
+  const In* from = static_cast<const In*>(p.a) + p.a_strides.start(batch) + line * stride + along;
+#pragma unroll
+  for (int i = 0; i < kBlockK; i += 4, from = opaque(from + 4 * stride)) {
+    const uint32 to = tile + i / 8 * 8 * kLineBytes + HopperSwizzle::offset(i % 8 + lane / 8, lane % 8 * kVectorBytes);
+    copy_vector_if(uint32(i - first) < count, to, from, i < lines_left ? bytes : 0);
+  }
 }
 
-// Loads no more of a block of a than the triangle needs, and returns the bytes that TMA will bring.
-TRIMAT_INLINE int load_trimmed_a(const EngineArguments& args, TileA tile, const TensorMap& map, BatchIndex batch, int top, int block, Barrier loaded) {
-  const Product& p = args.product;
-  int bytes = 0;
+// Operands that must come from memory may travel to L2 while the previous kernel ends: if that kernel
+// writes them still, L2 holds what it wrote.
+TRIMAT_INLINE void prefetch_first_blocks(const EngineArguments& args, const TensorMap& a, const TensorMap& b) {
+  const Schedule& schedule = args.schedule;
 #pragma unroll 1
-  for (int row = top; row < top + kBlockM; row += 64, tile = tile.from_row(64)) {
-    if (!blocks_of_rows<kBlockK>(p, row, 64).has(block)) continue;
-    if (unmasked_blocks<kBlockK>(p, row, 64).has(block)) {
-      if (elect_one()) load_operand<Config::kAKMajor, 64, 1>(tile.address, map, row, block * kBlockK, batch, loaded, args.streams_a);
-      bytes += 64 * kLineBytes;
-    } else {
-      copy_triangle(p, static_cast<const In*>(p.a) + p.a_strides.start(batch), tile, row, block * kBlockK);
-      loaded.await_copies();
+  for (int wave = 0, left = args.early_blocks; left > 0; ++wave) {
+    const uint32 index = Schedule::job_index(wave, blockIdx.x / kCluster, gridDim.x / kCluster);
+    if (index >= schedule.jobs) return;
+    const Job job = schedule.job<kTileM, kTileN>(args.product, index);
+    const Loads loads = Loads::of(args.product, job, schedule.blocks<kTileM, kBlockK>(args.product, job));
+    const int end = min(loads.blocks.end, loads.blocks.begin + left);
+    left -= max(end - loads.blocks.begin, 1);
+#pragma unroll 1
+    for (int block = loads.blocks.begin; block < end; ++block) {
+      if (!elect_one()) continue;
+      loads.for_each_box_of_a(block, [&](int, int along, int line) { prefetch_box(a, along, line, loads.a_batch); });
+      loads.for_each_box_of_b(block, [&](int, int along, int line) { prefetch_box(b, along, line, loads.b_batch); });
     }
   }
-  __syncwarp();
-  return bytes;
 }
 
 TRIMAT_INLINE void produce(const EngineArguments& args, Shared shared, const TensorMap& a, const TensorMap& b) {
-  struct Task { BatchIndex a_batch, b_batch; int row, col, narrow; BlockRange blocks; };
-  const auto plan = [&](const Job& job, BlockRange blocks) {
-    const Product& p = args.product;
-    const Task task{map_index(job.batch, p.a_strides), map_index(job.batch, p.b_strides), block_row(job), job.col, job.narrow, blocks};
-    /*EARLY*/
-    return task;
-  };
+  const Product& p = args.product;
   Position at;
-  for_each_job(args, plan, [&](const Task& task) {
+  for_each_job(args, [&](const Job& job, BlockRange blocks) { return Loads::of(p, job, blocks); }, [&](const Loads& loads) {
 #pragma unroll 1
-    for (int block = task.blocks.begin; block < task.blocks.end; ++block, at.advance()) {
-      shared.consumed(at.stage).wait(at.parity ^ 1);
+    for (int block = loads.blocks.begin; block < loads.blocks.end; ++block, at.advance()) {
       const Barrier loaded = shared.loaded(at.stage);
-      int a_bytes = kABytes;
-      if constexpr (Config::kTrimsA) a_bytes = load_trimmed_a(args, TileA{shared.a(at.stage)}, a, task.a_batch, task.row, block, loaded);
-      if (elect_one()) {
-        const int k = block * kBlockK;
-        const bool needs_b = !(kHasNarrowTiles && task.narrow);
-        loaded.arrive_expecting(a_bytes + needs_b * kBBytes);
-        if constexpr (!Config::kTrimsA) load_operand<Config::kAKMajor, kBlockM, 1>(shared.a(at.stage), a, task.row, k, task.a_batch, loaded, args.streams_a);
-        if (needs_b) load_operand<Config::kBKMajor, kTileN, kCluster>(shared.b(at.stage), b, task.col, k, task.b_batch, loaded);
+      const uint32 a_tile = shared.a(at.stage), b_tile = shared.b(at.stage);
+      shared.consumed(at.stage).wait(at.parity ^ 1);
+      int bytes = loads.needs_b() * kBBytes;
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        if (loads.by_tma(part, block)) {
+          bytes += kPartRows * kLineBytes;
+        } else if (loads.needed[part].has(block)) {
+          copy_triangle(p, loads.a_batch, a_tile + part * kPartRows * kLineBytes, loads.row + part * kPartRows, block * kBlockK);
+          loaded.await_copies();
+          __syncwarp();
+        }
       }
+      if (!elect_one()) continue;
+      loaded.arrive_expecting(bytes);
+      loads.for_each_box_of_a(block, [&](int offset, int along, int line) {
+        if (args.streams_a) {
+          stream_box(a_tile + offset, a, along, line, loads.a_batch, loaded);
+        } else {
+          load_box(a_tile + offset, a, along, line, loads.a_batch, loaded);
+        }
+      });
+      loads.for_each_box_of_b(block, [&](int offset, int along, int line) {
+        (kCluster > 1 ? load_box_to_pair : load_box)(b_tile + offset, b, along, line, loads.b_batch, loaded);
+      });
     }
   });
   if constexpr (kCluster > 1) {
@@ -194,6 +233,7 @@ TRIMAT_INLINE void produce_or_fill(const EngineArguments& args, Shared shared, c
   constexpr int kFillingWarps = 3;
   give_up_registers<Config::kProducerRegisters>();
   if (warp == 0) return produce(args, shared, a, b);
+  if (warp == 1) prefetch_first_blocks(args, a, b);
   wait_for_previous_kernel();  // even with no job: later kernels wait only for this one
   if (args.product.fills) fill_outside<Out, kRows, kCols>(args, blockIdx.x * kFillingWarps + warp - 1, gridDim.x * kFillingWarps);
 }

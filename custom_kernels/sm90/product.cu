@@ -1,8 +1,8 @@
 // The Hopper engine for 16-bit types, TF32 and float32: each consumer multiplies 64 rows by wgmma.
 // For float32 accuracy, one more warpgroup splits b on its way.
 #include "sm90/pipeline.cuh"
+#include "sm90/split.cuh"
 #include "sm90/store.cuh"
-#include "sm90/wgmma.cuh"
 
 namespace trimat::sm90 {
 
@@ -10,33 +10,6 @@ using Writer = ChunkWriter<In, Out, kStagingBytes / kChunkBytes, Config::kStores
 static_assert(kBlockM == 64 * kConsumers);
 
 // ---- Splitter
-
-// Turns 32 columns of a block of b into their high parts, in place, and their low parts. Both come out
-// K-major, as TF32 wgmma needs. A lane takes a column.
-TRIMAT_INLINE void split_panel(uint32 panel, uint32 low_panel) {
-  const uint32 lane = opaque(threadIdx.x) % 32;
-  uint4 values[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if constexpr (Config::kBKMajor) {
-      values[i] = load_shared<uint4>(panel + HopperSwizzle::offset(lane, i * kVectorBytes));
-    } else {
-      const auto at_k = [&](int k) { return __float_as_uint(load_shared<float>(panel + HopperSwizzle::offset(k, 4 * lane))); };
-      values[i] = {at_k(4 * i), at_k(4 * i + 1), at_k(4 * i + 2), at_k(4 * i + 3)};
-    }
-  }
-  __syncwarp();
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    uint4 high, low;
-    split_tf32(__uint_as_float(values[i].x), high.x, low.x);
-    split_tf32(__uint_as_float(values[i].y), high.y, low.y);
-    split_tf32(__uint_as_float(values[i].z), high.z, low.z);
-    split_tf32(__uint_as_float(values[i].w), high.w, low.w);
-    store_shared(panel + HopperSwizzle::offset(lane, i * kVectorBytes), high);
-    store_shared(low_panel + HopperSwizzle::offset(lane, i * kVectorBytes), low);
-  }
-}
 
 TRIMAT_INLINE void split_b(const EngineArguments& args, Shared shared, int warp) {
   static_assert(!kSplit || kTileN <= 4 * 32, "a warp splits one panel");
@@ -46,7 +19,7 @@ TRIMAT_INLINE void split_b(const EngineArguments& args, Shared shared, int warp)
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block, at.advance()) {
       shared.loaded(at.stage).wait(at.parity);
-      split_panel(shared.b(at.stage) + panel, shared.b_low(at.stage) + panel);
+      split_panel<Config::kBKMajor>(shared.b(at.stage) + panel, shared.b_low(at.stage) + panel);
       publish_to_async();
       __syncwarp();
       if (elect_one()) shared.split(at.stage).arrive();
@@ -107,36 +80,15 @@ struct Consumer {
     shared.release(previous);
   }
 
-  // Three TF32 products. Tensor cores truncate as they accumulate, so they get one block at a time,
-  // small terms first, and the blocks are added in ordinary float32.
   template <int kCount>
   TRIMAT_INLINE void multiply_split(float (&sums)[kCount], const Strip& strip) {
     const BlockRange unmasked = unmasked_blocks<kBlockK>(p, strip.row, 64);
 #pragma unroll 1
     for (int block = strip.blocks.begin; block < strip.blocks.end; ++block, at.advance()) {
-      const TileA a = next_a(strip.row, block, unmasked);
-      uint32 high[kSteps][4], low[kSteps][4];
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        a.load_fragment<false>(high[step], 16 * warp, step);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) split_tf32(__uint_as_float(high[step][i]), high[step][i], low[step][i]);
-        pin(high[step]), pin(low[step]);
-      }
-      const auto b_high = SharedOperand<true>::at(shared.b(at.stage)), b_low = SharedOperand<true>::at(shared.b_low(at.stage));
+      const SplitRows<TileA> a(next_a(strip.row, block, unmasked), 16 * warp);
       float product[kCount];
       shared.split(at.stage).wait(at.parity);
-      begin_wgmma();
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        wgmma<In>(product, low[step], b_high.step(step), step > 0);
-        wgmma<In>(product, high[step], b_low.step(step), true);
-      }
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) wgmma<In>(product, high[step], b_high.step(step), true);
-      commit_wgmma();
-      wait_for_wgmma<0>();
-      pin(product);
+      a.multiply(product, shared.b(at.stage), shared.b_low(at.stage));
       shared.release(at.stage);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) sums[i] += product[i];

@@ -113,7 +113,7 @@ struct ChunkWriter {
     if constexpr (sizeof(Out) == 2) {
 #pragma unroll
       for (int i = 0; i < kCount; i += 8) {
-        store_eight<false>(HopperSwizzle::offset(16 * warp + lane % 16, 4 * i + lane / 16 * 16), x + i);
+        store_eight<Out, false>(chunk_address() + HopperSwizzle::offset(16 * warp + lane % 16, 4 * i + lane / 16 * 16), x + i);
       }
     } else {
 #pragma unroll
@@ -129,19 +129,13 @@ struct ChunkWriter {
     if constexpr (sizeof(Out) == 2) {
 #pragma unroll
       for (int i = 0; i < kCount; i += 8) {
-        store_eight<true>(HopperSwizzle::offset(2 * i + lane / 16 * 8 + lane % 8, 32 * warp + lane / 8 % 2 * 16), x + i);
+        store_eight<Out, true>(chunk_address() + HopperSwizzle::offset(2 * i + lane / 16 * 8 + lane % 8, 32 * warp + lane / 8 % 2 * 16), x + i);
       }
     } else {
       for_each_in_slab<kCount>(warp % 2 * 16, 0, [&](int i, int row, int col) {
         store_shared(chunk_address() + warp / 2 * kBoxBytes + HopperSwizzle::offset(col, 4 * row), x[i]);
       });
     }
-  }
-
-  template <bool kTransposed>
-  TRIMAT_INLINE void store_eight(uint32 offset, const float* x) const {
-    store_matrices<kTransposed>(chunk_address() + offset, pack_pair<Out>(x[0], x[1]), pack_pair<Out>(x[2], x[3]),
-                                pack_pair<Out>(x[4], x[5]), pack_pair<Out>(x[6], x[7]));
   }
 
   // Sends the staged chunk to (line, along).

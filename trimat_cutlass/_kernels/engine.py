@@ -38,7 +38,7 @@ class EngineArguments(ctypes.Structure):
         ("product", ProductArguments),
         ("output", _Output),
         ("schedule", Schedule),
-        ("streams_a", ctypes.c_int32),
+        *((name, ctypes.c_int32) for name in ("streams_a", "early_blocks")),
     )
 
 
@@ -116,7 +116,7 @@ def engine_kernels(
 
         def work(p: Product, card: Card) -> Work:
             tile = fastest_tile(p, card, options(p))
-            p, packing = _with_readable_operands(p, card, needs_k_major(p))
+            p, packing = with_readable_operands(p, card, needs_k_major(p))
             arrangement = arrange(p, tile.pace(card))
             arguments = engine_arguments(p, arrangement.schedule, arrangement.streams_a)
             slots = ("partials" if arrangement.split_tiles else "null", *product_slots(p))
@@ -154,7 +154,7 @@ def size_refusal(p: Product) -> str | None:
     return None
 
 
-def _with_readable_operands(p: Product, card: Card, k_major: bool) -> tuple[Product, Work]:
+def with_readable_operands(p: Product, card: Card, k_major: bool) -> tuple[Product, Work]:
     a, b_transposed = p.a, p.b.transposed
     if p.structure is Structure.SYMMETRIC:
         (a,), packing = pack([a], p.batch, card, row_major=k_major)

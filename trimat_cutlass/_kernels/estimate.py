@@ -56,6 +56,11 @@ def a_exceeds_cache(p: Product) -> bool:
     return share * p.batch_count * p.m * p.k * p.dtype.itemsize > L2_BYTES
 
 
+def comes_from_memory(p: Product) -> bool:
+    """Whether the call moves more than L2 can have kept."""
+    return _moved_bytes(p, p.k * p.dtype.itemsize / LINE_BYTES / 2) > 1.5 * L2_BYTES
+
+
 def best_split(p: Product, pace: Pace, tiles: int) -> Estimate:
     """k is split where whole tiles would leave the card idle: in all tiles, or in those of the last wave."""
     longest, average = _block_counts(p, pace.rows)
@@ -101,14 +106,17 @@ def _estimate(
 
 def _combined(p: Product, speed: Speed, blocks: float, slowest: float, busy: float) -> float:
     """A soft maximum of the three bounds: the longest job, the multiprocessors and the memory."""
-    a_bytes = (
-        0 if p.structure is Structure.SYMMETRIC else p.m * min(blocks * LINE_BYTES, p.k * p.dtype.itemsize)
-    )
-    moved = p.batch_count * (a_bytes + (p.k + p.m) * p.n * p.dtype.itemsize)
+    moved = _moved_bytes(p, blocks)
     busy *= 1 + speed.heat * (busy > _HEATING_MICROSECONDS)
     rate = _MEMORY_BYTES_PER_MICROSECOND if moved > 2 * L2_BYTES else _CACHED_BYTES_PER_MICROSECOND
     bounds = (slowest + speed.tile, busy, moved / rate)
     return speed.launch + float(sum(bound**6 for bound in bounds) ** (1 / 6))
+
+
+def _moved_bytes(p: Product, blocks: float) -> float:
+    """Where the average row of `a` has this many blocks."""
+    row_bytes = 0 if p.structure is Structure.SYMMETRIC else min(blocks * LINE_BYTES, p.k * p.dtype.itemsize)
+    return p.batch_count * (p.m * row_bytes + (p.k + p.m) * p.n * p.dtype.itemsize)
 
 
 def _block_counts(p: Product, tile_rows: int) -> tuple[int, float]:

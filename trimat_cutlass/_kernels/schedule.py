@@ -40,7 +40,7 @@ def can_tile(p: Product, rows: int, cols: int) -> bool:
 
 
 def can_halve_squares(p: Product, rows: int, cols: int) -> bool:
-    return p.structure is Structure.SYMMETRIC and cols == 2 * rows
+    return p.structure is Structure.SYMMETRIC and cols == 2 * rows and p.dtype.itemsize < 8
 
 
 def arrange(p: Product, pace: Pace) -> Arrangement:
@@ -50,9 +50,7 @@ def arrange(p: Product, pace: Pace) -> Arrangement:
     reach, per_matrix = 0, rows * cols
     if has_triangular_result(p):
         assert pace.rows == pace.cols
-        # An upper triangle is a lower one turned by 180 degrees.
-        reach = 1 + (cols - rows - p.diagonal // pace.rows if p.upper else ceil_div(p.diagonal, pace.rows))
-        per_matrix = _staircase(rows + reach, cols) - _staircase(reach, cols)
+        reach, per_matrix = _triangle_of_squares(p, pace.rows)
     tiles = per_matrix * p.batch_count
     band, workers = _band_and_workers(p, pace, rows, cols)
     microseconds, splits, split_tiles = best_split(p, pace, tiles)
@@ -70,6 +68,21 @@ def arrange(p: Product, pace: Pace) -> Arrangement:
     a_is_shared = any(size > 1 and not step for size, step in zip(p.batch, p.a.batch_strides, strict=True))
     streams_a = cols == 1 and not a_is_shared and not has_triangular_result(p) and a_exceeds_cache(p)
     return Arrangement(schedule, workers, split_tiles, microseconds, streams_a)
+
+
+def squares_in_order(p: Product, side: int) -> Schedule:
+    """A job for each square of a triangular result that is computed or filled, row by row."""
+    rows, cols = ceil_div(p.m, side), ceil_div(p.n, side)
+    reach, per_matrix = (cols, rows * cols) if p.fills else _triangle_of_squares(p, side)
+    jobs = per_matrix * p.batch_count
+    return Schedule(jobs, jobs, 1, rows, cols, band=1, reversed=p.upper, per_matrix=per_matrix, reach=reach)
+
+
+def _triangle_of_squares(p: Product, side: int) -> tuple[int, int]:
+    """Schedule's `reach` and `per_matrix`. An upper triangle is a lower one turned by 180 degrees."""
+    rows, cols = ceil_div(p.m, side), ceil_div(p.n, side)
+    reach = 1 + (cols - rows - p.diagonal // side if p.upper else ceil_div(p.diagonal, side))
+    return reach, _staircase(rows + reach, cols) - _staircase(reach, cols)
 
 
 def _arrange_halved_squares(p: Product, pace: Pace) -> Arrangement:

@@ -6,13 +6,14 @@ from .._jit.spec import Card, Launch, Program
 from .._problem import Product, Structure
 from .base import LINE_BYTES, config_struct
 from .engine import LAYOUT_CHECKS, EngineArguments, engine_kernels, is_k_major, label, output_lines, precision
-from .estimate import Pace, Speed
+from .estimate import Pace, Speed, comes_from_memory
 from .schedule import Arrangement, can_halve_squares, can_tile
-from .tma import tensor_map
+from .tma import operand_map, tensor_map
 
 _WARPGROUP = 128
 _CHUNK_BYTES = 64 * LINE_BYTES
 _BARRIER_BYTES = 512
+_SMALL_TRIANGLE = 512
 _SHORT_K_BYTES = 4 * LINE_BYTES
 
 
@@ -25,9 +26,6 @@ class Tile(NamedTuple):
     cluster_blocks: int = 1
     blocks_per_multiprocessor: int = 1
     warp: tuple[int, int] | None = None  # the rows and columns of a warp, if it multiplies by mma.sync
-    depth: int = 1
-    ahead: bool = False
-    trims: bool = False
 
     @property
     def consumers(self) -> int:
@@ -35,8 +33,7 @@ class Tile(NamedTuple):
         return self.rows // self.cluster_blocks // warp_rows * (self.cols // warp_cols) // 4
 
     def covers(self, p: Product) -> bool:
-        halves = not self.warp and can_halve_squares(p, self.rows, self.cols)
-        return halves or can_tile(p, self.rows, self.cols)
+        return can_tile(p, self.rows, self.cols) or can_halve_squares(p, self.rows, self.cols)
 
     def pace(self, card: Card) -> Pace:
         units = max(card.multiprocessors // self.cluster_blocks, 1)
@@ -67,7 +64,10 @@ TILES = {
     "float64": (
         Tile(128, 128, 7, 0, Speed(2, 1.1, 1.1, 1.5), warp=(64, 32)),
         Tile(128, 64, 8, 0, Speed(2, 0.56, 0.56, 1), warp=(32, 32)),
-        Tile(64, 64, 6, 0, Speed(2, 0.3, 0.29, 0.5), blocks_per_multiprocessor=2, warp=(32, 32)),
+        Tile(64, 64, 12, 0, Speed(2, 0.3, 0.3, 0.5), warp=(32, 16)),
+        Tile(64, 64, 6, 0, Speed(2, 0.31, 0.29, 0.5), blocks_per_multiprocessor=2, warp=(32, 32)),
+        Tile(32, 64, 12, 0, Speed(2, 0.17, 0.17, 0.4), warp=(16, 16)),
+        Tile(32, 64, 9, 0, Speed(2, 0.2, 0.15, 0.4), blocks_per_multiprocessor=2, warp=(16, 32)),
         Tile(32, 32, 12, 0, Speed(2, 0.13, 0.12, 0.3), blocks_per_multiprocessor=2, warp=(16, 16)),
     ),
 }
@@ -76,7 +76,7 @@ TILES = {
 _REGISTERS = {(3, 1): (56, 56, 224), (2, 2): (56, 56, 200), (4, 1): (40, 56, 208), (3, 2): (40, 56, 144)}
 
 
-def _refusal(p: Product, card: Card) -> str | None:
+def refusal(p: Product, card: Card) -> str | None:
     if card.capability != 90:
         return f"wgmma exists only on sm_90, and this card is sm_{card.capability}"
     if p.k == 0:
@@ -96,6 +96,12 @@ def _fitted_to_short_k(p: Product, tile: Tile) -> tuple[Tile, bool]:
     return tile, fits and pays and p.d.vector_rows and p.structure is not Structure.SYMMETRIC
 
 
+def _trims_triangle(p: Product, tile: Tile) -> bool:
+    """Whether to read only the live vectors of diagonal blocks. It pays where those are a large part of `a`."""
+    small_triangles = p.structure is Structure.OPERAND and max(p.m, p.k) <= _SMALL_TRIANGLE
+    return small_triangles and p.dtype.itemsize == 2 and tile.cluster_blocks == 1 and comes_from_memory(p)
+
+
 def _launch(
     p: Product,
     card: Card,
@@ -106,6 +112,8 @@ def _launch(
 ) -> Launch:
     split = precision(p) == "float32"
     tile, stores_rows = _fitted_to_short_k(p, tile)
+    trims = _trims_triangle(p, tile)
+    arguments.early_blocks = tile.stages * comes_from_memory(p)
     block_m = tile.rows // tile.cluster_blocks
     consumers = tile.consumers
     warp_rows, warp_cols = tile.warp or (16, tile.cols)
@@ -126,9 +134,7 @@ def _launch(
         kConsumers=consumers,
         kWarpM=warp_rows,
         kWarpN=warp_cols,
-        kDepth=tile.depth,
-        kAhead=tile.ahead,
-        kTrimsA=tile.trims,
+        kTrimsA=trims,
         kStagingBytes=tile.store_slots * _CHUNK_BYTES,
         kStoresRows=stores_rows,
         kSharedBytes=shared_bytes,
@@ -139,10 +145,8 @@ def _launch(
         kConsumerRegisters=consumer,
     )
     maps = [
-        tensor_map(operand, p.batch, rows, to_tf32=p.tf32)
-        if is_k_major(operand)
-        else tensor_map(operand.transposed, p.batch, LINE_BYTES // p.dtype.itemsize, to_tf32=p.tf32)
-        for operand, rows in ((p.a, 64 if tile.trims else block_m), (p.b.transposed, tile.cols // tile.cluster_blocks))
+        operand_map(p.a, p.batch, 64 if trims else block_m, p.tf32),
+        operand_map(p.b.transposed, p.batch, tile.cols // tile.cluster_blocks, p.tf32),
     ]
     lines, _ = output_lines(p)
     # A result that TMA cannot address is stored by threads, and its map is never used.
@@ -154,7 +158,7 @@ def _launch(
     return Launch(
         Program(
             "trimat_sm90",
-            f"{label(p, tile)}, {tile.stages} stages{', rows' * stores_rows}",
+            f"{label(p, tile)}, {tile.stages} stages{', rows' * stores_rows}{', trimmed' * trims}",
             config + f'#include "sm90/{"float64" if tile.warp else "product"}.cu"\n' + LAYOUT_CHECKS,
         ),
         workers * tile.cluster_blocks,
@@ -168,4 +172,4 @@ def _launch(
     )
 
 
-KERNELS = engine_kernels("sm90", TILES, _refusal, _launch, needs_k_major=lambda p: p.tf32)
+KERNELS = engine_kernels("sm90", TILES, refusal, _launch, needs_k_major=lambda p: p.tf32)

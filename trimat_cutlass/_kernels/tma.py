@@ -17,3 +17,10 @@ def tensor_map(matrix: Matrix, batch: tuple[int, ...], box_rows: int, *, to_tf32
         tuple(stride * itemsize or VECTOR_BYTES for _, stride in outer),
         (LINE_BYTES // itemsize, box_rows, 1, 1, 1),
     )
+
+
+def operand_map(operand: Matrix, batch: tuple[int, ...], rows: int, to_tf32: bool) -> TensorMap:
+    """For `a`, or `b` transposed: the boxes of OperandTile::for_each_box<rows>."""
+    if operand.vector_rows:
+        return tensor_map(operand, batch, rows, to_tf32=to_tf32)
+    return tensor_map(operand.transposed, batch, LINE_BYTES // operand.dtype.itemsize, to_tf32=to_tf32)
