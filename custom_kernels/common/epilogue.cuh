@@ -16,6 +16,7 @@ struct Region {
   TRIMAT_INLINE bool touches(int row, int col, int height, int width) const {
     return row < rows && col < cols && low <= col + width - 1 - row && col - (row + height - 1) <= high;
   }
+  TRIMAT_INLINE Region transposed() const { return {cols, rows, -high, -low}; }
 
   static TRIMAT_INLINE Region whole(const Product& p) { return {p.m, p.n, -p.m - kMargin, p.n + kMargin}; }
   static TRIMAT_INLINE Region computed(const Product& p) {
@@ -154,15 +155,17 @@ struct Partials {
 };
 
 // Stores the slabs of an mma.sync warp, which lie one below the other, as results or as a partial sum.
-template <class In, class Out, int kTileM, int kTileN, class Sum, int kSlabs, int kCount>
-TRIMAT_INLINE void store_warp_tile(Sum (&sums)[kSlabs][kCount], const EngineArguments& args, BatchIndex batch, int partial, int top, int col) {
+template <class In, class Out, int kTileM, int kTileN, class Sum, int kSlabs, int kPerSlab>
+TRIMAT_INLINE void store_warp_tile(Sum (&sums)[kSlabs][kPerSlab], const EngineArguments& args, BatchIndex batch, int partial, int top, int left) {
   const Product& p = args.product;
   const Sum alpha = partial < 0 ? Sum(p.alpha) : 1;
+  // The largest float64 tiles leave no registers for a whole slab and its part of c.
+  constexpr int kAll = kSlabs * kPerSlab, kCount = sizeof(Sum) == 8 && kAll > 32 ? 8 : kPerSlab;
 #pragma unroll 1
-  for (int slab = 0; slab < kSlabs; ++slab) {
-    const int row = top + 16 * slab;
+  for (int piece = 0; piece < kAll / kCount; ++piece) {
+    const int row = top + piece / (kPerSlab / kCount) * 16, col = left + piece % (kPerSlab / kCount) * 2 * kCount;
     Sum x[kCount];
-    take_scaled(x, reinterpret_cast<const Sum(&)[kSlabs * kCount]>(sums), slab, alpha);
+    take_scaled(x, reinterpret_cast<const Sum(&)[kAll]>(sums), piece, alpha);
     if (partial >= 0) {
       Partials<Sum, kTileM, kTileN>::store(x, args, partial, row, col);
     } else if (Region::stored(p).touches(row, col, 16, 2 * kCount)) {

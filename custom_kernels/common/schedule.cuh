@@ -63,7 +63,20 @@ struct Schedule {
     }
     const int partial = index < whole_tiles ? -1 : int(index - whole_tiles);
     const uint32 tile = partial < 0 ? index : whole_tiles + partial / splits;
-    const Tile at = p.triangular_result() ? in_triangle(tile) : in_rectangle(tile, p.batch_count());
+    return job_at<kTileM, kTileN>(p, p.triangular_result() ? in_triangle(tile, band) : in_rectangle(tile, p.batch_count()), partial);
+  }
+
+  // The same for a triangular result with no bands and no splits, and far fewer divisions.
+  template <int kSide>
+  TRIMAT_INLINE Job row_by_row(const Product& p, uint32 index) const {
+    const uint32 rest = index % per_matrix;
+    return job_at<kSide, kSide>(p, reach >= int(cols) ? Tile{index / per_matrix, rest / cols, rest % cols} : in_triangle(index, 1), -1);
+  }
+
+  struct Tile { uint32 matrix, row, col; };
+
+  template <int kTileM, int kTileN>
+  TRIMAT_INLINE Job job_at(const Product& p, Tile at, int partial) const {
     const uint32 row = reversed ? rows - 1 - at.row : at.row, col = reversed ? cols - 1 - at.col : at.col;
     return {BatchIndex::of(at.matrix, p.batch), int(row * kTileM), int(col * kTileN), partial, false};
   }
@@ -75,7 +88,7 @@ struct Schedule {
     const uint32 below = 2 * per_matrix * p.batch_count(), diagonal = rows * p.batch_count();
     const bool narrow = index >= below + diagonal;
     const uint32 rest = index - below - narrow * diagonal;
-    const Tile at = index < below ? in_triangle(index / 2) : Tile{rest / rows, rest % rows, rest % rows};
+    const Tile at = index < below ? in_triangle(index / 2, band) : Tile{rest / rows, rest % rows, rest % rows};
     const uint32 row = 2 * at.row + (index < below ? index % 2 : !narrow);
     return {BatchIndex::of(at.matrix, p.batch), int(row * kTileM), int(2 * at.col * kTileM), -1, narrow};
   }
@@ -88,8 +101,6 @@ struct Schedule {
     return {all.begin + int(count * part / splits), all.begin + int(count * (part + 1) / splits)};
   }
 
-  struct Tile { uint32 matrix, row, col; };
-
   // The matrices of a batch stand side by side, so the long rows of all of them come first.
   TRIMAT_INLINE Tile in_rectangle(uint32 tile, uint32 matrices) const {
     const uint32 per_band = band * cols * matrices, top = tile / per_band * band, rest = tile % per_band;
@@ -97,7 +108,7 @@ struct Schedule {
     return {column / cols, top + rest % height, column % cols};
   }
 
-  TRIMAT_INLINE Tile in_triangle(uint32 tile) const {
+  TRIMAT_INLINE Tile in_triangle(uint32 tile, uint32 band) const {
     const uint32 matrix = tile / per_matrix;
     uint32 rest = tile % per_matrix, first = 0;
     for (uint32 last = (rows - 1) / band; first < last;) {

@@ -1,13 +1,12 @@
 // The Hopper engine for float64, which wgmma lacks. Each consumer warp multiplies its part of the tile by
 // mma.sync and stores it from registers. Warps never wait for each other, so one's stores hide under
 // another's products.
-#include "common/epilogue.cuh"
 #include "sm90/pipeline.cuh"
 
 namespace trimat::sm90 {
 
 constexpr int kWarpM = Config::kWarpM, kWarpN = Config::kWarpN, kSlabs = kWarpM / 16, kPerSlab = kWarpN / 2;
-constexpr int kDepth = 2, kTurns = kSteps / kDepth;  // a turn is kDepth steps, in one instruction
+constexpr int kDepth = 2, kTurns = TileA::kSteps / kDepth;  // a turn is kDepth steps, in one instruction
 using Sums = double[kSlabs][kPerSlab];
 
 TRIMAT_INLINE void mma(double* d, const double (&a)[4], const double (&b)[2]) {
@@ -105,7 +104,7 @@ struct Consumer {
 #pragma unroll 1
       for (; blocks > 0; --blocks) {
         wait();
-#pragma unroll
+#pragma unroll 1
         for (int turn = 0; turn < kTurns; ++turn) {
           Fragments fragments;
           fragments.load(a, b, turn);
@@ -154,20 +153,18 @@ struct Consumer {
 };
 
 TRIMAT_INLINE void consume(const EngineArguments& args, Shared shared, int warp) {
-  struct Task { BatchIndex batch; int row, col, partial; BlockRange blocks; int skipped_before, skipped_after; };
+  struct Task { BatchIndex batch; int row, col, partial; Share share; };
   const Product& p = args.product;
   Consumer consumer{p, shared, warp / (kTileN / kWarpN) * kWarpM, warp % (kTileN / kWarpN) * kWarpN};
   const auto plan = [&](const Job& job, BlockRange all) {
     const int row = block_row(job) + consumer.top, col = job.col + consumer.left;
-    const bool has_results = Region::computed(p).touches(row, col, kWarpM, kWarpN);
-    const BlockRange mine = (has_results ? blocks_of_rows<kBlockK>(p, row, kWarpM) : BlockRange{0, 0}).within(all);
-    return Task{job.batch, row, col, job.partial, mine, mine.begin - all.begin, all.end - mine.end};
+    return Task{job.batch, row, col, job.partial, Share::of(p, all, row, col, kWarpM, kWarpN)};
   };
   for_each_job(args, plan, [&](const Task& task) {
     Sums sums = {};
-    shared.skip(consumer.at, task.skipped_before);
-    consumer.multiply(sums, task.row, task.blocks);
-    shared.skip(consumer.at, task.skipped_after);
+    shared.skip(consumer.at, task.share.skipped_before);
+    consumer.multiply(sums, task.row, task.share.blocks);
+    shared.skip(consumer.at, task.share.skipped_after);
     if (task.partial >= 0 || Region::computed(p).touches(task.row, task.col, kWarpM, kWarpN)) {
       store_warp_tile<In, Out, kTileM, kTileN>(sums, args, task.batch, task.partial, task.row, task.col);
     }

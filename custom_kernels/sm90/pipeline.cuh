@@ -1,6 +1,7 @@
 // The frame of the Hopper engine. Blocks are persistent. In each, one warp feeds a ring of stages by TMA,
 // and one or two warpgroups consume them.
 #pragma once
+#include "common/epilogue.cuh"
 #include "common/fill.cuh"
 #include "common/operand_tile.cuh"
 #include "common/overlap.cuh"
@@ -15,7 +16,7 @@ using TileB = OperandTile<In, Config::kBKMajor, HopperSwizzle>;
 using Position = RingPosition<Config::kStages>;
 
 // A tile belongs to a cluster of one or two blocks. Two blocks share their b, and load half of it each.
-constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kBlockK = TileA::kBlockK, kSteps = TileA::kSteps;
+constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kBlockK = TileA::kBlockK;
 constexpr int kCluster = Config::kCluster, kBlockM = kTileM / kCluster;
 constexpr int kConsumers = Config::kConsumers, kStages = Config::kStages;  // a consumer is a warpgroup
 constexpr bool kSplit = Config::kSplit, kTrimsA = Config::kTrimsA;
@@ -64,6 +65,20 @@ struct Shared {
 TRIMAT_INLINE uint32 cluster_rank() { return blockIdx.x % kCluster; }
 TRIMAT_INLINE int block_row(const Job& job) { return job.row + cluster_rank() * kBlockM; }
 
+// The blocks of a job that some of its rows need. The others are skipped; their counts share a register.
+struct Share {
+  BlockRange blocks;
+  uint32 skipped_before : 5, skipped_after : 27;
+  static_assert(kTileM / kBlockK < 31);
+
+  static TRIMAT_INLINE Share of(const Product& p, BlockRange all, int row, int col, int rows, int cols) {
+    const bool has_results = Region::computed(p).touches(row, col, rows, cols);
+    const BlockRange mine = (has_results ? blocks_of_rows<kBlockK>(p, row, rows) : BlockRange{0, 0}).within(all);
+    const int before = mine.begin < mine.end ? mine.begin - all.begin : 0;
+    return {mine, uint32(before), uint32(all.end - all.begin - before - (mine.end - mine.begin))};
+  }
+};
+
 // Calls run(plan(job, blocks)) for each job of this cluster. A warp plans 32 jobs at once, one in each lane:
 // where k is short, planning would otherwise take as long as the products.
 template <class Plan, class Run>
@@ -98,26 +113,32 @@ constexpr int kParts = kTrimsA ? kConsumers : 1, kPartRows = kBlockM / kParts;
 struct Loads {
   BatchIndex a_batch, b_batch;
   int row, col, narrow;
-  BlockRange blocks, needed[kParts], whole[kParts];
+  BlockRange blocks;
+  uint32 kinds;  // with kTrimsA, two bits for each part of each block
+
+  static constexpr uint32 kWhole = 1, kCut = 2;
+  static_assert(!kTrimsA || 2 * kParts * Config::kMostTrimmedBlocks <= 32);
 
   static TRIMAT_INLINE Loads of(const Product& p, const Job& job, BlockRange blocks) {
     Loads loads{map_index(job.batch, p.a_strides), map_index(job.batch, p.b_strides), block_row(job), job.col, job.narrow, blocks};
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      loads.needed[part] = blocks_of_rows<kBlockK>(p, loads.row + part * kPartRows, kPartRows);
-      loads.whole[part] = unmasked_blocks<kBlockK>(p, loads.row + part * kPartRows, kPartRows).within(loads.needed[part]);
+#pragma unroll 1
+    for (int part = 0; kTrimsA && part < kParts; ++part) {
+      const BlockRange needed = blocks_of_rows<kBlockK>(p, loads.row + part * kPartRows, kPartRows);
+      const BlockRange whole = unmasked_blocks<kBlockK>(p, loads.row + part * kPartRows, kPartRows);
+#pragma unroll 1
+      for (int block = needed.begin; block < needed.end; ++block) loads.kinds |= (whole.has(block) ? kWhole : kCut) << 2 * (block * kParts + part);
     }
     return loads;
   }
 
-  TRIMAT_INLINE bool by_tma(int part, int block) const { return !kTrimsA || whole[part].has(block); }
+  TRIMAT_INLINE bool is(uint32 kind, int part, int block) const { return kTrimsA ? kinds >> 2 * (block * kParts + part) & kind : kind == kWhole; }
   TRIMAT_INLINE bool needs_b() const { return !(kHasNarrowTiles && narrow); }
 
   template <class Visit>
   TRIMAT_INLINE void for_each_box_of_a(int block, Visit visit) const {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      if (by_tma(part, block)) TileA::for_each_box<kPartRows>(row, part * kPartRows, block, visit);
+      if (is(kWhole, part, block)) TileA::for_each_box<kPartRows>(row, part * kPartRows, block, visit);
     }
   }
   template <class Visit>
@@ -180,9 +201,9 @@ TRIMAT_INLINE void produce(const EngineArguments& args, Shared shared, const Ten
       int bytes = loads.needs_b() * kBBytes;
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        if (loads.by_tma(part, block)) {
+        if (loads.is(Loads::kWhole, part, block)) {
           bytes += kPartRows * kLineBytes;
-        } else if (loads.needed[part].has(block)) {
+        } else if (loads.is(Loads::kCut, part, block)) {
           copy_triangle(p, loads.a_batch, a_tile + part * kPartRows * kLineBytes, loads.row + part * kPartRows, block * kBlockK);
           loaded.await_copies();
           __syncwarp();

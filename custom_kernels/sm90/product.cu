@@ -34,8 +34,7 @@ struct Strip {
   BatchIndex batch;
   int row, col;
   int ways;  // from Writer::classify, or the complement of the number of a partial sum
-  BlockRange blocks;
-  int skipped_before, skipped_after;  // blocks that only the other rows of the tile need
+  Share share;
   int narrow;
 };
 
@@ -61,7 +60,7 @@ struct Consumer {
 
   template <int kCount>
   TRIMAT_INLINE void multiply(float (&sums)[kCount], const Strip& strip) {
-    const BlockRange blocks = strip.blocks, unmasked = unmasked_blocks<kBlockK>(p, strip.row, 64);
+    const BlockRange blocks = strip.share.blocks, unmasked = unmasked_blocks<kBlockK>(p, strip.row, 64);
     uint32 previous = 0;
 #pragma unroll 1
     for (int block = blocks.begin; block < blocks.end; ++block, at.advance()) {
@@ -69,7 +68,7 @@ struct Consumer {
       const auto b = SharedOperand<Config::kBKMajor>::at(kCount < kTileN / 2 ? shared.a(at.stage) : shared.b(at.stage));  // a narrow tile
       begin_wgmma();
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) wgmma<In>(sums, a.step(step), b.step(step), step > 0 || block > blocks.begin);
+      for (int step = 0; step < TileA::kSteps; ++step) wgmma<In>(sums, a.step(step), b.step(step), step > 0 || block > blocks.begin);
       commit_wgmma();
       wait_for_wgmma<1>();
       if (block > blocks.begin) shared.release(previous);
@@ -84,7 +83,7 @@ struct Consumer {
   TRIMAT_INLINE void multiply_split(float (&sums)[kCount], const Strip& strip) {
     const BlockRange unmasked = unmasked_blocks<kBlockK>(p, strip.row, 64);
 #pragma unroll 1
-    for (int block = strip.blocks.begin; block < strip.blocks.end; ++block, at.advance()) {
+    for (int block = strip.share.blocks.begin; block < strip.share.blocks.end; ++block, at.advance()) {
       const SplitRows<TileA> a(next_a(strip.row, block, unmasked), 16 * warp);
       float product[kCount];
       shared.split(at.stage).wait(at.parity);
@@ -97,8 +96,8 @@ struct Consumer {
 
   template <int kCount>
   TRIMAT_INLINE void accumulate(float (&sums)[kCount], const Strip& strip) {
-    shared.skip(at, strip.skipped_before);
-    if (kSplit || strip.blocks.begin == strip.blocks.end) {
+    shared.skip(at, strip.share.skipped_before);
+    if (kSplit || strip.share.blocks.begin == strip.share.blocks.end) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) sums[i] = 0;
       if constexpr (kSplit) multiply_split(sums, strip);
@@ -109,7 +108,7 @@ struct Consumer {
         multiply(sums, strip);
       }
     }
-    shared.skip(at, strip.skipped_after);
+    shared.skip(at, strip.share.skipped_after);
   }
 };
 
@@ -117,10 +116,8 @@ TRIMAT_INLINE void consume(const EngineArguments& args, Shared shared, const Ten
   const Product& p = args.product;
   const auto plan = [&](const Job& job, BlockRange all) {
     const int row = block_row(job) + 64 * index, col = job.col;
-    const bool has_results = Region::computed(p).touches(row, col, 64, kTileN);
-    const BlockRange mine = (has_results ? blocks_of_rows<kBlockK>(p, row, 64) : BlockRange{0, 0}).within(all);
     const int ways = job.partial < 0 ? Writer::classify<kTileN>(args, row, col, job.narrow) : ~job.partial;
-    return Strip{job.batch, row, col, ways, mine, mine.begin - all.begin, all.end - mine.end, kHasNarrowTiles && job.narrow};
+    return Strip{job.batch, row, col, ways, Share::of(p, all, row, col, 64, kTileN), kHasNarrowTiles && job.narrow};
   };
   Consumer consumer{p, shared, index, warp};
   Writer writer{args, d, shared.staging(index), consumer.barrier(), warp};

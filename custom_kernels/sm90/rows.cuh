@@ -6,18 +6,19 @@
 
 namespace trimat::sm90 {
 
-// 16 rows of kBytes each. With kStreams, L2 evicts the results first.
-template <class Out, int kBytes, bool kStreams>
+// 16 rows of kBytes each.
+template <class Out, int kBytes, class Swizzle>
 struct RowWriter {
   static constexpr int kCols = kBytes / sizeof(Out), kCount = kCols / 2, kPerVector = kVectorBytes / sizeof(Out);
   static constexpr int kLanesPerRow = kBytes / kVectorBytes, kRowsAtOnce = 32 / kLanesPerRow;
   static_assert(kBytes % kLineBytes == 0 && kRowsAtOnce >= 1);
 
   uint32 staging;
+  bool streams = false;  // L2 evicts the results first
 
   // Writes the elements of the slab at (top, left) that lie in `region`. `corner` is where the slab's first belongs.
   TRIMAT_INLINE void write(const float* x, Out* corner, int64 stride, bool aligned, Region region, int top, int left) const {
-    stage(x);
+    stage(x, opaque(threadIdx.x) % 32);
     __syncwarp();
     if (aligned && top + 16 <= region.rows && left + kCols <= region.cols && region.band_covers(top, left, 16, kCols)) {
       store_whole(corner, stride);
@@ -27,15 +28,13 @@ struct RowWriter {
     __syncwarp();
   }
 
- private:
-  TRIMAT_INLINE uint32 address(uint32 row, uint32 byte) const { return staging + row * kBytes + (byte ^ AmpereSwizzle::offset(row, 0) % kLineBytes); }
+  TRIMAT_INLINE uint32 address(uint32 row, uint32 byte) const { return staging + row * kBytes + (byte ^ Swizzle::offset(row, 0) % kLineBytes); }
 
-  static TRIMAT_INLINE void store_vector_if(bool wanted, Out* at, uint4 vector) {
-    if constexpr (kStreams) stream_if(wanted, at, vector); else store_if(wanted, at, vector);
+  TRIMAT_INLINE void store_vector_if(bool wanted, Out* at, uint4 vector) const {
+    if (streams) stream_if(wanted, at, vector); else store_if(wanted, at, vector);
   }
 
-  TRIMAT_INLINE void stage(const float* x) const {
-    const uint32 lane = opaque(threadIdx.x) % 32;
+  TRIMAT_INLINE void stage(const float* x, uint32 lane) const {
     if constexpr (sizeof(Out) == 2) {
 #pragma unroll
       for (int i = 0; i < kCount; i += 8) store_eight<Out, false>(address(lane % 16, 4 * i + lane / 16 * 16), x + i);
@@ -58,7 +57,7 @@ struct RowWriter {
   // Each row is a head of single elements up to a 16-byte boundary, vectors, and a tail of single elements.
   TRIMAT_INLINE void store_ragged(Out* corner, int64 stride, Region region, int top, int left) const {
     const int lane = opaque(threadIdx.x) % 32, place = lane % kLanesPerRow;
-#pragma unroll 2
+#pragma unroll(kRowsAtOnce > 2 ? 1 : 2)
     for (int row = lane / kLanesPerRow; row < 16; row += kRowsAtOnce) {
       Out* line = corner + row * stride;
       const int first = clamp(top + row + region.low - left, 0, kCols);

@@ -9,6 +9,7 @@ namespace trimat::sm90 {
 
 struct ScoresArguments {
   EngineArguments engine;
+  int streams;            // the result is too large for L2
   uint32 burst_matrices;  // whose operands come in one burst
   uint32 burst_askers;    // blocks that share the asking, or 0
   uint32 burst_lead;      // blocks between the first asker and the first that needs the operands
@@ -18,7 +19,7 @@ using In = Config::In;
 using Out = Config::Out;
 using TileA = OperandTile<In, Config::kAKMajor, HopperSwizzle>;
 using TileB = OperandTile<In, Config::kBKMajor, HopperSwizzle>;
-using Writer = RowWriter<Out, Config::kRowBytes, Config::kStreams>;
+using Writer = RowWriter<Out, Config::kRowBytes, AmpereSwizzle>;
 
 // The schedule counts squares of kTileN, and a block takes kTileM of their rows. A warpgroup multiplies
 // 64 rows by kPassN columns at a time.
@@ -45,7 +46,7 @@ struct Tile {
   uint32 passes;  // a bit for each that reaches into the triangle
 
   static TRIMAT_INLINE Tile of_block(const EngineArguments& args) {
-    const Job job = args.schedule.job<kTileN, kTileN>(args.product, blockIdx.x / kStrips);
+    const Job job = args.schedule.row_by_row<kTileN>(args.product, blockIdx.x / kStrips);
     Tile tile{job.batch, job.row + int(blockIdx.x % kStrips) * kTileM, job.col};
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -152,8 +153,9 @@ TRIMAT_INLINE void multiply(float (&sums)[kCount], Shared shared, int pass, int 
   }
 }
 
-TRIMAT_INLINE void multiply_and_store(const EngineArguments& args, Shared shared, const Tile& tile, int warp) {
-  const Product& p = args.product;
+TRIMAT_INLINE void multiply_and_store(const ScoresArguments& args, Shared shared, const Tile& tile, int warp) {
+  const Product& p = args.engine.product;
+  const Writer writer{shared.staging(warp), args.streams != 0};
   const int row = tile.row + 16 * warp;
   const Region computed = Region::computed(p), stored = Region::stored(p);
   const float alpha = float(p.alpha), fill = convert<float>(convert<Out>(p.fill));
@@ -176,7 +178,7 @@ TRIMAT_INLINE void multiply_and_store(const EngineArguments& args, Shared shared
 #pragma unroll
     for (int col = 0; col < kPassN; col += Writer::kCols) {
       if (!stored.touches(row, left + col, 16, Writer::kCols)) continue;
-      Writer{shared.staging(warp)}.write(x + col / 2, line + left + col, p.d_strides.row, args.output.vectors, stored, row, left + col);
+      writer.write(x + col / 2, line + left + col, p.d_strides.row, args.engine.output.vectors, stored, row, left + col);
     }
   }
 }
@@ -209,5 +211,5 @@ trimat_sm90_scores(const __grid_constant__ trimat::sm90::ScoresArguments args, c
     shared.loaded().wait(0);
     if constexpr (kSplit) split_b(shared, tile.passes, warp);
   }
-  multiply_and_store(args.engine, shared, tile, warp);
+  multiply_and_store(args, shared, tile, warp);
 }

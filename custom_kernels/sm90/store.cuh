@@ -3,8 +3,7 @@
 // With kStoresRows, each warp instead stages all its chunks and stores whole rows itself: that needs no
 // barrier, which pays where k is short.
 #pragma once
-#include "common/epilogue.cuh"
-#include "sm90/instructions.cuh"
+#include "sm90/rows.cuh"
 
 namespace trimat::sm90 {
 
@@ -24,7 +23,7 @@ struct ChunkWriter {
   uint32 slot = 0;
 
   // How the chunks of one tile are stored: a bit for each chunk, in each of three bytes. A special chunk
-  // needs c, `fill` or a mask, and is either staged as plain ones are or stored from registers.
+  // needs c, `fill` or a mask, or is unaligned. It goes out as plain ones do if it is kStaged, else by threads.
   static constexpr uint32 kPlain = 1, kSpecial = 1 << 8, kStaged = 1 << 16;
 
   template <int kCols>
@@ -63,7 +62,13 @@ struct ChunkWriter {
       const int chunk = __ffs(left) - 1, col = first_col + chunk * kSide;
       take_scaled(x, sums, chunk, alpha);
       finish_slab<In, Out>(x, args.product, batch, row + 16 * warp, col);
-      if (ways & kStaged << chunk) write_staged(x, chunk, in_map, row, col); else store_slab<Out>(x, args, batch, row + 16 * warp, col);
+      if (ways & kStaged << chunk) {
+        write_staged(x, chunk, in_map, row, col);
+      } else if (sizeof(Out) == 2 && !kStoresRows && args.output.along_stride == 1) {
+        write_ragged(x, batch, row, col);
+      } else {
+        store_slab<Out>(x, args, batch, row + 16 * warp, col);
+      }
     }
     if constexpr (kStoresRows) store_rows<kAll / kCount>(ways | ways / kStaged, batch, row + 16 * warp, first_col);
   }
@@ -103,30 +108,40 @@ struct ChunkWriter {
     }
   }
 
+  // From registers, unaligned 16-bit results would go out two bytes at a time.
+  TRIMAT_INLINE void write_ragged(const float (&x)[kCount], BatchIndex batch, int row, int col) {
+    const Product& p = args.product;
+#pragma unroll 1
+    for (int turned = args.output.transposed; turned <= (args.output.transposed || p.structure == kSymmetric); ++turned) {
+      if (turned) stage_transposed(x); else stage(x);
+      await_chunk();
+      const Region region = turned ? Region::stored(p).transposed() : Region::stored(p);
+      const int top = (turned ? col : row) + 16 * warp, left = turned ? row : col;
+      Out* d = static_cast<Out*>(p.d) + p.d_strides.start(opaque(batch));
+      rows().store_ragged(d + top * args.output.line_stride + left, args.output.line_stride, region, top, left);
+      if (warp == 0 && elect_one()) commit_stores();  // an empty group keeps the count of groups that of slots
+      next_slot();
+    }
+  }
+
   // Shared memory must outlive the stores that read it.
   TRIMAT_INLINE void drain() const { wait_for_stores<0>(); }
 
   TRIMAT_INLINE uint32 chunk_address() const { return slots + slot * kChunkBytes; }
 
-  TRIMAT_INLINE void stage(const float (&x)[kCount]) const {
-    const uint32 lane = (sizeof(In) == 2 ? threadIdx.x : opaque(threadIdx.x)) % 32;
-    if constexpr (sizeof(Out) == 2) {
-#pragma unroll
-      for (int i = 0; i < kCount; i += 8) {
-        store_eight<Out, false>(chunk_address() + HopperSwizzle::offset(16 * warp + lane % 16, 4 * i + lane / 16 * 16), x + i);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kCount; i += 2) {
-        const uint32 offset = HopperSwizzle::offset(16 * warp + lane / 4 + i / 2 % 2 * 8, i / 4 * 32 + lane % 4 * 8);
-        store_shared(chunk_address() + offset, x[i], x[i + 1]);
-      }
-    }
+  TRIMAT_INLINE RowWriter<Out, kLineBytes, HopperSwizzle> rows() const { return {chunk_address() + 16 * warp * kLineBytes}; }
+  TRIMAT_INLINE void stage(const float (&x)[kCount]) const { rows().stage(x, (sizeof(In) == 2 ? threadIdx.x : opaque(threadIdx.x)) % 32); }
+  TRIMAT_INLINE void next_slot() { slot = slot + 1 == kSlots ? 0 : slot + 1; }
+
+  // Also frees the next slot, so that one barrier a chunk is enough. Only the sending thread has stores to wait for.
+  TRIMAT_INLINE void await_chunk() const {
+    wait_for_stores<kSlots - 2>();
+    sync_threads(barrier, kWarpgroup);
   }
 
   TRIMAT_INLINE void stage_transposed(const float (&x)[kCount]) const {
-    const uint32 lane = threadIdx.x % 32;
     if constexpr (sizeof(Out) == 2) {
+      const uint32 lane = threadIdx.x % 32;
 #pragma unroll
       for (int i = 0; i < kCount; i += 8) {
         store_eight<Out, true>(chunk_address() + HopperSwizzle::offset(2 * i + lane / 16 * 8 + lane % 8, 32 * warp + lane / 8 % 2 * 16), x + i);
@@ -142,9 +157,7 @@ struct ChunkWriter {
   template <bool kTransposed>
   TRIMAT_INLINE void send(BatchIndex batch, int line, int along) {
     publish_to_async();
-    // Frees the next slot, so that one barrier a chunk is enough. Only the sending thread has stores to wait for.
-    wait_for_stores<kSlots - 2>();
-    sync_threads(barrier, kWarpgroup);
+    await_chunk();
     if (warp == 0 && elect_one()) {
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
@@ -152,7 +165,7 @@ struct ChunkWriter {
       }
       commit_stores();
     }
-    slot = slot + 1 == kSlots ? 0 : slot + 1;
+    next_slot();
   }
 };
 

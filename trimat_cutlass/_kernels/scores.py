@@ -24,6 +24,7 @@ from .tma import operand_map
 class _Arguments(ctypes.Structure):
     _fields_ = (
         ("engine", EngineArguments),
+        ("streams", ctypes.c_int32),
         *((f"burst_{name}", ctypes.c_uint32) for name in ("matrices", "askers", "lead")),
     )
 
@@ -86,7 +87,6 @@ def _work(p: Product, card: Card) -> Work:
         kTileN=tile.cols,
         kPassN=tile.pass_cols,
         kRowBytes=tile.row_bytes,
-        kStreams=tile.streams,
         kBlockBytes=_block_bytes(p, tile),
         kBlocksPerMultiprocessor=tile.blocks_per_multiprocessor,
     )
@@ -96,7 +96,7 @@ def _work(p: Product, card: Card) -> Work:
         Program("trimat_sm90_scores", label(p, tile), config + '#include "sm90/scores.cu"\n' + _CHECKS),
         max(schedule.jobs * strips, 1),
         2 * tile.rows,
-        _Arguments(engine_arguments(p, schedule), matrices, tile.askers, max(min(tile.lead, period - tile.askers), 0)),
+        _Arguments(engine_arguments(p, schedule), tile.streams, matrices, tile.askers, max(min(tile.lead, period - tile.askers), 0)),
         ("null", *product_slots(p)),
         max(_shared_bytes(p, tile), 228 * 1024 // tile.occupancy - 1024 if tile.occupancy else 0),
         (

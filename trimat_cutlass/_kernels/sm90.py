@@ -67,7 +67,6 @@ TILES = {
         Tile(64, 64, 12, 0, Speed(2, 0.3, 0.3, 0.5), warp=(32, 16)),
         Tile(64, 64, 6, 0, Speed(2, 0.31, 0.29, 0.5), blocks_per_multiprocessor=2, warp=(32, 32)),
         Tile(32, 64, 12, 0, Speed(2, 0.17, 0.17, 0.4), warp=(16, 16)),
-        Tile(32, 64, 9, 0, Speed(2, 0.2, 0.15, 0.4), blocks_per_multiprocessor=2, warp=(16, 32)),
         Tile(32, 32, 12, 0, Speed(2, 0.13, 0.12, 0.3), blocks_per_multiprocessor=2, warp=(16, 16)),
     ),
 }
@@ -135,6 +134,7 @@ def _launch(
         kWarpM=warp_rows,
         kWarpN=warp_cols,
         kTrimsA=trims,
+        kMostTrimmedBlocks=_SMALL_TRIANGLE // 64,
         kStagingBytes=tile.store_slots * _CHUNK_BYTES,
         kStoresRows=stores_rows,
         kSharedBytes=shared_bytes,
