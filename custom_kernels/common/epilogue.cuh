@@ -60,16 +60,22 @@ TRIMAT_INLINE void add_c(Sum (&x)[kCount], const Product& p, BatchIndex batch, i
   });
 }
 
-// Adds beta * c to a slab that is scaled already, and puts `fill` outside a triangular result.
+// Puts `fill` outside a triangular result.
+template <class Out, class Sum, int kCount>
+TRIMAT_INLINE void fill_slab(Sum (&x)[kCount], const Product& p, int row, int col) {
+  if (p.fills && !Region::computed(p).band_covers(row, col, 16, 2 * kCount)) {
+    const Sum fill = convert<Sum>(convert<Out>(p.fill));
+    for_each_in_slab<kCount>(row, col, [&](int i, int r, int j) { x[i] = p.in_triangle(r, j) ? x[i] : fill; });
+  }
+}
+
+// Adds beta * c to a slab that is scaled already, and fills it.
 template <class In, class Out, class Sum, int kCount>
 TRIMAT_INLINE void finish_slab(Sum (&x)[kCount], const Product& p, BatchIndex batch, int row, int col) {
   if (p.c) {
     if (kSame<In, Out> || p.c_has_result_type) add_c<Out>(x, p, batch, row, col); else add_c<In>(x, p, batch, row, col);
   }
-  if (p.fills && !Region::computed(p).band_covers(row, col, 16, 2 * kCount)) {
-    const Sum fill = convert<Sum>(convert<Out>(p.fill));
-    for_each_in_slab<kCount>(row, col, [&](int i, int r, int j) { x[i] = p.in_triangle(r, j) ? x[i] : fill; });
-  }
+  fill_slab<Out>(x, p, row, col);
 }
 
 // One row of a slab, as one lane holds it: the columns `col` + 8 * j and the next, from x[4 * j] on.

@@ -1,4 +1,4 @@
-// Accesses to global memory under a predicate. Written as `if`, each would become a branch of its own.
+// Accesses to memory under a predicate. Written as `if`, each would become a branch of its own.
 #pragma once
 #include "common/numeric.cuh"
 
@@ -37,6 +37,17 @@ TRIMAT_INLINE void load_if(bool wanted, const T* at, T& x) {
   if constexpr (kSame<T, double>) TRIMAT_LOAD_IF("f64", "+d"(x));
 }
 
+#define TRIMAT_STORE_SHARED_IF(type, value) \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.shared." type " [%1], %2;\n}" ::"r"(int(wanted)), "r"(at), value : "memory")
+
+template <class T>
+TRIMAT_INLINE void store_shared_if(bool wanted, uint32 at, T x) {
+  if constexpr (sizeof(T) == 2) TRIMAT_STORE_SHARED_IF("b16", "h"(x.bits));
+  if constexpr (kSame<T, float>) TRIMAT_STORE_SHARED_IF("f32", "f"(x));
+  if constexpr (kSame<T, double>) TRIMAT_STORE_SHARED_IF("f64", "d"(x));
+}
+
+#undef TRIMAT_STORE_SHARED_IF
 #undef TRIMAT_STORE_IF
 #undef TRIMAT_LOAD_IF
 

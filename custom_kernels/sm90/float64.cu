@@ -104,7 +104,8 @@ struct Consumer {
 #pragma unroll 1
       for (; blocks > 0; --blocks) {
         wait();
-#pragma unroll 1
+        // Unrolled, the loads of two K-major operands are hoisted until registers spill.
+#pragma unroll(Config::kAKMajor && Config::kBKMajor ? 1 : kTurns)
         for (int turn = 0; turn < kTurns; ++turn) {
           Fragments fragments;
           fragments.load(a, b, turn);

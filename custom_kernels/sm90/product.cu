@@ -116,7 +116,7 @@ TRIMAT_INLINE void consume(const EngineArguments& args, Shared shared, const Ten
   const Product& p = args.product;
   const auto plan = [&](const Job& job, BlockRange all) {
     const int row = block_row(job) + 64 * index, col = job.col;
-    const int ways = job.partial < 0 ? Writer::classify<kTileN>(args, row, col, job.narrow) : ~job.partial;
+    const int ways = job.partial < 0 ? Writer::classify<kTileN, kSplit>(args, row, col, job.narrow) : ~job.partial;
     return Strip{job.batch, row, col, ways, Share::of(p, all, row, col, 64, kTileN), kHasNarrowTiles && job.narrow};
   };
   Consumer consumer{p, shared, index, warp};

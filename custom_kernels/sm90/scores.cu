@@ -19,7 +19,7 @@ using In = Config::In;
 using Out = Config::Out;
 using TileA = OperandTile<In, Config::kAKMajor, HopperSwizzle>;
 using TileB = OperandTile<In, Config::kBKMajor, HopperSwizzle>;
-using Writer = RowWriter<Out, Config::kRowBytes, AmpereSwizzle>;
+using Staged = StagedRows<Out, Config::kRowBytes, AmpereSwizzle>;
 
 // The schedule counts squares of kTileN, and a block takes kTileM of their rows. A warpgroup multiplies
 // 64 rows by kPassN columns at a time.
@@ -28,7 +28,7 @@ constexpr int kStrips = kTileN / kTileM, kPasses = kTileN / kPassN, kWarps = kTi
 constexpr bool kSplit = Config::kSplit;
 constexpr int kABytes = kTileM * kLineBytes, kPassBytes = kPassN * kLineBytes, kBBytes = kPasses * kPassBytes;
 constexpr int kWarpBytes = 16 * Config::kRowBytes, kBlockBytes = kABytes + kBBytes * (kSplit ? 2 : 1);
-static_assert(kBlockBytes == Config::kBlockBytes && kPassN % Writer::kCols == 0);
+static_assert(kBlockBytes == Config::kBlockBytes && kPassN / 2 % Staged::kCount == 0);
 
 struct Shared {
   uint32 base;
@@ -129,8 +129,6 @@ TRIMAT_INLINE void split_b(Shared shared, uint32 passes, int warp) {
 
 template <int kCount>
 TRIMAT_INLINE void multiply(float (&sums)[kCount], Shared shared, int pass, int warp) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) sums[i] = 0;
 #pragma unroll 1
   for (int block = 0; block < shared.blocks; ++block) {
     const TileA rows = TileA{shared.a(block)}.from_row(warp / 4 * 64);
@@ -153,32 +151,40 @@ TRIMAT_INLINE void multiply(float (&sums)[kCount], Shared shared, int pass, int 
   }
 }
 
+// ---- Writing
+
+TRIMAT_INLINE void finish(float (&x)[kPassN / 2], const Product& p, int row, int col) {
+  const float alpha = float(p.alpha);
+#pragma unroll
+  for (int i = 0; i < kPassN / 2; ++i) x[i] *= alpha;
+  fill_slab<Out>(x, p, row, col);
+}
+
 TRIMAT_INLINE void multiply_and_store(const ScoresArguments& args, Shared shared, const Tile& tile, int warp) {
   const Product& p = args.engine.product;
-  const Writer writer{shared.staging(warp), args.streams != 0};
   const int row = tile.row + 16 * warp;
-  const Region computed = Region::computed(p), stored = Region::stored(p);
-  const float alpha = float(p.alpha), fill = convert<float>(convert<Out>(p.fill));
-  Out* line = static_cast<Out*>(p.d) + p.d_strides.start(tile.batch) + row * p.d_strides.row;
+  const RowWriter<Out> writer{static_cast<Out*>(p.d) + p.d_strides.start(tile.batch), p.d_strides.row, Region::stored(p),
+                              args.engine.output.vectors != 0, args.streams != 0};
+  const Staged staged{shared.staging(warp)};
+  if (!tile.passes) {
+    constexpr int kCols = kTileN * sizeof(Out) < 512 ? kTileN : 512 / sizeof(Out);
+#pragma unroll 1
+    for (int col = 0; col < kTileN; col += kCols) writer.store(FilledRows<Out, kCols * sizeof(Out)>{convert<Out>(p.fill)}, row, tile.col + col);
+    return;
+  }
 #pragma unroll 1
   for (int pass = 0; pass < kPasses; ++pass) {
     const int left = tile.col + pass * kPassN;
-    float x[kPassN / 2];
-    if (computed.touches(tile.row + warp / 4 * 64, left, 64, kPassN)) {
-      multiply(x, shared, pass, warp);
+    if (!p.fills && !writer.region.touches(tile.row + warp / 4 * 64, left, 64, kPassN)) continue;
+    float x[kPassN / 2] = {};
+    if (Region::computed(p).touches(tile.row + warp / 4 * 64, left, 64, kPassN)) multiply(x, shared, pass, warp);
+    finish(x, p, row, left);
 #pragma unroll
-      for (int i = 0; i < kPassN / 2; ++i) x[i] *= alpha;
-      if (p.fills && !computed.band_covers(row, left, 16, kPassN)) {
-        for_each_in_slab<kPassN / 2>(row, left, [&](int i, int r, int j) { x[i] = p.in_triangle(r, j) ? x[i] : fill; });
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kPassN / 2; ++i) x[i] = fill;
-    }
-#pragma unroll
-    for (int col = 0; col < kPassN; col += Writer::kCols) {
-      if (!stored.touches(row, left + col, 16, Writer::kCols)) continue;
-      writer.write(x + col / 2, line + left + col, p.d_strides.row, args.engine.output.vectors, stored, row, left + col);
+    for (int i = 0; i < kPassN / 2; i += Staged::kCount) {
+      staged.stage(x + i, opaque(threadIdx.x) % 32);
+      __syncwarp();
+      writer.store(staged, row, left + 2 * i);
+      __syncwarp();
     }
   }
 }

@@ -26,21 +26,23 @@ struct ChunkWriter {
   // needs c, `fill` or a mask, or is unaligned. It goes out as plain ones do if it is kStaged, else by threads.
   static constexpr uint32 kPlain = 1, kSpecial = 1 << 8, kStaged = 1 << 16;
 
-  template <int kCols>
+  template <int kCols, bool kSplit>
   static TRIMAT_INLINE uint32 classify(const EngineArguments& args, int row, int first_col, bool narrow) {
     const Product& p = args.product;
     // TMA clips at the matrix's edge, but is trusted only with whole vectors.
     const auto whole_vectors = [](int end, int size) { return end <= size || size % (kVectorBytes / sizeof(Out)) == 0; };
     const bool transposes = args.output.transposed || p.structure == kSymmetric;
     const bool addressable = args.output.vectors && (!transposes || whole_vectors(row + 64, p.m));
+    // Both halves of a square on the diagonal are the same products in the same order, unless the factors are split.
+    const bool mirrors_itself = p.structure == kSymmetric && !p.c && !kSplit;
     uint32 ways = 0;
 #pragma unroll
     for (int chunk = 0; chunk < kCols / kSide; ++chunk) {
       if (narrow && chunk * kSide >= kCols / 2) break;
       const int col = first_col + chunk * kSide;
-      const bool staged = addressable && (args.output.transposed || whole_vectors(col + kSide, p.n)) &&
-                          Region::stored(p).band_covers(row, col, 64, kSide);
-      const bool plain = staged && !p.c && Region::computed(p).band_covers(row, col, 64, kSide);
+      const bool whole = Region::computed(p).band_covers(row, col, 64, kSide) || (mirrors_itself && col / 64 == row / 64);
+      const bool staged = addressable && (args.output.transposed || whole_vectors(col + kSide, p.n)) && (whole || p.fills);
+      const bool plain = staged && whole && !p.c;
       if (Region::computed(p).touches(row, col, 64, kSide)) ways |= (plain ? kPlain : kSpecial | staged * kStaged) << chunk;
     }
     return ways;
@@ -64,7 +66,7 @@ struct ChunkWriter {
       finish_slab<In, Out>(x, args.product, batch, row + 16 * warp, col);
       if (ways & kStaged << chunk) {
         write_staged(x, chunk, in_map, row, col);
-      } else if (sizeof(Out) == 2 && !kStoresRows && args.output.along_stride == 1) {
+      } else if (sizeof(Out) == 2 && !kStoresRows && !args.output.vectors && args.output.along_stride == 1) {
         write_ragged(x, batch, row, col);
       } else {
         store_slab<Out>(x, args, batch, row + 16 * warp, col);
@@ -118,7 +120,7 @@ struct ChunkWriter {
       const Region region = turned ? Region::stored(p).transposed() : Region::stored(p);
       const int top = (turned ? col : row) + 16 * warp, left = turned ? row : col;
       Out* d = static_cast<Out*>(p.d) + p.d_strides.start(opaque(batch));
-      rows().store_ragged(d + top * args.output.line_stride + left, args.output.line_stride, region, top, left);
+      RowWriter<Out>{d, args.output.line_stride, region}.store(rows(), top, left);
       if (warp == 0 && elect_one()) commit_stores();  // an empty group keeps the count of groups that of slots
       next_slot();
     }
@@ -129,7 +131,7 @@ struct ChunkWriter {
 
   TRIMAT_INLINE uint32 chunk_address() const { return slots + slot * kChunkBytes; }
 
-  TRIMAT_INLINE RowWriter<Out, kLineBytes, HopperSwizzle> rows() const { return {chunk_address() + 16 * warp * kLineBytes}; }
+  TRIMAT_INLINE StagedRows<Out, kLineBytes, HopperSwizzle> rows() const { return {chunk_address() + 16 * warp * kLineBytes}; }
   TRIMAT_INLINE void stage(const float (&x)[kCount]) const { rows().stage(x, (sizeof(In) == 2 ? threadIdx.x : opaque(threadIdx.x)) % 32); }
   TRIMAT_INLINE void next_slot() { slot = slot + 1 == kSlots ? 0 : slot + 1; }
 

@@ -17,7 +17,7 @@ _ADDING_MICROSECONDS = 1.5
 _PARTIAL_BYTES_PER_MICROSECOND = 2.0e6
 _CACHED_BYTES_PER_MICROSECOND = 3.0e6
 _MEMORY_BYTES_PER_MICROSECOND = 2.6e6
-_MEMORY_LATENCY_MICROSECONDS = 1.4  # which a ring of stages must cover
+_MEMORY_LATENCY_MICROSECONDS = 3.0  # under full load, which a ring of stages must cover
 _SHARING = 0.8  # below 1, since the shorter neighbours end first
 _HEATING_MICROSECONDS = 80  # from here on, Speed.heat counts
 
@@ -93,7 +93,7 @@ def _estimate(
     # Jobs that share a multiprocessor slow each other down.
     sharing = min(pace.workers // pace.units, ceil_div(whole + parts, pace.units))
     per_block = max(speed.block_alone, _SHARING * sharing * speed.block)
-    if a_exceeds_cache(p):
+    if p.n <= pace.cols and a_exceeds_cache(p):
         per_block = max(per_block, _MEMORY_LATENCY_MICROSECONDS / pace.stages)
     microseconds = _combined(
         p, speed, average, (longest if whole else ceil_div(longest, splits)) * per_block, busy

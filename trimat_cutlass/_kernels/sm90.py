@@ -62,12 +62,12 @@ TILES = {
         Tile(64, 64, 4, 2, Speed(1.97, 0.61, 0.443, 0.7), blocks_per_multiprocessor=2),
     ),
     "float64": (
-        Tile(128, 128, 7, 0, Speed(2, 1.1, 1.1, 1.5), warp=(64, 32)),
-        Tile(128, 64, 8, 0, Speed(2, 0.56, 0.56, 1), warp=(32, 32)),
-        Tile(64, 64, 12, 0, Speed(2, 0.3, 0.3, 0.5), warp=(32, 16)),
-        Tile(64, 64, 6, 0, Speed(2, 0.31, 0.29, 0.5), blocks_per_multiprocessor=2, warp=(32, 32)),
-        Tile(32, 64, 12, 0, Speed(2, 0.17, 0.17, 0.4), warp=(16, 16)),
-        Tile(32, 32, 12, 0, Speed(2, 0.13, 0.12, 0.3), blocks_per_multiprocessor=2, warp=(16, 16)),
+        Tile(128, 128, 7, 0, Speed(3.0, 1.08, 1.08, 2.6), warp=(64, 32)),
+        Tile(128, 64, 8, 0, Speed(2.6, 0.54, 0.543, 0.9), warp=(32, 32)),
+        Tile(64, 64, 12, 0, Speed(1.6, 0.29, 0.326, 1.9), warp=(32, 16)),
+        Tile(64, 64, 6, 0, Speed(0.9, 0.51, 0.29, 0.95), blocks_per_multiprocessor=2, warp=(32, 32)),
+        Tile(32, 64, 12, 0, Speed(1.7, 0.17, 0.19, 0.95), warp=(16, 16)),
+        Tile(32, 32, 12, 0, Speed(0.67, 0.164, 0.115, 0.69), blocks_per_multiprocessor=2, warp=(16, 16)),
     ),
 }
 

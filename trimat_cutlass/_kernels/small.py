@@ -1,8 +1,11 @@
-"""`sm80_small`: tensor cores straight from global memory, for small matrices."""
+"""`sm80_small`: tensor cores for small matrices, without a pipeline."""
 
-from .._jit.spec import Card, Launch, Program, Work
-from .._problem import Product
-from .base import Kernel, ceil_div, config_struct, dtype_name, product_slots
+import ctypes
+
+from .._jit.spec import Card, Launch, Program, Work, layout_checks
+from .._layout import VECTOR_BYTES, Matrix
+from .._problem import Product, Structure
+from .base import Kernel, ProductArguments, ceil_div, config_struct, dtype_name, product_slots
 from .engine import LAYOUT_CHECKS, engine_arguments, precision, size_refusal
 from .schedule import Schedule
 
@@ -10,6 +13,19 @@ _TILE = 16
 _WARPS = 4
 # It shares no operand between warps, and adds float32 up in one chain.
 _MAX_K = 512
+_COMPACT_SIDE = 64
+_COMPACT_SHARED_BYTES = 64 << 10
+
+
+class _CompactArguments(ctypes.Structure):
+    _fields_ = (
+        ("product", ProductArguments),
+        *((name, ctypes.c_int32) for name in ("a_bytes", "b_bytes", "d_bytes")),
+        *((name, ctypes.c_int32) for name in ("b_offset", "d_offset", "matrix_bytes")),
+    )
+
+
+_COMPACT_CHECKS = LAYOUT_CHECKS + layout_checks(_CompactArguments, "trimat::sm80::CompactArguments")
 
 
 def _refusal(p: Product, card: Card) -> str | None:
@@ -21,19 +37,55 @@ def _refusal(p: Product, card: Card) -> str | None:
 
 
 def _work(p: Product, card: Card) -> Work:
+    return Work((_compact_launch(p, card) or _direct_launch(p, card),))
+
+
+def _program(p: Product, name: str, checks: str, cols: int) -> Program:
+    config = config_struct(
+        In=p.dtype, Out=p.d.dtype, kSplit=precision(p) == "float32", kThreads=32 * _WARPS, kCols=cols
+    )
+    label = f"{_TILE}x{cols} {'tf32' if p.tf32 else dtype_name(p.dtype)} to {dtype_name(p.d.dtype)}"
+    return Program(f"trimat_sm80_{name}", label, config + f'#include "sm80/{name}.cu"\n' + checks)
+
+
+def _direct_launch(p: Product, card: Card) -> Launch:
     rows, cols = ceil_div(p.m, _TILE), ceil_div(p.n, _TILE)
     schedule = Schedule(jobs=p.batch_count * rows * cols, rows=rows, cols=cols)
-    config = config_struct(In=p.dtype, Out=p.d.dtype, kSplit=precision(p) == "float32", kThreads=32 * _WARPS)
-    label = f"{'tf32' if p.tf32 else dtype_name(p.dtype)} to {dtype_name(p.d.dtype)}"
-    launch = Launch(
-        Program("trimat_sm80_small", label, config + '#include "sm80/small.cu"\n' + LAYOUT_CHECKS),
+    return Launch(
+        _program(p, "small", LAYOUT_CHECKS, _TILE),
         ceil_div(schedule.jobs, _WARPS),
         32 * _WARPS,
         engine_arguments(p, schedule),
         ("null", *product_slots(p)),
         overlaps_previous=card.capability >= 90,
     )
-    return Work((launch,))
+
+
+def _is_tight(x: Matrix) -> bool:
+    return any(y.row_major and (y.rows == 1 or y.row_stride == y.cols) for y in (x, x.transposed))
+
+
+def _compact_launch(p: Product, card: Card) -> Launch | None:
+    # A symmetric result is computed whole here; with c or split factors its halves would differ.
+    mirrors_itself = p.c is None and precision(p) != "float32"
+    writes_all = {Structure.RESULT: p.fills, Structure.SYMMETRIC: mirrors_itself}.get(p.structure, True)
+    if not (writes_all and max(p.m, p.n) <= _COMPACT_SIDE and p.k and all(map(_is_tight, (p.a, p.b, p.d)))):
+        return None
+    sizes = [x.rows * x.cols * x.dtype.itemsize for x in (p.a, p.b, p.d)]
+    a_room, b_room, d_room = ((ceil_div(size, VECTOR_BYTES) + 1) * VECTOR_BYTES for size in sizes)
+    room, warps = a_room + b_room + d_room, ceil_div(p.m, _TILE)
+    matrices = _WARPS // warps
+    if matrices * room > _COMPACT_SHARED_BYTES:
+        return None
+    return Launch(
+        _program(p, "compact", _COMPACT_CHECKS, next(cols for cols in (16, 32, 64) if cols >= p.n)),
+        ceil_div(p.batch_count, matrices),
+        32 * warps * matrices,
+        _CompactArguments(ProductArguments.of(p), *sizes, a_room, a_room + b_room, room),
+        product_slots(p),
+        matrices * room,
+        overlaps_previous=card.capability >= 90,
+    )
 
 
 KERNELS = (Kernel[Product]("sm80_small", _refusal, _work),)

@@ -79,6 +79,7 @@ class GraphTimer(WallTimer):
         self._stream = torch.cuda.Stream(device)
         # Holds the memory pool that all graphs share, which would end with its last graph.
         self._pool_owner: torch.cuda.CUDAGraph | None = None
+        self._rest_seconds = 0.0
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -86,6 +87,10 @@ class GraphTimer(WallTimer):
             yield
 
     def race(self, calls: Calls, budget_ms: float) -> dict[str, Timing]:
+        # The card makes up for a second above its power limit with a dip in its clocks. Resting for as long
+        # as the last race took keeps that dip from falling on this one.
+        time.sleep(self._rest_seconds)
+        start = time.perf_counter()
         estimates = self._between_events(list(calls.values()))
         affordable = budget_ms * 1000 / (_FEWEST_ROUNDS * sum(estimates))
         count = max(1, int(min(_MOST_CALLS, _GRAPH_US / min(estimates), affordable)))
@@ -105,6 +110,7 @@ class GraphTimer(WallTimer):
             _poison(tensors)
             replay()
         self._stream.synchronize()
+        self._rest_seconds = min(time.perf_counter() - start, 1.0)
         return {
             name: Timing(statistics.median(times), tensors)
             for name, times, tensors in zip(calls, samples, results, strict=True)
