@@ -18,6 +18,7 @@ KERNELS = {
 
 _FEW_COLUMNS = 4
 _TINY = 32
+_SMALL = 48
 _LONG_K = 256
 _SMALL_ELEMENTS = 2**20
 
@@ -45,6 +46,10 @@ def _rules(p: Product, card: Card) -> Iterator[tuple[str, str]]:
         yield "cutlass_sm80", "CUTLASS's complex plan for tensor cores"
     if max(p.m, p.n) <= _TINY and p.k < _LONG_K:
         yield "sm80_small", "tiny matrices would leave most of a large tile empty"
+    if max(p.m, p.k) <= 2 * _TINY and p.n <= _TINY // 2 and p.batch_count >= card.multiprocessors:
+        yield "sm80_small", "many small matrices with few columns would leave most of a large tile empty"
+    if max(p.m, p.n, p.k) <= _SMALL and p.dtype.itemsize < 8 and small.is_compact(p, card):
+        yield "sm80_small", "many small matrices move fastest as whole stretches of memory"
     width, is_small = vector.width(p), p.batch_count * p.m * p.k <= _SMALL_ELEMENTS
     if width == 1 and (p.dtype.itemsize > 2 or vector.reads_whole_vectors(p)):
         yield "vector", "one column is bound by reading the matrix once"
@@ -61,6 +66,8 @@ def _rules(p: Product, card: Card) -> Iterator[tuple[str, str]]:
         yield "sm80_small", "small unaligned matrices are not worth a copy"
     if precision(p) == "tf32" and p.k <= _LONG_K // 2 and not (p.a.row_major and p.b.transposed.row_major):
         yield "sm80", "TF32 wgmma would need a transposed copy, which a short sum does not repay"
+    if scores.beats_engine(p):
+        yield "sm90_scores", "a triangular result of a short sum is bound by its stores"
     if p.dtype == torch.float64:
         yield "sm90", "TMA feeds the float64 tensor cores with the least work on the side"
     yield "sm90", "wgmma and TMA are Hopper's fastest path"

@@ -44,15 +44,21 @@ struct LaneTile {
 using LaneA = LaneTile<Config::kAKMajor>;
 using LaneB = LaneTile<Config::kBKMajor>;
 
+// What a warp holds of one turn.
 struct Fragments {
   double a[kSlabs][2 * kDepth], b[kWarpN / 8][kDepth];
 
-  TRIMAT_INLINE void load(LaneA a_tile, LaneB b_tile, int turn) {
+  TRIMAT_INLINE void load_a(LaneA tile, int slab, int turn) { tile.load<2>(a[slab], 16 * slab, turn); }
+  TRIMAT_INLINE void load_b(LaneB tile, int turn) {
 #pragma unroll
-    for (int j = 0; j < kWarpN / 8; ++j) b_tile.load<1>(b[j], 8 * j, turn);
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) a_tile.load<2>(a[slab], 16 * slab, turn);
+    for (int j = 0; j < kWarpN / 8; ++j) tile.load<1>(b[j], 8 * j, turn);
   }
+  TRIMAT_INLINE void load(LaneA a_tile, LaneB b_tile, int turn) {
+    load_b(b_tile, turn);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) load_a(a_tile, slab, turn);
+  }
+
   TRIMAT_INLINE void add_slab(Sums& sums, int slab) const {
 #pragma unroll
     for (int i = 0; i < kWarpN / 8; ++i) {
@@ -60,9 +66,17 @@ struct Fragments {
       mma(sums[slab] + 4 * j, a[slab], b[j]);
     }
   }
-  TRIMAT_INLINE void add_to(Sums& sums) const {
+
+  // Adds this turn's products and becomes another turn. Each slab of a is replaced as soon as it has been used.
+  TRIMAT_INLINE void add_and_load(Sums& sums, LaneA a_tile, LaneB b_tile, int turn) {
+    Fragments next;
+    next.load_b(b_tile, turn);
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) add_slab(sums, slab);
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      add_slab(sums, slab);
+      next.load_a(a_tile, slab, turn);
+    }
+    *this = next;
   }
 };
 
@@ -88,32 +102,19 @@ struct Consumer {
 
   TRIMAT_INLINE void multiply_whole(Sums& sums, int blocks) {
     static_assert(kTurns == 2);
-    if constexpr (kSlabs * kPerSlab <= 32) {  // with registers to spare, fragments are loaded a turn ahead
-      Fragments first, second;
+    Fragments fragments;
+    wait();
+    fragments.load(a, b, 0);
+#pragma unroll 1
+    while (true) {
+      fragments.add_and_load(sums, a, b, 1);
+      release();
+      if (--blocks == 0) break;
       wait();
-      first.load(a, b, 0);
-#pragma unroll 1
-      for (; blocks > 0; --blocks) {
-        second.load(a, b, 1);
-        first.add_to(sums);
-        release();
-        if (blocks > 1) wait(), first.load(a, b, 0);
-        second.add_to(sums);
-      }
-    } else {
-#pragma unroll 1
-      for (; blocks > 0; --blocks) {
-        wait();
-        // Unrolled, the loads of two K-major operands are hoisted until registers spill.
-#pragma unroll(Config::kAKMajor && Config::kBKMajor ? 1 : kTurns)
-        for (int turn = 0; turn < kTurns; ++turn) {
-          Fragments fragments;
-          fragments.load(a, b, turn);
-          fragments.add_to(sums);
-        }
-        release();
-      }
+      fragments.add_and_load(sums, a, b, 0);
     }
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) fragments.add_slab(sums, slab);
   }
 
   // A block that meets the diagonal. The mask selects, because the other triangle may hold NaN.

@@ -50,14 +50,16 @@ LAYOUT_CHECKS = (
 )
 
 
-class Tile(Protocol):
-    """One configuration of an engine."""
-
+class Shape(Protocol):
     @property
     def rows(self) -> int: ...
 
     @property
     def cols(self) -> int: ...
+
+
+class Tile(Shape, Protocol):
+    """One configuration of an engine."""
 
     def pace(self, card: Card) -> Pace: ...
 
@@ -88,7 +90,7 @@ def output_lines(p: Product) -> tuple[Matrix, bool]:
     return p.d, False
 
 
-def label(p: Product, tile: Tile) -> str:
+def label(p: Product, tile: Shape) -> str:
     layouts = "".join("k" if is_k_major(operand) else "m" for operand in (p.a, p.b.transposed))
     source = "tf32" if p.tf32 else dtype_name(p.dtype)
     return f"{tile.rows}x{tile.cols} {source} to {dtype_name(p.d.dtype)} {layouts}"

@@ -17,8 +17,13 @@ from .engine import (
     size_refusal,
     with_readable_operands,
 )
+from .estimate import L2_BYTES
 from .schedule import squares_in_order
 from .tma import operand_map
+
+_BURST_BYTES = 3 << 19  # of operands; twice that where `fill` doubles the results between two bursts
+_BURST_ASKERS = 32
+_RESERVED_SHARED_BYTES = 1024  # of each block
 
 
 class _Arguments(ctypes.Structure):
@@ -36,17 +41,48 @@ class Tile(NamedTuple):
     rows: int
     cols: int
     pass_cols: int
-    row_bytes: int = 256
-    blocks_per_multiprocessor: int = 2
-    streams: bool = True
-    burst_bytes: int = 3 << 20
-    askers: int = 16
-    lead: int = 264
-    occupancy: int = 0
+    row_bytes: int  # that a warp stores at once
+    blocks_per_multiprocessor: int  # as far as registers go
 
 
-def _tile(p: Product) -> Tile:
-    return Tile(128, 128, 128) if p.d.dtype.itemsize == 2 else Tile(128, 128, 64, 128)
+class _Tiles(NamedTuple):
+    usual: Tile
+    wide: Tile  # for unaligned rows, where memory pays for every piece's ends
+
+
+_TO_16_BITS = _Tiles(Tile(64, 128, 128, 256, 4), Tile(64, 256, 256, 512, 2))
+_TO_32_BITS = _Tiles(Tile(64, 128, 64, 256, 4), Tile(64, 128, 128, 512, 4))
+_SPLIT = _Tiles(Tile(128, 128, 64, 128, 2), Tile(128, 128, 64, 256, 2))
+
+
+def beats_engine(p: Product) -> bool:
+    """The engine loads the next tile's operands early, which counts once k is long or the result small."""
+    if min(p.m, p.n) < 128:
+        return False
+    if not p.d.vector_rows:
+        return p.k <= 128
+    longest = (32 if precision(p) == "float32" else 64) * (2 if p.fills or p.d.dtype != p.dtype else 1)
+    is_large = (
+        _written_bytes(p) >= L2_BYTES // (2 if p.fills else 4)
+        if p.fills or p.d.dtype.itemsize == 2
+        else _outgrows_cache(p)
+    )
+    return p.k <= longest and is_large
+
+
+def _written_bytes(p: Product) -> int:
+    return p.batch_count * p.m * p.n * p.d.dtype.itemsize // (1 if p.fills else 2)
+
+
+def _outgrows_cache(p: Product) -> bool:
+    return _written_bytes(p) > L2_BYTES
+
+
+def _tile(p: Product, card: Card) -> Tile:
+    split = precision(p) == "float32"
+    usual, wide = _SPLIT if split else _TO_16_BITS if p.d.dtype.itemsize == 2 else _TO_32_BITS
+    has_room = _shared_bytes(p, wide) * (1 if split else 2) <= card.shared_bytes
+    return wide if not p.d.vector_rows and _outgrows_cache(p) and has_room else usual
 
 
 def _block_bytes(p: Product, tile: Tile) -> int:
@@ -67,16 +103,36 @@ def _refusal(p: Product, card: Card) -> str | None:
         return "it stores contiguous rows"
     if reason := sm90.refusal(p, card) or size_refusal(p):
         return reason
-    if _shared_bytes(p, _tile(p)) > card.shared_bytes:
+    if _shared_bytes(p, _tile(p, card)) > card.shared_bytes:
         return f"all of k must fit in shared memory, and {p.k} does not"
     return None
 
 
-def _work(p: Product, card: Card) -> Work:
-    tile = _tile(p)
-    p, packing = with_readable_operands(p, card, p.tf32)
+def _resident_blocks(p: Product, card: Card, tile: Tile) -> tuple[int, int]:
+    """The blocks on a multiprocessor, and the shared memory that each asks for."""
+    room, needed = card.shared_bytes + _RESERVED_SHARED_BYTES, _shared_bytes(p, tile)
+    blocks = min(room // (needed + _RESERVED_SHARED_BYTES), tile.blocks_per_multiprocessor)
+    if not (p.fills and p.d.vector_rows and _outgrows_cache(p)):
+        return blocks, needed
+    # Blocks that only fill flood memory's queues, and every read waits behind them. Fewer are faster.
+    blocks = min(blocks, 3 if p.d.dtype.itemsize == 2 else 2)
+    return blocks, room // blocks - _RESERVED_SHARED_BYTES
+
+
+def _arguments(p: Product, tile: Tile, lead: int) -> _Arguments:
     schedule = squares_in_order(p, tile.cols)
-    strips = tile.cols // tile.rows
+    burst_bytes, matrix_bytes = _BURST_BYTES * (1 + p.fills), (p.m + p.n) * p.k * p.dtype.itemsize
+    matrices = max(burst_bytes // matrix_bytes, 1)
+    period = matrices * schedule.per_matrix * tile.cols // tile.rows
+    askers = min(_BURST_ASKERS, period) if _outgrows_cache(p) and matrix_bytes <= 4 * _BURST_BYTES else 0
+    # Unfilled, only a large matrix pushes its own operands out of L2.
+    streams = _outgrows_cache(p) and (p.fills or _written_bytes(p) // p.batch_count > L2_BYTES // 8)
+    return _Arguments(engine_arguments(p, schedule), streams, matrices, askers, min(lead, period - askers))
+
+
+def _work(p: Product, card: Card) -> Work:
+    tile = _tile(p, card)
+    p, packing = with_readable_operands(p, card, k_major=p.tf32)
     config = config_struct(
         In=p.dtype,
         Out=p.d.dtype,
@@ -90,15 +146,19 @@ def _work(p: Product, card: Card) -> Work:
         kBlockBytes=_block_bytes(p, tile),
         kBlocksPerMultiprocessor=tile.blocks_per_multiprocessor,
     )
-    matrices = max(tile.burst_bytes // ((p.m + p.n) * p.k * p.dtype.itemsize), 1)
-    period = matrices * schedule.per_matrix * strips
+    resident, shared_bytes = _resident_blocks(p, card, tile)
+    arguments = _arguments(p, tile, lead=resident * card.multiprocessors)
     launch = Launch(
-        Program("trimat_sm90_scores", label(p, tile), config + '#include "sm90/scores.cu"\n' + _CHECKS),
-        max(schedule.jobs * strips, 1),
+        Program(
+            "trimat_sm90_scores",
+            f"{label(p, tile)}, {tile.row_bytes}-byte rows",
+            config + '#include "sm90/scores.cu"\n' + _CHECKS,
+        ),
+        max(arguments.engine.schedule.jobs * tile.cols // tile.rows, 1),
         2 * tile.rows,
-        _Arguments(engine_arguments(p, schedule), tile.streams, matrices, tile.askers, max(min(tile.lead, period - tile.askers), 0)),
+        arguments,
         ("null", *product_slots(p)),
-        max(_shared_bytes(p, tile), 228 * 1024 // tile.occupancy - 1024 if tile.occupancy else 0),
+        shared_bytes,
         (
             operand_map(p.a, p.batch, tile.rows, p.tf32),
             operand_map(p.b.transposed, p.batch, tile.pass_cols, p.tf32),

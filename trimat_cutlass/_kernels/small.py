@@ -1,11 +1,12 @@
 """`sm80_small`: tensor cores for small matrices, without a pipeline."""
 
 import ctypes
+import itertools
 
 from .._jit.spec import Card, Launch, Program, Work, layout_checks
 from .._layout import VECTOR_BYTES, Matrix
 from .._problem import Product, Structure
-from .base import Kernel, ProductArguments, ceil_div, config_struct, dtype_name, product_slots
+from .base import LINE_BYTES, Kernel, ProductArguments, ceil_div, config_struct, dtype_name, product_slots
 from .engine import LAYOUT_CHECKS, engine_arguments, precision, size_refusal
 from .schedule import Schedule
 
@@ -37,7 +38,7 @@ def _refusal(p: Product, card: Card) -> str | None:
 
 
 def _work(p: Product, card: Card) -> Work:
-    return Work((_compact_launch(p, card) or _direct_launch(p, card),))
+    return Work(((_compact_launch if is_compact(p, card) else _direct_launch)(p, card),))
 
 
 def _program(p: Product, name: str, checks: str, cols: int) -> Program:
@@ -61,29 +62,50 @@ def _direct_launch(p: Product, card: Card) -> Launch:
     )
 
 
+def is_compact(p: Product, card: Card) -> bool:
+    """Whether the matrices are enough to fill the card, and can go through shared memory as they lie."""
+    # A symmetric result is computed whole, and with c or split factors its halves would differ.
+    mirrors_itself = p.c is None and precision(p) != "float32"
+    writes_all = {Structure.RESULT: p.fills, Structure.SYMMETRIC: mirrors_itself}.get(p.structure, True)
+    return (
+        writes_all
+        and p.batch_count >= card.multiprocessors
+        and max(p.m, p.n) <= _COMPACT_SIDE
+        and p.k > 0
+        and all(map(_is_tight, (p.a, p.b, p.d)))
+        and not any(map(_has_bank_conflicts, (p.a, p.b)))
+        and _WARPS // ceil_div(p.m, _TILE) * sum(map(_room, (p.a, p.b, p.d))) <= _COMPACT_SHARED_BYTES
+    )
+
+
 def _is_tight(x: Matrix) -> bool:
     return any(y.row_major and (y.rows == 1 or y.row_stride == y.cols) for y in (x, x.transposed))
 
 
-def _compact_launch(p: Product, card: Card) -> Launch | None:
-    # A symmetric result is computed whole here; with c or split factors its halves would differ.
-    mirrors_itself = p.c is None and precision(p) != "float32"
-    writes_all = {Structure.RESULT: p.fills, Structure.SYMMETRIC: mirrors_itself}.get(p.structure, True)
-    if not (writes_all and max(p.m, p.n) <= _COMPACT_SIDE and p.k and all(map(_is_tight, (p.a, p.b, p.d)))):
-        return None
-    sizes = [x.rows * x.cols * x.dtype.itemsize for x in (p.a, p.b, p.d)]
-    a_room, b_room, d_room = ((ceil_div(size, VECTOR_BYTES) + 1) * VECTOR_BYTES for size in sizes)
-    room, warps = a_room + b_room + d_room, ceil_div(p.m, _TILE)
+def _has_bank_conflicts(x: Matrix) -> bool:
+    return max(x.row_stride, x.col_stride, 1) * x.dtype.itemsize % LINE_BYTES == 0
+
+
+def _bytes(x: Matrix) -> int:
+    return x.rows * x.cols * x.dtype.itemsize
+
+
+def _room(x: Matrix) -> int:
+    """In shared memory, where a matrix keeps its place within a vector."""
+    return (ceil_div(_bytes(x), VECTOR_BYTES) + 1) * VECTOR_BYTES
+
+
+def _compact_launch(p: Product, card: Card) -> Launch:
+    offsets = list(itertools.accumulate(map(_room, (p.a, p.b, p.d))))
+    warps = ceil_div(p.m, _TILE)
     matrices = _WARPS // warps
-    if matrices * room > _COMPACT_SHARED_BYTES:
-        return None
     return Launch(
         _program(p, "compact", _COMPACT_CHECKS, next(cols for cols in (16, 32, 64) if cols >= p.n)),
         ceil_div(p.batch_count, matrices),
         32 * warps * matrices,
-        _CompactArguments(ProductArguments.of(p), *sizes, a_room, a_room + b_room, room),
+        _CompactArguments(ProductArguments.of(p), *map(_bytes, (p.a, p.b, p.d)), *offsets),
         product_slots(p),
-        matrices * room,
+        matrices * offsets[-1],
         overlaps_previous=card.capability >= 90,
     )
 
