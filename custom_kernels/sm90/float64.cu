@@ -67,7 +67,8 @@ struct Fragments {
     }
   }
 
-  // Adds this turn's products and becomes another turn. Each slab of a is replaced as soon as it has been used.
+  // Adds this turn's products and becomes another turn. To save registers, a slab of a is loaded only
+  // once the one that it replaces has been used.
   TRIMAT_INLINE void add_and_load(Sums& sums, LaneA a_tile, LaneB b_tile, int turn) {
     Fragments next;
     next.load_b(b_tile, turn);
@@ -88,9 +89,14 @@ struct Consumer {
   LaneA first_a = LaneA::at(shared.a(0), top), a;
   LaneB first_b = LaneB::at(shared.b(0), left), b;
 
-  TRIMAT_INLINE void wait() {
+  TRIMAT_INLINE bool next_has_arrived() const {
+    Position next = at;
+    next.advance();
+    return shared.loaded(next.stage).is_complete(next.parity);
+  }
+  TRIMAT_INLINE void wait(bool has_arrived = false) {
     a = first_a.in_stage(at.stage), b = first_b.in_stage(at.stage);
-    shared.loaded(at.stage).wait(at.parity);
+    if (!has_arrived) shared.loaded(at.stage).wait(at.parity);
   }
   // Without the fence, the arrival overtakes loads that wait behind stores, and TMA overwrites what they read.
   TRIMAT_INLINE void release() {
@@ -107,10 +113,11 @@ struct Consumer {
     fragments.load(a, b, 0);
 #pragma unroll 1
     while (true) {
+      const bool has_arrived = next_has_arrived();
       fragments.add_and_load(sums, a, b, 1);
       release();
       if (--blocks == 0) break;
-      wait();
+      wait(has_arrived);
       fragments.add_and_load(sums, a, b, 0);
     }
 #pragma unroll

@@ -29,6 +29,13 @@ struct Barrier {
   }
   // The phase will not complete before this thread's earlier copy_vector_if have.
   TRIMAT_INLINE void await_copies() const { asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory"); }
+  // Whether `wait` would return at once. The answer takes a while, so ask early.
+  TRIMAT_INLINE bool is_complete(uint32 parity) const {
+    uint32 done;
+    asm volatile("{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\nselp.u32 %0, 1, 0, p;\n}"
+                 : "=r"(done) : "r"(address), "r"(parity) : "memory");
+    return done;
+  }
   // Returns once the phase of this parity is complete. A fresh barrier counts parity 1 as complete.
   TRIMAT_INLINE void wait(uint32 parity) const {
     asm volatile(

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
+import torch
+
 from .._jit.spec import Card, Launch, Program, Work, layout_checks
 from .._layout import Matrix
 from .._problem import Product, Structure
@@ -61,7 +63,7 @@ class Shape(Protocol):
 class Tile(Shape, Protocol):
     """One configuration of an engine."""
 
-    def pace(self, card: Card) -> Pace: ...
+    def pace(self, p: Product, card: Card) -> Pace: ...
 
     def covers(self, p: Product) -> bool: ...
 
@@ -79,6 +81,17 @@ def precision(p: Product) -> str:
 def is_k_major(operand: Matrix) -> bool:
     """For a packed `a`, or `b` transposed: whether its lines run along k."""
     return operand.vector_rows
+
+
+def operand_config(p: Product) -> dict[str, torch.dtype | bool]:
+    """The members of `Config` that describe the types and the layouts."""
+    return {
+        "In": p.dtype,
+        "Out": p.d.dtype,
+        "kSplit": precision(p) == "float32",
+        "kAKMajor": is_k_major(p.a),
+        "kBKMajor": is_k_major(p.b.transposed),
+    }
 
 
 def output_lines(p: Product) -> tuple[Matrix, bool]:
@@ -119,7 +132,7 @@ def engine_kernels(
         def work(p: Product, card: Card) -> Work:
             tile = fastest_tile(p, card, options(p))
             p, packing = with_readable_operands(p, card, needs_k_major(p))
-            arrangement = arrange(p, tile.pace(card))
+            arrangement = arrange(p, tile.pace(p, card))
             arguments = engine_arguments(p, arrangement.schedule, arrangement.streams_a)
             slots = ("partials" if arrangement.split_tiles else "null", *product_slots(p))
             launches = [*packing.launches, main_launch(p, card, tile, arrangement, arguments, slots)]
@@ -141,7 +154,7 @@ def fastest_tile(p: Product, card: Card, tiles: Iterable[T]) -> T:
     return (
         fitting[0]
         if len(fitting) == 1
-        else min(fitting, key=lambda tile: arrange(p, tile.pace(card)).microseconds)
+        else min(fitting, key=lambda tile: arrange(p, tile.pace(p, card)).microseconds)
     )
 
 

@@ -128,6 +128,10 @@ def _band_and_workers(p: Product, pace: Pace, rows: int, cols: int) -> tuple[int
     # If two waves hold whole columns of a band, each worker's two tiles add up to the same length.
     if p.batch_count > 1 and waves > 1 and rows <= min(2 * tall, pace.workers // 4):
         step = rows if rows % 2 else rows // 2
-        return rows, pace.workers // step * step
+        workers = pace.workers // step * step
+        if pace.workers == pace.units:  # workers that would shorten no wave only compete for memory
+            tiles = rows * cols * p.batch_count
+            workers = ceil_div(tiles, ceil_div(tiles, workers) * step) * step
+        return rows, workers
     # Lengths differ within a band, and it takes many waves to even that out.
     return max(min(waves // 4, tall, rows), 1), pace.workers

@@ -11,15 +11,15 @@ from .engine import (
     LAYOUT_CHECKS,
     EngineArguments,
     engine_arguments,
-    is_k_major,
     label,
+    operand_config,
     precision,
     size_refusal,
     with_readable_operands,
 )
 from .estimate import L2_BYTES
 from .schedule import squares_in_order
-from .tma import operand_map
+from .tma import operand_maps
 
 _BURST_BYTES = 3 << 19  # of operands; twice that where `fill` doubles the results between two bursts
 _BURST_ASKERS = 32
@@ -62,12 +62,9 @@ def beats_engine(p: Product) -> bool:
     if not p.d.vector_rows:
         return p.k <= 128
     longest = (32 if precision(p) == "float32" else 64) * (2 if p.fills or p.d.dtype != p.dtype else 1)
-    is_large = (
-        _written_bytes(p) >= L2_BYTES // (2 if p.fills else 4)
-        if p.fills or p.d.dtype.itemsize == 2
-        else _outgrows_cache(p)
-    )
-    return p.k <= longest and is_large
+    if p.fills or p.d.dtype.itemsize == 2:
+        return p.k <= longest and _written_bytes(p) >= L2_BYTES // (2 if p.fills else 4)
+    return p.k <= longest and _written_bytes(p) > L2_BYTES
 
 
 def _written_bytes(p: Product) -> int:
@@ -75,7 +72,7 @@ def _written_bytes(p: Product) -> int:
 
 
 def _outgrows_cache(p: Product) -> bool:
-    return _written_bytes(p) > L2_BYTES
+    return _written_bytes(p) > L2_BYTES * 3 // 4
 
 
 def _tile(p: Product, card: Card) -> Tile:
@@ -134,11 +131,7 @@ def _work(p: Product, card: Card) -> Work:
     tile = _tile(p, card)
     p, packing = with_readable_operands(p, card, k_major=p.tf32)
     config = config_struct(
-        In=p.dtype,
-        Out=p.d.dtype,
-        kSplit=precision(p) == "float32",
-        kAKMajor=is_k_major(p.a),
-        kBKMajor=is_k_major(p.b.transposed),
+        **operand_config(p),
         kTileM=tile.rows,
         kTileN=tile.cols,
         kPassN=tile.pass_cols,
@@ -159,10 +152,7 @@ def _work(p: Product, card: Card) -> Work:
         arguments,
         ("null", *product_slots(p)),
         shared_bytes,
-        (
-            operand_map(p.a, p.batch, tile.rows, p.tf32),
-            operand_map(p.b.transposed, p.batch, tile.pass_cols, p.tf32),
-        ),
+        operand_maps(p, tile.rows, tile.pass_cols),
         overlaps_previous=True,
     )
     return Work((*packing.launches, launch), packing.workspace, main_index=len(packing.launches))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._jit.spec import Card, Launch, Program
 from .._problem import Product
 from .base import LINE_BYTES, ceil_div, config_struct
-from .engine import LAYOUT_CHECKS, EngineArguments, engine_kernels, is_k_major, label, precision
+from .engine import LAYOUT_CHECKS, EngineArguments, engine_kernels, label, operand_config
 from .estimate import Pace, Speed
 from .schedule import Arrangement, can_tile
 
@@ -24,7 +24,7 @@ class Tile(NamedTuple):
     def covers(self, p: Product) -> bool:
         return can_tile(p, self.rows, self.cols)
 
-    def pace(self, card: Card) -> Pace:
+    def pace(self, p: Product, card: Card) -> Pace:
         fitting = card.shared_bytes // (self.stages * (self.rows + self.cols) * LINE_BYTES)
         workers = card.multiprocessors * min(fitting, self.blocks_per_multiprocessor)
         return Pace(
@@ -60,11 +60,7 @@ def _launch(
     threads = 32 * (tile.rows // tile.warp_rows) * (tile.cols // tile.warp_cols)
     stage_bytes = (tile.rows + tile.cols) * LINE_BYTES
     config = config_struct(
-        In=p.dtype,
-        Out=p.d.dtype,
-        kSplit=precision(p) == "float32",
-        kAKMajor=is_k_major(p.a),
-        kBKMajor=is_k_major(p.b.transposed),
+        **operand_config(p),
         kTileM=tile.rows,
         kTileN=tile.cols,
         kWarpM=tile.warp_rows,

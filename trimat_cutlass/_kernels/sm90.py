@@ -1,20 +1,40 @@
-"""`sm90`: the wgmma and TMA engine of custom_kernels/sm90/product.cu."""
+"""`sm90`: the TMA engine of custom_kernels/sm90/product.cu (wgmma) and float64.cu (mma.sync)."""
 
+import math
 from typing import NamedTuple
 
-from .._jit.spec import Card, Launch, Program
+from .._jit.spec import Card, Launch, Program, TensorMap
+from .._layout import Matrix
 from .._problem import Product, Structure
 from .base import LINE_BYTES, config_struct
-from .engine import LAYOUT_CHECKS, EngineArguments, engine_kernels, is_k_major, label, output_lines, precision
+from .engine import (
+    LAYOUT_CHECKS,
+    EngineArguments,
+    engine_kernels,
+    is_k_major,
+    label,
+    operand_config,
+    output_lines,
+    precision,
+)
 from .estimate import Pace, Speed, comes_from_memory
 from .schedule import Arrangement, can_halve_squares, can_tile
-from .tma import operand_map, tensor_map
+from .tma import operand_maps, tensor_map
 
 _WARPGROUP = 128
 _CHUNK_BYTES = 64 * LINE_BYTES
 _BARRIER_BYTES = 512
 _SMALL_TRIANGLE = 512
+_EARLY_BLOCKS = 6
+_MICROSECONDS_PER_CACHE_LINE = 0.00125  # that one multiprocessor's TMA touches
 _SHORT_K_BYTES = 4 * LINE_BYTES
+
+
+def _straddling(p: Product, operand: Matrix) -> float:
+    """The share of a block's lines that lie in two cache lines. A packed copy has none."""
+    pitch = max(operand.row_stride, operand.col_stride) * p.dtype.itemsize
+    in_place = is_k_major(operand) if p.tf32 else operand.has_vector_lines
+    return 1 - math.gcd(pitch, LINE_BYTES) / LINE_BYTES if in_place and pitch > 2 * LINE_BYTES else 0
 
 
 class Tile(NamedTuple):
@@ -28,17 +48,28 @@ class Tile(NamedTuple):
     warp: tuple[int, int] | None = None  # the rows and columns of a warp, if it multiplies by mma.sync
 
     @property
-    def consumers(self) -> int:
-        warp_rows, warp_cols = self.warp or (16, self.cols)
-        return self.rows // self.cluster_blocks // warp_rows * (self.cols // warp_cols) // 4
+    def block_rows(self) -> int:
+        return self.rows // self.cluster_blocks
+
+    @property
+    def warp_shape(self) -> tuple[int, int]:
+        return self.warp or (16, self.cols)
 
     def covers(self, p: Product) -> bool:
         return can_tile(p, self.rows, self.cols) or can_halve_squares(p, self.rows, self.cols)
 
-    def pace(self, card: Card) -> Pace:
+    def pace(self, p: Product, card: Card) -> Pace:
         units = max(card.multiprocessors // self.cluster_blocks, 1)
-        workers = units * self.blocks_per_multiprocessor
-        return Pace(self.rows, self.cols, self.stages, self.speed, units, workers, persistent=True)
+        workers, speed = units * self.blocks_per_multiprocessor, self.speed
+        extra_lines = self.rows * _straddling(p, p.a) + self.cols * _straddling(p, p.b.transposed)
+        if extra_lines and not self.warp:  # float64 showed no such bound
+            loading = (
+                (self.rows + self.cols + extra_lines) / self.cluster_blocks * _MICROSECONDS_PER_CACHE_LINE
+            )
+            speed = speed._replace(
+                block_alone=max(speed.block_alone, loading), block=max(speed.block, loading)
+            )
+        return Pace(self.rows, self.cols, self.stages, speed, units, workers, persistent=True)
 
 
 TILES = {
@@ -63,9 +94,9 @@ TILES = {
     ),
     "float64": (
         Tile(128, 128, 7, 0, Speed(3.0, 1.08, 1.08, 2.6), warp=(64, 32)),
-        Tile(128, 64, 8, 0, Speed(2.6, 0.54, 0.543, 0.9), warp=(32, 32)),
-        Tile(64, 64, 12, 0, Speed(1.6, 0.29, 0.326, 1.9), warp=(32, 16)),
-        Tile(64, 64, 6, 0, Speed(0.9, 0.51, 0.29, 0.95), blocks_per_multiprocessor=2, warp=(32, 32)),
+        Tile(128, 64, 8, 0, Speed(2.6, 0.54, 0.543, 0.9, 0.015), warp=(32, 32)),
+        Tile(64, 64, 12, 0, Speed(1.6, 0.29, 0.326, 1.9, 0.04), warp=(32, 16)),
+        Tile(64, 64, 6, 0, Speed(0.7, 0.51, 0.29, 1.15, 0.06), blocks_per_multiprocessor=2, warp=(32, 32)),
         Tile(32, 64, 12, 0, Speed(1.7, 0.17, 0.19, 0.95), warp=(16, 16)),
         Tile(32, 32, 12, 0, Speed(0.67, 0.164, 0.115, 0.69), blocks_per_multiprocessor=2, warp=(16, 16)),
     ),
@@ -101,6 +132,15 @@ def _trims_triangle(p: Product, tile: Tile) -> bool:
     return small_triangles and p.dtype.itemsize == 2 and tile.cluster_blocks == 1 and comes_from_memory(p)
 
 
+def _tensor_maps(p: Product, tile: Tile, trims: bool) -> tuple[TensorMap, ...]:
+    a, b = operand_maps(p, 64 if trims else tile.block_rows, tile.cols // tile.cluster_blocks)
+    if tile.warp:
+        return a, b
+    lines, _ = output_lines(p)
+    # A result that TMA cannot address is stored by threads, and its map is never used.
+    return a, b, tensor_map(lines, p.batch, LINE_BYTES // p.d.dtype.itemsize) if lines.vector_rows else a
+
+
 def _launch(
     p: Product,
     card: Card,
@@ -112,27 +152,20 @@ def _launch(
     split = precision(p) == "float32"
     tile, stores_rows = _fitted_to_short_k(p, tile)
     trims = _trims_triangle(p, tile)
-    arguments.early_blocks = tile.stages * comes_from_memory(p)
-    block_m = tile.rows // tile.cluster_blocks
-    consumers = tile.consumers
-    warp_rows, warp_cols = tile.warp or (16, tile.cols)
+    consumers = tile.block_rows * tile.cols // math.prod(tile.warp_shape) // 4
     warpgroups = 1 + split + consumers
-    stage_bytes = (block_m + tile.cols * (1 + split)) * LINE_BYTES
+    stage_bytes = (tile.block_rows + tile.cols * (1 + split)) * LINE_BYTES
     shared_bytes = tile.stages * stage_bytes + consumers * tile.store_slots * _CHUNK_BYTES + _BARRIER_BYTES
     producer, splitter, consumer = _REGISTERS[warpgroups, tile.blocks_per_multiprocessor]
     config = config_struct(
-        In=p.dtype,
-        Out=p.d.dtype,
-        kSplit=split,
-        kAKMajor=is_k_major(p.a),
-        kBKMajor=is_k_major(p.b.transposed),
+        **operand_config(p),
         kTileM=tile.rows,
         kTileN=tile.cols,
+        kWarpM=tile.warp_shape[0],
+        kWarpN=tile.warp_shape[1],
         kCluster=tile.cluster_blocks,
-        kStages=tile.stages,
         kConsumers=consumers,
-        kWarpM=warp_rows,
-        kWarpN=warp_cols,
+        kStages=tile.stages,
         kTrimsA=trims,
         kMostTrimmedBlocks=_SMALL_TRIANGLE // 64,
         kStagingBytes=tile.store_slots * _CHUNK_BYTES,
@@ -144,16 +177,7 @@ def _launch(
         kSplitterRegisters=splitter,
         kConsumerRegisters=consumer,
     )
-    maps = [
-        operand_map(p.a, p.batch, 64 if trims else block_m, p.tf32),
-        operand_map(p.b.transposed, p.batch, tile.cols // tile.cluster_blocks, p.tf32),
-    ]
-    lines, _ = output_lines(p)
-    # A result that TMA cannot address is stored by threads, and its map is never used.
-    if not tile.warp:
-        maps.append(
-            tensor_map(lines, p.batch, LINE_BYTES // p.d.dtype.itemsize) if lines.vector_rows else maps[0]
-        )
+    arguments.early_blocks = max(tile.stages, _EARLY_BLOCKS) if comes_from_memory(p) else 0
     workers = arrangement.workers if p.fills else max(min(arrangement.workers, arrangement.schedule.jobs), 1)
     return Launch(
         Program(
@@ -166,7 +190,7 @@ def _launch(
         arguments,
         slots,
         shared_bytes,
-        tuple(maps),
+        _tensor_maps(p, tile, trims),
         overlaps_previous=True,
         cluster_blocks=tile.cluster_blocks,
     )

@@ -2,6 +2,7 @@
 
 from .._jit.spec import TensorMap
 from .._layout import VECTOR_BYTES, Matrix
+from .._problem import Product
 from .base import LINE_BYTES, dtype_name
 
 
@@ -19,8 +20,12 @@ def tensor_map(matrix: Matrix, batch: tuple[int, ...], box_rows: int, *, to_tf32
     )
 
 
-def operand_map(operand: Matrix, batch: tuple[int, ...], rows: int, to_tf32: bool) -> TensorMap:
-    """For `a`, or `b` transposed: the boxes of OperandTile::for_each_box<rows>."""
-    if operand.vector_rows:
-        return tensor_map(operand, batch, rows, to_tf32=to_tf32)
-    return tensor_map(operand.transposed, batch, LINE_BYTES // operand.dtype.itemsize, to_tf32=to_tf32)
+def operand_maps(p: Product, rows: int, cols: int) -> tuple[TensorMap, TensorMap]:
+    """For `rows` of a and `cols` of b at a time: the boxes of OperandTile::for_each_box."""
+    a, b = (
+        tensor_map(operand, p.batch, count, to_tf32=p.tf32)
+        if operand.vector_rows
+        else tensor_map(operand.transposed, p.batch, LINE_BYTES // p.dtype.itemsize, to_tf32=p.tf32)
+        for operand, count in ((p.a, rows), (p.b.transposed, cols))
+    )
+    return a, b
