@@ -72,6 +72,8 @@ def _sizes(rng, family):
         case "many":
             size, count = rng.choice(((8, 66000), (16, 700), (24, 300), (64, 300), (136, 70)))
             return size, size, size, ((count,), (count,))
+        case "compact":
+            return *rng.choices((1, 3, 8, 17, 24, 33, 50, 63), k=3), batches
         case "long":  # few tiles, which kernels split along k
             shapes = (
                 (8, 8, 16384),
@@ -162,6 +164,25 @@ def general_cases(dtype):
         add_variant("rcr", tf32=True)
         add_variant("crr", tf32=True)
     return cases
+
+
+@functools.cache
+def tight_cases(dtype):
+    """Small matrices with no gaps, most of which start within a vector."""
+    rng = random.Random(0)
+    forms = [{}] * 30 + [{"wide": dtype.itemsize == 2, "tf32": True}] * 10
+    return [
+        draw(
+            rng,
+            dtype,
+            structure,
+            "compact",
+            "".join(rng.choices("rc", k=3)),
+            placements=("tight",) * 3,
+            **form,
+        )
+        for structure, form in itertools.product(Structure, forms)
+    ]
 
 
 def _trmm(layouts, **fixed):

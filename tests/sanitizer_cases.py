@@ -5,6 +5,7 @@ import sys
 import torch
 
 import trimat_cutlass as tc
+from trimat_cutlass._kernels import scores, sm90
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 
@@ -23,6 +24,15 @@ def product_calls(dtype):
             yield tc.syrk, (b, a), {}
 
 
+def large_form_calls(dtype):
+    """The forms for calls with much data, on little."""
+    sm90.comes_from_memory = scores._outgrows_cache = lambda p: True
+    for batch, m, n in [(2, 136, 72), (2, 131, 67), (150, 17, 5)]:
+        a, b = random(dtype, batch, m, m), random(dtype, batch, m, n)
+        yield tc.trmm, (a, b), {"unitriangular": True}
+        yield tc.causal_scores, (b, b), {"fill": None, "out": torch.empty_like(a)}
+
+
 def attention_calls(dtype):
     for queries, keys in [(136, 264), (67, 65)]:
         q, k = random(dtype, 1, 2, queries, 64), random(dtype, 1, 1, keys, 64)
@@ -34,6 +44,9 @@ def attention_calls(dtype):
 
 FAMILIES = {
     "sm90": (product_calls, (BF16, F32), ("sm90_256x256", "sm90_128x256", "sm90_128x128", "sm90_64x64")),
+    "sm90_float64": (product_calls, (F64,), ("sm90_128x128", "sm90_32x32")),
+    "sm90_scores": (product_calls, (BF16, F32), ("sm90_scores",)),
+    "sm90_large_forms": (large_form_calls, (BF16,), ("sm90_64x64", "sm90_scores", "sm80_small")),
     "sm80": (product_calls, (BF16, F32, F64), ("sm80_64x64", "sm80_small")),
     "cutlass_sm80": (product_calls, (F64, torch.complex64), ("cutlass_sm80",)),
     "cutlass_sm90": (product_calls, (F64,), ("cutlass_sm90",)),

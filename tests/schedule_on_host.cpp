@@ -24,6 +24,14 @@ void list(const trimat::EngineArguments& args, int* out) {
 extern "C" void jobs_64x64(const trimat::EngineArguments* args, int* out) { list<64, 64>(*args, out); }
 extern "C" void jobs_128x256(const trimat::EngineArguments* args, int* out) { list<128, 256>(*args, out); }
 
+// Writes each square of a triangular result as: matrix, row, col.
+extern "C" void squares_128(const trimat::EngineArguments* args, int* out) {
+  for (unsigned index = 0; index < args->schedule.jobs; ++index) {
+    const trimat::Job job = args->schedule.row_by_row<128>(args->product, index);
+    for (int field : {int(job.batch.inner), job.row, job.col}) *out++ = field;
+  }
+}
+
 extern "C" bool is_unmasked(const trimat::EngineArguments* args, int row, int block) {
   return trimat::unmasked_blocks<64>(args->product, row, 64).has(block);
 }

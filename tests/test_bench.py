@@ -3,6 +3,7 @@ import ctypes
 import functools
 import json
 import math
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -194,7 +195,7 @@ def test_selection():
 
     assert names() == list(groups.ROWS) and len(groups.ROWS) == 30
     assert names("t2", "S", "S1") == ["T2", "S1", "S2", "S3", "S4", "S5", "S6"]
-    assert len(names("--sweep")) == 120 and names("--sweep", "--shape", "1,8,8") == ["shape1"]
+    assert len(names("--sweep")) == 128 and names("--sweep", "--shape", "1,8,8") == ["shape1"]
     assert len({case.name for case in groups.CASES}) == len(groups.CASES)
     cases, special = bench.selection(command("T1", "host", "--kernel", "sm80"))
     assert [case.kernel for case in cases] == ["sm80"] and special == ["host"]
@@ -278,8 +279,14 @@ def test_the_group_between_reaches_every_family_that_dispatch_chooses():
         if case.op == "trmm":
             batch, m, n = case.shape
             a, b = (torch.empty(batch, m, cols, dtype=case.dtype, device="meta") for cols in (m, n))
-            families.add(tc.explain(tc.trmm, a, b, arch="sm_90").kernel.rstrip("0123456789x").rstrip("_"))
-    assert families >= {"sm90", "sm80", "sm80_small", "vector"}
+            plan = tc.explain(tc.trmm, a, b, arch="sm_90")
+        elif case.op == "causal_scores" and not case.one_query:
+            q = torch.empty(case.shape, dtype=case.dtype, device="meta").transpose(1, 2)
+            plan = tc.explain(tc.causal_scores, q, q, arch="sm_90")
+        else:
+            continue
+        families.add(re.sub(r"_\d+x\d+", "", plan.kernel))
+    assert families >= {"sm90", "sm90_scores", "sm80", "sm80_small", "vector"}
 
 
 def test_the_graph_timer_divides_by_the_calls_in_a_graph_and_poisons_first(monkeypatch):

@@ -136,6 +136,13 @@ def test_common_shapes_get_a_fast_kernel_and_little_workspace(card):
         assert extra <= (0 if needs_none else 3 * sum(x.nbytes for x in operands)), where
 
 
+@pytest.mark.parametrize("structure", [OPERAND, RESULT, SYMMETRIC])
+def test_rows_that_straddle_cache_lines_get_the_tile_that_loads_least(structure):
+    case = Case(torch.bfloat16, structure, 3000, 3000, 3000)
+    choice = choose_product(problem_of(case, tensors_of(case, "meta")), Card.typical(90))
+    assert choice.work.main.cluster_blocks == 2
+
+
 def test_precompile_builds_what_common_shapes_need():
     card = Card.typical(90)
     built = catalogue.launches(catalogue.problems(catalogue.Precision(torch.bfloat16, torch.bfloat16)), card)

@@ -27,6 +27,12 @@ def scores(a, b, **options):
     return tc.causal_scores(a, keys, scale=1.0, diagonal=0, fill=0.0, **options), a, keys.mT, 0
 
 
+def short_scores(a, b, kernel):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip(f"{kernel} needs Hopper")
+    return scores(a, b, kernel=kernel)
+
+
 def syrk(a, b, **options):
     return tc.syrk(a, **options), a, a.mT, None
 
@@ -56,6 +62,7 @@ def random_pair(draw, m, n, k):
         pytest.param(gemm, MATRICES + VECTORS + NARROW, None, id="gemm"),
         pytest.param(trmm, MATRICES + VECTORS + NARROW, None, id="trmm"),
         pytest.param(scores, MATRICES, None, id="scores"),
+        pytest.param(short_scores, MATRICES[:2], "sm90_scores", id="short scores"),
         pytest.param(syrk, MATRICES, None, id="syrk"),
         pytest.param(gemm, MATRICES + VECTORS, "tiled", id="tiled"),
         pytest.param(gemm, MATRICES + NARROW, "sm80", id="sm80"),
@@ -75,7 +82,14 @@ def test_error_is_within_twice_that_of_matmul(operation, shapes, kernel):
 
 @pytest.mark.parametrize(
     ("operation", "kernel"),
-    [(gemm, None), (trmm, None), (scores, None), (gemm, "sm80"), (gemm, "cutlass_sm80")],
+    [
+        (gemm, None),
+        (trmm, None),
+        (scores, None),
+        (short_scores, "sm90_scores"),
+        (gemm, "sm80"),
+        (gemm, "cutlass_sm80"),
+    ],
 )
 def test_extreme_entries_survive_the_split(operation, kernel):
     x, y = (1 + values for values in random_pair(torch.rand, 128, 128, 128))

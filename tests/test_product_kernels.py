@@ -7,13 +7,24 @@ import math
 
 import pytest
 import torch
-from product_cases import DTYPES, OPERAND, PLANS, RESULT, SYMMETRIC, Case, general_cases, plan_cases
+from product_cases import (
+    DTYPES,
+    OPERAND,
+    PLANS,
+    RESULT,
+    SYMMETRIC,
+    Case,
+    general_cases,
+    plan_cases,
+    tight_cases,
+)
 from product_harness import find_fault, problem_of, tensors_of
 
 import trimat_cutlass as tc
 from trimat_cutlass._dispatch import KERNELS, choose_product
 from trimat_cutlass._jit.launch import Executable
 from trimat_cutlass._jit.spec import Card
+from trimat_cutlass._kernels import scores, sm90
 from trimat_cutlass._kernels.base import dtype_name
 from trimat_cutlass._problem import Product
 
@@ -137,15 +148,91 @@ def test_kernel_matches_float64(kernel, dtype):
     assert_all_right(cases, "cuda", functools.partial(launch, kernel, card))
 
 
+def is_trimmed(launch):
+    return "trimmed" in launch.program.label and launch.arguments.early_blocks > 0
+
+
+def asks_for_bursts(launch):
+    return launch.arguments.burst_askers > 0
+
+
+def is_compact(launch):
+    return launch.program.entry == "trimat_sm80_compact"
+
+
+# Forms that only calls with much data get, and how to tell them.
+LARGE_FORMS = [
+    ("sm90_64x64", torch.bfloat16, general_cases, is_trimmed),
+    ("sm90_128x256", torch.bfloat16, general_cases, is_trimmed),
+    *(("sm90_scores", dtype, general_cases, asks_for_bursts) for dtype in (torch.bfloat16, torch.float32)),
+    *(("sm80_small", dtype, tight_cases, is_compact) for dtype in DTYPES if not dtype.is_complex),
+]
+each_large_form = pytest.mark.parametrize(
+    ("kernel", "dtype", "cases", "has_form"),
+    LARGE_FORMS,
+    ids=[f"{kernel}-{dtype_name(dtype)}" for kernel, dtype, *_ in LARGE_FORMS],
+)
+
+
+def in_large_form(monkeypatch, card, kernel, cases, has_form):
+    """Lowers the thresholds, so that awkward small cases get the form. Returns those, and a card for them."""
+    monkeypatch.setattr(sm90, "comes_from_memory", lambda p: True)
+    monkeypatch.setattr(scores, "_outgrows_cache", lambda p: True)
+    monkeypatch.setattr(scores, "_BURST_BYTES", 1 << 16)
+    card = card._replace(multiprocessors=1 if has_form is is_compact else 5)
+    cases = [case for case in served(kernel, cases, card) if multiplications(case) < 1e9]
+    return [case for case in cases if has_form(choose_product(problem(case), card, kernel).work.main)], card
+
+
+@each_large_form
+def test_large_forms_have_cases(monkeypatch, kernel, dtype, cases, has_form):
+    assert len(in_large_form(monkeypatch, HOPPER, kernel, cases(dtype), has_form)[0]) >= 3 * FEWEST_CASES
+
+
 @pytest.mark.gpu
-def test_a_product_with_no_tile_keeps_the_order_of_the_stream():
+@each_large_form
+def test_large_form_matches_float64(monkeypatch, kernel, dtype, cases, has_form):
+    card = Card.of_device(torch.cuda.current_device())
+    cases, card = in_large_form(monkeypatch, card, kernel, cases(dtype), has_form)
+    if not cases:
+        pytest.skip(f"{kernel} does not run on sm_{card.capability}")
+    assert_all_right(cases, "cuda", functools.partial(launch, kernel, card))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(64, 512, 512), (1, 1024, 1024)], ids=str)
+def test_float64_is_right_every_time_while_stores_crowd_the_loads(shape):
+    a, b = torch.randint(-4, 5, (2, *shape), device="cuda").double()
+    expected = a.tril() @ b
+    for kernel in tc.explain(tc.trmm, a, b).candidates:
+        if kernel.startswith("sm90_") or kernel == "sm80":
+            assert not sum((tc.trmm(a, b, kernel=kernel) != expected).any() for _ in range(100)), kernel
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", [None, "sm90_scores"])
+def test_a_product_with_no_tile_keeps_the_order_of_the_stream(kernel):
+    if kernel and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip(f"{kernel} needs Hopper")
     a = torch.ones(4096, 4096, dtype=torch.bfloat16, device="cuda")
     small, slow = torch.ones_like(a[:128, :128]), torch.empty_like(a)
     for _ in range(3):
         slow.fill_(math.nan)
         tc.gemm(a, a, out=slow)
-        tc.gemmt(a[:128, :128], a[:128, :128], diagonal=-128, fill=None, out=small)
+        tc.gemmt(a[:128, :128], a[:128, :128], diagonal=-128, fill=None, out=small, kernel=kernel)
         assert torch.equal(tc.gemm(slow[-128:, -128:], small), small * 4096 * 128)
+
+
+@pytest.mark.gpu
+def test_operands_fetched_early_are_those_that_the_previous_kernel_wrote():
+    x = torch.randint(-2, 3, (8192, 64, 64), device="cuda").bfloat16()
+    identity, operand = torch.eye(64, device="cuda").bfloat16().repeat(8192, 1, 1), torch.zeros_like(x)
+    heads = operand.view(-1, 1024, 64)[:32]
+    for scale in (1, -1, 2):
+        tc.gemm(identity, x, alpha=scale, out=operand)
+        assert torch.equal(tc.trmm(operand, operand), (scale * x).tril() @ (scale * x))
+        tc.gemm(identity[:512], x[:512], alpha=-2 * scale, out=operand[:512])
+        assert torch.equal(tc.gemmt(heads, heads.mT), (heads @ heads.mT).tril())
 
 
 def test_every_kernel_has_cases():

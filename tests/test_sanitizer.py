@@ -18,7 +18,7 @@ SANITIZER = shutil.which("compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("family", sanitizer_cases.FAMILIES)
 def test_family_is_clean(family, tool):
-    if family.endswith("sm90") and torch.cuda.get_device_capability() != (9, 0):
+    if "sm90" in family and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     script = Path(sanitizer_cases.__file__)
     path = os.pathsep.join([str(script.parent.parent), os.environ.get("PYTHONPATH", "")])

@@ -4,17 +4,20 @@ import ctypes
 import math
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from trimat_cutlass._dispatch import KERNELS, choose_product
 from trimat_cutlass._jit.source import KERNEL_ROOT
 from trimat_cutlass._jit.spec import Card
+from trimat_cutlass._kernels.engine import engine_arguments
+from trimat_cutlass._kernels.schedule import squares_in_order
 from trimat_cutlass._problem import Structure, describe_product
 
 BLOCK = 64
@@ -65,6 +68,11 @@ def jobs_of(header, p, tile, card):
     return jobs, launch
 
 
+def in_blocks(mask, side=BLOCK):
+    by_rows = np.logical_or.reduceat(mask, range(0, mask.shape[0], side), axis=0)
+    return np.logical_or.reduceat(by_rows, range(0, mask.shape[1], side), axis=1)
+
+
 def band_of(p, cols):
     return np.triu(np.tril(np.ones((p.m, cols), dtype=bool), p.band[1]), p.band[0])
 
@@ -76,11 +84,6 @@ def test_every_needed_block_is_computed_once(header, p, tile, multiprocessors):
     if KERNELS[f"sm90_{tile}"].refusal(p, card):
         tile = "64x64"
     rows, (jobs, _) = int(tile.split("x")[0]), jobs_of(header, p, tile, card)
-
-    def in_blocks(mask):
-        by_rows = np.logical_or.reduceat(mask, range(0, mask.shape[0], BLOCK), axis=0)
-        return np.logical_or.reduceat(by_rows, range(0, mask.shape[1], BLOCK), axis=1)
-
     needed = np.ones([math.ceil(size / BLOCK) for size in (p.m, p.n, p.k)], dtype=bool)
     if p.structure is Structure.OPERAND:
         needed &= in_blocks(band_of(p, p.k))[:, None, :]
@@ -95,6 +98,21 @@ def test_every_needed_block_is_computed_once(header, p, tile, multiprocessors):
     assert counts.max() <= 1
     partials = jobs[jobs[:, 6] >= 0, 6]
     assert partials.tolist() == list(range(len(partials)))
+
+
+@seeded
+@given(products([Structure.RESULT]), st.booleans())
+def test_scores_visit_every_written_square_once(header, p, fills):
+    assume(p.structure is Structure.RESULT)
+    p = replace(p, fills=fills)
+    arguments = engine_arguments(p, squares_in_order(p, 128))
+    squares = np.zeros((arguments.schedule.jobs, 3), dtype=np.int32)
+    header.squares_128(ctypes.byref(arguments), ctypes.c_void_p(squares.ctypes.data))
+    written = in_blocks(band_of(p, p.n) | fills, 128)
+    counts = np.zeros((p.batch_count, *written.shape), dtype=int)
+    np.add.at(counts, tuple((squares // (1, 128, 128)).T), 1)
+    assert (counts[:, written] == 1).all()
+    assert counts.max() <= 1
 
 
 @seeded

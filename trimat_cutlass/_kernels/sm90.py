@@ -128,7 +128,7 @@ def _fitted_to_short_k(p: Product, tile: Tile) -> tuple[Tile, bool]:
 
 def _trims_triangle(p: Product, tile: Tile) -> bool:
     """Whether to read only the live vectors of diagonal blocks, which are much of a small triangle."""
-    small_triangles = p.structure is Structure.OPERAND and max(p.m, p.k) <= _SMALL_TRIANGLE
+    small_triangles = p.structure is Structure.OPERAND and max(p.m, p.n, p.k) <= _SMALL_TRIANGLE
     return small_triangles and p.dtype.itemsize == 2 and tile.cluster_blocks == 1 and comes_from_memory(p)
 
 
