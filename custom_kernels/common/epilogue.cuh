@@ -146,7 +146,7 @@ struct Partials {
 
   static TRIMAT_INLINE Piece* at(const EngineArguments& args, int partial, uint32 row, uint32 col) {
     const int piece = row % kTileM / 16 * (kTileN / 8) + col % kTileN / 8;
-    return static_cast<Piece*>(args.partials) + int64(partial) * kPerTile + piece * 32 + threadIdx.x % 32;
+    return static_cast<Piece*>(args.partials) + int64(partial) * kPerTile + piece * 32 + opaque(threadIdx.x) % 32;
   }
 
   template <int kCount>
@@ -162,7 +162,7 @@ struct Partials {
 
 // Stores the slabs of an mma.sync warp, which lie one below the other, as results or as a partial sum.
 template <class In, class Out, int kTileM, int kTileN, class Sum, int kSlabs, int kPerSlab>
-TRIMAT_INLINE void store_warp_tile(Sum (&sums)[kSlabs][kPerSlab], const EngineArguments& args, BatchIndex batch, int partial, int top, int left) {
+TRIMAT_INLINE void store_warp_tile(Sum (&sums)[kSlabs][kPerSlab], const EngineArguments& args, const BatchIndex& batch, int partial, int top, int left) {
   const Product& p = args.product;
   const Sum alpha = partial < 0 ? Sum(p.alpha) : 1;
   // The largest float64 tiles leave no registers for a whole slab and its part of c.
