@@ -148,6 +148,22 @@ def test_kernel_matches_float64(kernel, dtype):
     assert_all_right(cases, "cuda", functools.partial(launch, kernel, card))
 
 
+# One name stands for all tiles of a shape, and most cases might go to one of them.
+TWINS = [
+    (key, tile)
+    for key, tiles in sm90.TILES.items()
+    for tile in tiles
+    if sum((other.rows, other.cols) == (tile.rows, tile.cols) for other in tiles) > 1
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("key", "tile"), TWINS, ids=[f"{key}-{tile.stages} stages" for key, tile in TWINS])
+def test_tile_that_shares_its_name_matches_float64(monkeypatch, key, tile):
+    monkeypatch.setitem(sm90.TILES, key, (tile,))
+    test_kernel_matches_float64("sm90", {"16-bit": torch.bfloat16, "float64": torch.float64}[key])
+
+
 def is_trimmed(launch):
     return "trimmed" in launch.program.label and launch.arguments.early_blocks > 0
 

@@ -69,7 +69,7 @@ def _rules(p: Product, card: Card) -> Iterator[tuple[str, str]]:
     if scores.beats_engine(p):
         yield "sm90_scores", "a triangular result of a short sum is bound by its stores"
     if p.dtype == torch.float64:
-        if p.fills and p.k <= _LONG_K // 2:
+        if p.fills and p.k <= _LONG_K // 2 < p.m:
             yield "sm80", "a block for each tile spreads the stores of a short float64 sum best"
         yield "sm90", "TMA feeds the float64 tensor cores with the least work on the side"
     yield "sm90", "wgmma and TMA are Hopper's fastest path"

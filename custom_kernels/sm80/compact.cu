@@ -37,20 +37,38 @@ struct Stretch {
 
   TRIMAT_INLINE uint32 at(int row, int col) const { return shared + first + row * row_bytes + col * col_bytes; }
 
-  TRIMAT_INLINE void load(int bytes, Team team) const {
-    for (int i = team.thread * kVectorBytes; i < first + bytes; i += team.size * kVectorBytes) {
-      copy_async(shared + i, global + i, min(first + bytes - i, kVectorBytes));
-    }
+  // Calls vector(offset) for each whole vector, and element(wanted, offset) for what lies before and after them.
+  template <class Vector, class Element>
+  TRIMAT_INLINE void for_each_piece(int bytes, Team team, Vector vector, Element element) const {
+    const int end = first + bytes, body = min(first ? kVectorBytes : 0, end), tail = max(end / kVectorBytes * kVectorBytes, body);
+    for (int i = body + team.thread * kVectorBytes; i < tail; i += team.size * kVectorBytes) vector(i);
+    const bool of_head = team.thread < 16;
+    const int single = (of_head ? first : tail) + (team.thread - 16 * !of_head) * sizeof(T);
+    element(single < (of_head ? body : end), single);
+  }
+
+  // An element that has yet to be put in its place, so that other loads need not wait for it.
+  struct Single {
+    bool wanted;
+    uint32 at;
+    T value;
+
+    TRIMAT_INLINE void put() const { store_shared_if(wanted, at, value); }
+  };
+
+  TRIMAT_INLINE Single load(int bytes, Team team) const {
+    Single single{};
+    for_each_piece(bytes, team, [&](int i) { copy_async(shared + i, global + i, kVectorBytes); }, [&](bool wanted, int i) {
+      single = {wanted, shared + i};
+      load_if(wanted, reinterpret_cast<const T*>(global + i), single.value);
+    });
+    return single;
   }
 
   TRIMAT_INLINE void store(int bytes, Team team) const {
-    const int end = first + bytes, body = min(first ? kVectorBytes : 0, end), tail = max(end / kVectorBytes * kVectorBytes, body);
-    for (int i = body + team.thread * kVectorBytes; i < tail; i += team.size * kVectorBytes) {
-      store_if(true, global + i, load_shared<uint4>(shared + i));
-    }
-    const bool of_head = team.thread < 16;
-    const int single = (of_head ? first : tail) + (team.thread - 16 * !of_head) * sizeof(T);
-    if (single < (of_head ? body : end)) store_if(true, global + single, load_shared<T>(shared + single));
+    for_each_piece(bytes, team, [&](int i) { store_if(true, global + i, load_shared<uint4>(shared + i)); }, [&](bool wanted, int i) {
+      if (wanted) store_if(true, global + i, load_shared<T>(shared + i));
+    });
   }
 };
 
@@ -120,7 +138,10 @@ extern "C" __global__ void __launch_bounds__(128) trimat_sm80_compact(const __gr
   const Stretch<Out> d(p.d, p.d_strides, batch, shared + args.d_offset);
 
   wait_for_previous_kernel();
-  if (exists) a.load(args.a_bytes, team), b.load(args.b_bytes, team);
+  if (exists) {
+    const auto of_a = a.load(args.a_bytes, team), of_b = b.load(args.b_bytes, team);
+    of_a.put(), of_b.put();
+  }
   commit_copies();
   wait_for_copies<0>();
   __syncthreads();

@@ -100,7 +100,8 @@ def _estimate(
     )
     if parts:
         partial_bytes = parts * min(pace.rows, p.m) * min(pace.cols, p.n) * max(p.dtype.itemsize, 4)
-        microseconds += _ADDING_MICROSECONDS + partial_bytes / _PARTIAL_BYTES_PER_MICROSECOND
+        adding = _ADDING_MICROSECONDS * (2 if p.structure is Structure.SYMMETRIC else 1)  # it stores twice
+        microseconds += adding + partial_bytes / _PARTIAL_BYTES_PER_MICROSECOND
     return Estimate(microseconds, splits, split_tiles)
 
 

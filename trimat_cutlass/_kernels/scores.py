@@ -21,7 +21,7 @@ from .estimate import L2_BYTES
 from .schedule import squares_in_order
 from .tma import operand_maps
 
-_BURST_BYTES = 3 << 19  # of operands; twice that where `fill` doubles the results between two bursts
+_BURST_BYTES = 1 << 20  # of operands; three times that where `fill` keeps memory busier with writes
 _BURST_ASKERS = 32
 _RESERVED_SHARED_BYTES = 1024  # of each block
 
@@ -118,10 +118,10 @@ def _resident_blocks(p: Product, card: Card, tile: Tile) -> tuple[int, int]:
 
 def _arguments(p: Product, tile: Tile, lead: int) -> _Arguments:
     schedule = squares_in_order(p, tile.cols)
-    burst_bytes, matrix_bytes = _BURST_BYTES * (1 + p.fills), (p.m + p.n) * p.k * p.dtype.itemsize
+    burst_bytes, matrix_bytes = _BURST_BYTES * (3 if p.fills else 1), (p.m + p.n) * p.k * p.dtype.itemsize
     matrices = max(burst_bytes // matrix_bytes, 1)
     period = matrices * schedule.per_matrix * tile.cols // tile.rows
-    askers = min(_BURST_ASKERS, period) if _outgrows_cache(p) and matrix_bytes <= 4 * _BURST_BYTES else 0
+    askers = min(_BURST_ASKERS, period) if _outgrows_cache(p) and matrix_bytes <= 6 * _BURST_BYTES else 0
     # Unfilled, only a large matrix pushes its own operands out of L2.
     streams = _outgrows_cache(p) and (p.fills or _written_bytes(p) // p.batch_count > L2_BYTES // 8)
     return _Arguments(engine_arguments(p, schedule), streams, matrices, askers, min(lead, period - askers))

@@ -75,17 +75,20 @@ class Tile(NamedTuple):
 TILES = {
     "16-bit": (
         Tile(256, 256, 4, 2, Speed(1.43, 0.58, 0.65, 2.73), cluster_blocks=2),
+        Tile(256, 128, 6, 2, Speed(3.12, 0.314, 0.402, 0.238, 0.1), cluster_blocks=2),
         Tile(128, 256, 4, 2, Speed(1.98, 0.584, 0.73, 1.31)),
-        Tile(128, 128, 5, 4, Speed(1.38, 0.293, 0.366, 2.05, 0.15)),
-        Tile(128, 64, 7, 2, Speed(1.77, 0.198, 0.248, 1.17, 0.15)),
-        Tile(64, 64, 5, 2, Speed(1.8, 0.194, 0.172, 0.71, 0.15), blocks_per_multiprocessor=2),
+        Tile(128, 128, 5, 4, Speed(2.11, 0.282, 0.417, 0.8, 0.15)),
+        Tile(128, 128, 8, 2, Speed(3.05, 0.098, 0.31, 0.4, 0.15), cluster_blocks=2),
+        Tile(128, 64, 7, 2, Speed(1.2, 0.216, 0.281, 1.16, 0.15)),
+        Tile(64, 64, 5, 2, Speed(1.12, 0.197, 0.188, 0.59, 0.15), blocks_per_multiprocessor=2),
     ),
     "tf32": (
         Tile(256, 256, 4, 2, Speed(6.55, 0.616, 0.77, 0.26), cluster_blocks=2),
+        Tile(256, 128, 6, 2, Speed(3.54, 0.303, 0.467, 0.7, 0.1), cluster_blocks=2),
         Tile(128, 256, 4, 2, Speed(3.54, 0.704, 0.88, 1.52)),
-        Tile(128, 128, 5, 4, Speed(2.82, 0.356, 0.445, 1.82, 0.15)),
-        Tile(128, 64, 7, 2, Speed(2.51, 0.239, 0.299, 1.94, 0.15)),
-        Tile(64, 64, 5, 2, Speed(2.32, 0.166, 0.208, 1.25, 0.15), blocks_per_multiprocessor=2),
+        Tile(128, 128, 5, 4, Speed(1.87, 0.426, 0.488, 1.72, 0.15)),
+        Tile(128, 64, 7, 2, Speed(1.2, 0.178, 0.316, 2.73, 0.15)),
+        Tile(64, 64, 5, 2, Speed(2.12, 0.201, 0.2, 0.9, 0.15), blocks_per_multiprocessor=2),
     ),
     "float32": (
         Tile(128, 128, 4, 2, Speed(2.07, 0.94, 1.1, 0.8)),
@@ -95,10 +98,10 @@ TILES = {
     "float64": (
         Tile(128, 128, 7, 0, Speed(3.0, 1.08, 1.08, 2.6), warp=(64, 32)),
         Tile(128, 64, 8, 0, Speed(2.6, 0.54, 0.543, 0.9, 0.015), warp=(32, 32)),
-        Tile(64, 64, 12, 0, Speed(1.6, 0.29, 0.326, 1.9, 0.04), warp=(32, 16)),
-        Tile(64, 64, 6, 0, Speed(0.7, 0.51, 0.29, 1.15, 0.06), blocks_per_multiprocessor=2, warp=(32, 32)),
-        Tile(32, 64, 12, 0, Speed(1.7, 0.17, 0.19, 0.95), warp=(16, 16)),
-        Tile(32, 32, 12, 0, Speed(0.67, 0.164, 0.115, 0.69), blocks_per_multiprocessor=2, warp=(16, 16)),
+        Tile(64, 64, 12, 0, Speed(0.65, 0.267, 0.313, 1.91, 0.04), warp=(32, 16)),
+        Tile(64, 64, 6, 0, Speed(0.66, 0.461, 0.288, 1.31, 0.06), blocks_per_multiprocessor=2, warp=(32, 32)),
+        Tile(32, 64, 12, 0, Speed(1.93, 0.121, 0.17, 0.95), warp=(16, 16)),
+        Tile(32, 32, 12, 0, Speed(0.72, 0.152, 0.118, 0.67), blocks_per_multiprocessor=2, warp=(16, 16)),
     ),
 }
 
@@ -156,7 +159,9 @@ def _launch(
     warpgroups = 1 + split + consumers
     stage_bytes = (tile.block_rows + tile.cols * (1 + split)) * LINE_BYTES
     shared_bytes = tile.stages * stage_bytes + consumers * tile.store_slots * _CHUNK_BYTES + _BARRIER_BYTES
-    producer, splitter, consumer = _REGISTERS[warpgroups, tile.blocks_per_multiprocessor]
+    # Two warpgroups with a whole multiprocessor would start with more registers than they ask for.
+    register_sharers = 2 if warpgroups == 2 else tile.blocks_per_multiprocessor
+    producer, splitter, consumer = _REGISTERS[warpgroups, register_sharers]
     config = config_struct(
         **operand_config(p),
         kTileM=tile.rows,
@@ -172,7 +177,7 @@ def _launch(
         kStoresRows=stores_rows,
         kSharedBytes=shared_bytes,
         kThreads=warpgroups * _WARPGROUP,
-        kBlocksPerMultiprocessor=tile.blocks_per_multiprocessor,
+        kBlocksPerMultiprocessor=register_sharers,
         kProducerRegisters=producer,
         kSplitterRegisters=splitter,
         kConsumerRegisters=consumer,

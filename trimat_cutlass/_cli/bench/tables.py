@@ -99,7 +99,7 @@ def _sweep(rows: Sequence[Row], markdown: bool) -> list[str]:
     near = sum(gap <= _NEAR_BEST for gap, _ in gaps)
     summary = (
         f"The default is within {_NEAR_BEST:.0%} of the best kernel on {near} of {len(rows)} shapes "
-        f"({near / len(rows):.0%}; the target is 95%)."
+        f"({near / len(rows):.1%}; the target is 95%)."
     )
     lines = [
         (
