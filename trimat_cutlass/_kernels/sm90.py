@@ -75,12 +75,12 @@ class Tile(NamedTuple):
 TILES = {
     "16-bit": (
         Tile(256, 256, 4, 2, Speed(1.43, 0.58, 0.65, 2.73), cluster_blocks=2),
-        Tile(256, 128, 6, 2, Speed(3.12, 0.314, 0.402, 0.238, 0.1), cluster_blocks=2),
+        Tile(256, 128, 6, 2, Speed(3.08, 0.248, 0.414, 0.231, 0.1), cluster_blocks=2),
         Tile(128, 256, 4, 2, Speed(1.98, 0.584, 0.73, 1.31)),
-        Tile(128, 128, 5, 4, Speed(2.11, 0.282, 0.417, 0.8, 0.15)),
-        Tile(128, 128, 8, 2, Speed(3.05, 0.098, 0.31, 0.4, 0.15), cluster_blocks=2),
-        Tile(128, 64, 7, 2, Speed(1.2, 0.216, 0.281, 1.16, 0.15)),
-        Tile(64, 64, 5, 2, Speed(1.12, 0.197, 0.188, 0.59, 0.15), blocks_per_multiprocessor=2),
+        Tile(128, 128, 5, 4, Speed(1.32, 0.249, 0.387, 2.04, 0.15)),
+        Tile(128, 128, 8, 2, Speed(2.64, 0.074, 0.3, 0.88, 0.15), cluster_blocks=2),
+        Tile(128, 64, 7, 2, Speed(1.2, 0.181, 0.278, 1.17, 0.15)),
+        Tile(64, 64, 5, 2, Speed(1.05, 0.198, 0.188, 0.61, 0.15), blocks_per_multiprocessor=2),
     ),
     "tf32": (
         Tile(256, 256, 4, 2, Speed(6.55, 0.616, 0.77, 0.26), cluster_blocks=2),
