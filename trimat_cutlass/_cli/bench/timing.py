@@ -87,16 +87,17 @@ class GraphTimer(WallTimer):
             yield
 
     def race(self, calls: Calls, budget_ms: float) -> dict[str, Timing]:
-        # The card makes up for a second above its power limit with a dip in its clocks. Resting for as long
-        # as the last race took keeps that dip from falling on this one.
-        time.sleep(self._rest_seconds)
-        start = time.perf_counter()
-        estimates = self._between_events(list(calls.values()))
+        # The first turn finds the host cold, and would make a short call look long enough for a short graph.
+        estimates = self._between_events([*calls.values()] * 2)[len(calls) :]
         affordable = budget_ms * 1000 / (_FEWEST_ROUNDS * sum(estimates))
         count = max(1, int(min(_MOST_CALLS, _GRAPH_US / min(estimates), affordable)))
         graphs, results = zip(*(self._capture(call, count) for call in calls.values()), strict=True)
         replays = [graph.replay for graph in graphs]
 
+        # The card makes up for a second above its power limit with a dip in its clocks. Resting for as long
+        # as the last race took keeps that dip from falling on this one.
+        time.sleep(self._rest_seconds)
+        start = time.perf_counter()
         self._between_events(replays)  # The first replay uploads the graph.
         rounds = _rounds(budget_ms, sum(self._between_events(replays)))
         # Each round starts one further on, so that nobody always inherits the same neighbour's heat.
