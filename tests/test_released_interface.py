@@ -15,6 +15,7 @@ import trimat_cutlass as tc
 from trimat_cutlass._attention import dispatch as attention
 from trimat_cutlass._cli import _parser
 from trimat_cutlass._products import dispatch as products
+from trimat_cutlass._solves import dispatch as solves
 
 
 # fmt: off
@@ -33,6 +34,13 @@ class Released:
                      out=None, out_dtype=None, kernel=None): ...
     def causal_attention(q, k, v, *, scale=None, diagonal=None, key_mask=None,
                          out=None, out_dtype=None, kernel=None): ...
+    def trsm(a, b, *, upper=False, left=True, unitriangular=False, alpha=1.0,
+             out=None, out_dtype=None, kernel=None): ...
+    def trtri(a, *, upper=False, unitriangular=False, out=None, out_dtype=None, kernel=None): ...
+    def cholesky(a, *, upper=False, out=None, out_dtype=None, kernel=None): ...
+    def cholesky_ex(a, *, upper=False, out=None, out_dtype=None, kernel=None): ...
+    def cholesky_solve(b, factor, *, upper=False, out=None, out_dtype=None, kernel=None): ...
+    def cholesky_inverse(factor, *, upper=False, out=None, out_dtype=None, kernel=None): ...
     def explain(op, /, *args, arch=None, **kwargs): ...
     def verify(op, /, *args, **kwargs): ...
     def Explanation(kernel, reason, candidates): ...
@@ -55,6 +63,10 @@ OP_ARGUMENTS = {
     "causal_softmax": "Tensor scores, Tensor? key_mask, SymInt? diagonal",
     "causal_probs": "Tensor q, Tensor k, Tensor? key_mask, SymInt? diagonal, Scalar? scale",
     "causal_attention": "Tensor q, Tensor k, Tensor v, Tensor? key_mask, SymInt? diagonal, Scalar? scale",
+    "trsm": "Tensor a, Tensor b, bool upper, bool left, bool unitriangular, Scalar alpha",
+    "trtri": "Tensor a, bool upper, bool unitriangular",
+    "cholesky_solve": "Tensor b, Tensor factor, bool upper",
+    "cholesky_inverse": "Tensor factor, bool upper",
 }
 LAST = "ScalarType? out_dtype, str? kernel"
 SCHEMAS = {
@@ -62,6 +74,7 @@ SCHEMAS = {
     **{f"{name}_out": f"(Tensor(a!) out, {own}, {LAST}) -> ()" for name, own in OP_ARGUMENTS.items()},
     "causal_attention_backward": "(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? key_mask, "
     "SymInt? diagonal, Scalar? scale) -> (Tensor, Tensor, Tensor)",
+    "cholesky_ex": f"(Tensor a, bool upper, {LAST}) -> (Tensor, Tensor)",
 }
 PRODUCT_KERNELS = (
     "sm90|sm90_256x256|sm90_256x128|sm90_128x256|sm90_128x128|sm90_128x64|sm90_64x64|sm90_32x64|sm90_32x32|"
@@ -69,6 +82,7 @@ PRODUCT_KERNELS = (
     "cutlass_sm80|tri_naive|tri_registers|tri_vectorized|tri_shared|tiled|reference"
 )
 ATTENTION_KERNELS = "sm90|sm80|softmax|tiled|reference"
+SOLVE_KERNELS = "blocked|sm80|vector|small|cutlass_sm80|reference"
 DTYPES = "float16|bfloat16|float32|float64|complex64|complex128"
 # a|b stands for a line with a, and one with b.
 COMMAND_LINES = [
@@ -79,6 +93,7 @@ COMMAND_LINES = [
     "bench --shape 1,8,8 --shape 2,8,8 --dtype bfloat16|float16|tf32|float32|float64",
     "bench --op trmm|trmm_backward|syrk|gemmt|gemm",
     "bench --op trimat_forward|causal_scores|causal_probs|causal_attention",
+    "bench --op trsm|trtri|cholesky_ex|cholesky_backward|cholesky_solve|cholesky_inverse",
     f"emit {'|'.join(OP_ARGUMENTS)} --shape 1,8,8 --kernel tiled --arch sm_90 --ptx",
     f"emit --dtype {DTYPES} --out-dtype float32",
     "emit --tf32|--upper|--right|--unit|--add|--no-fill|--key-mask|--column-major",
@@ -163,6 +178,7 @@ def test_a_schema(name):
 def test_the_kernel_names():
     assert set(PRODUCT_KERNELS.split("|")) <= set(products.KERNELS)
     assert set(ATTENTION_KERNELS.split("|")) <= set(attention.KERNELS)
+    assert set(SOLVE_KERNELS.split("|")) <= set(solves.KERNELS)
 
 
 @pytest.mark.parametrize("line", COMMAND_LINES, ids=lambda line: line[:40])

@@ -1,10 +1,13 @@
-"""Fast triangular matrix products and causal attention for PyTorch on NVIDIA GPUs."""
+"""Fast triangular matrix products, solves, Cholesky and causal attention for PyTorch on NVIDIA GPUs."""
 
 from . import optim
 from ._attention.ops import causal_attention, causal_probs, causal_softmax
 from ._products.ops import gemm, gemmt, syrk, trmm
 from ._products.score_ops import causal_scores, trimat_forward
 from ._products.trtrmm import trtrmm
+from ._solves.cholesky import cholesky, cholesky_ex
+from ._solves.factored import cholesky_inverse, cholesky_solve
+from ._solves.triangular import trsm, trtri
 from ._torch.explanation import Explanation
 from ._torch.inspection import explain, verify
 from ._torch.verification import Verification
@@ -18,6 +21,10 @@ __all__ = [
     "causal_probs",
     "causal_scores",
     "causal_softmax",
+    "cholesky",
+    "cholesky_ex",
+    "cholesky_inverse",
+    "cholesky_solve",
     "explain",
     "gemm",
     "gemmt",
@@ -25,6 +32,8 @@ __all__ = [
     "syrk",
     "trimat_forward",
     "trmm",
+    "trsm",
+    "trtri",
     "trtrmm",
     "verify",
 ]

@@ -7,7 +7,6 @@ import torch
 
 import trimat_cutlass as tc
 from tests.bench.support import CPU, H100
-from tests.support import solve_ops
 from trimat_cutlass._bench.case import PRECISIONS, Case
 from trimat_cutlass._bench.families import RECIPES
 from trimat_cutlass._bench.reference import TOLERANCES, errors
@@ -32,7 +31,6 @@ def small_cases(recipe):
 
 def test_every_operation_has_a_sample():
     operations = {getattr(tc, name) for name in tc.__all__ if hasattr(torch.ops.trimat_cutlass, name)}
-    operations |= {getattr(solve_ops, name) for name in solve_ops.__all__ if name != "cholesky"}
     assert {next(small_cases(recipe)).sample().function for recipe in RECIPES.values()} == operations
 
 

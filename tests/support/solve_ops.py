@@ -4,9 +4,7 @@ import math
 
 import torch
 
-from trimat_cutlass._solves.cholesky import cholesky, cholesky_ex
-from trimat_cutlass._solves.factored import cholesky_inverse, cholesky_solve
-from trimat_cutlass._solves.triangular import trsm, trtri
+from trimat_cutlass import cholesky, cholesky_ex, cholesky_inverse, cholesky_solve, trsm, trtri
 
 __all__ = ["cholesky", "cholesky_ex", "cholesky_inverse", "cholesky_solve", "trsm", "trtri"]
 

@@ -1,1 +1,1 @@
-"""Triangular solves, inverses and Cholesky factors. Not exported until its kernels have passed on a GPU."""
+"""Triangular solves, inverses and Cholesky factors."""
