@@ -1,23 +1,29 @@
 """`cholesky` and `cholesky_ex`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._torch import dlpack
 from .._torch.autograd import refuse_gradients
 from .._torch.checks import check
 from .._torch.compat import raise_unless_factored
-from .._torch.dlpack import as_tensor
 from .._torch.entry import apply, is_distributed, prepare
 from .._torch.operation import RESULT_OPTIONS, Call, Expectation, Output, Shape
+from .._torch.overlap import check_writable
 from .._torch.registration import OPERATIONS, register
 from . import bounds
 from .base import Gradients, SolveOperation, check_square, mirrored, widened
 from .exact import LOWER, UPPER, product
 from .problem import Form, Kind
 from .triangular import trsm
+
+
+class _Result(NamedTuple):
+    L: Tensor
+    info: Tensor
 
 
 def cholesky_ex(
@@ -27,26 +33,20 @@ def cholesky_ex(
     out: tuple[Tensor, Tensor] | None = None,
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> _Result:
     """`(L, info)` with `L @ L.mT = a`, or `L.mT @ L = a` with `upper=True`. It does not synchronise.
 
     Only that triangle of `a` is read. `info` is int32: 0, or the order of the first leading minor that is not
     positive or is NaN. The factor of such a matrix is undefined.
     """
     if out is None:
-        return apply(_CHOLESKY, (a,), (upper,), (), None, out_dtype, kernel)
+        return _Result(*apply(_CHOLESKY, (a,), (upper,), (), None, out_dtype, kernel))
     if not isinstance(out, (tuple, list)) or len(out) != 2 or any(x is None for x in out):
         raise TypeError(f"out has type {type(out).__name__}; expected a pair of tensors (L, info)")
-    factor, info = _checked_out(a, upper, out[0], out_dtype), as_tensor("out", out[1])
-    if not isinstance(info, Tensor) or info.dtype != torch.int32:
-        raise TypeError(f"out[1] is {getattr(info, 'dtype', type(info).__name__)}; expected an int32 tensor")
-    if info.shape != factor.shape[:-2] or info.device != factor.device:
-        raise ValueError(
-            f"out[1] has shape {tuple(info.shape)} on {info.device}; "
-            f"expected {tuple(factor.shape[:-2])} on {factor.device}"
-        )
+    factor = _checked_out(a, upper, out[0], out_dtype)
+    info = _checked_info(out[1], factor)
     results = cholesky_ex(a, upper=upper, out_dtype=factor.dtype, kernel=kernel)
-    return factor.copy_(results[0]), info.copy_(results[1])
+    return _Result(_written(factor, results.L, out[0]), _written(info, results.info, out[1]))
 
 
 def cholesky(
@@ -58,9 +58,8 @@ def cholesky(
     kernel: str | None = None,
 ) -> Tensor:
     """The factor of `cholesky_ex`. It synchronises, and raises `torch.linalg.LinAlgError` for a failure."""
-    if out is not None:
-        out = _checked_out(a, upper, out, out_dtype)
-        out_dtype = out.dtype
+    target = None if out is None else _checked_out(a, upper, out, out_dtype)
+    out_dtype = out_dtype if target is None else target.dtype
     factor, info = cholesky_ex(a, upper=upper, out_dtype=out_dtype, kernel=kernel)
     whole: Any = info
     raise_unless_factored(
@@ -68,14 +67,40 @@ def cholesky(
         "trimat_cutlass.cholesky",
         is_matrix=info.dim() == 0,
     )
-    return factor if out is None else out.copy_(factor)
+    return factor if target is None else _written(target, factor, out)
 
 
 def _checked_out(a: Tensor, upper: bool, out: Any, out_dtype: torch.dtype | None) -> Tensor:
     call = prepare(_CHOLESKY, _CHOLESKY.call((a,), (upper,), (), out, out_dtype))
     check(_CHOLESKY, call)
     refuse_gradients(_CHOLESKY, (*call.tensors, call.out))
+    if not torch.compiler.is_compiling():  # where strides may be symbolic
+        check_writable("out", call.out)
     return call.out
+
+
+def _checked_info(out: Any, factor: Tensor) -> Tensor:
+    info = dlpack.as_tensor("out", out)
+    if not isinstance(info, Tensor) or info.dtype != torch.int32:
+        raise TypeError(f"out[1] is {getattr(info, 'dtype', type(info).__name__)}; expected an int32 tensor")
+    if info.layout != torch.strided:
+        raise TypeError(f"out[1] is a {info.layout} tensor; expected a dense one")
+    if info.shape != factor.shape[:-2] or info.device != factor.device:
+        raise ValueError(
+            f"out[1] has shape {tuple(info.shape)} on {info.device}; "
+            f"expected {tuple(factor.shape[:-2])} on {factor.device}"
+        )
+    if not torch.compiler.is_compiling():
+        check_writable("out[1]", info)
+    return info
+
+
+def _written(target: Tensor, result: Tensor, out: Any) -> Tensor:
+    """`target` is the caller's `out` as a tensor."""
+    target.copy_(result)
+    if dlpack.is_foreign(out):
+        dlpack.release(out, target.device)
+    return target
 
 
 class _Cholesky(SolveOperation):

@@ -13,7 +13,7 @@ from .._jit.spec import Card, Work
 from .checks import as_scalar, check, check_kernel_name
 from .compat import allocator, current_stream, fp32_precision
 from .operation import Call, KernelOperation, Lowering, Operation, Shape, keeps_part_of_out
-from .overlap import extent, overlap, overlaps_itself, same_layout
+from .overlap import check_writable, extent, overlap, same_layout
 
 MAX_PLANS = 2048
 
@@ -101,11 +101,8 @@ def check_fully(op: Operation, call: Call) -> Shape:
     """`check`, and what cannot be asked while sizes are symbolic."""
     shape = check(op, call)
     check_kernel_name(op, call)
-    if call.out is not None and overlaps_itself(call.out):
-        raise ValueError(
-            f"out overlaps itself (shape {shape}, strides {call.out.stride()}); "
-            "expected a place of its own for every element"
-        )
+    if call.out is not None:
+        check_writable("out", call.out)
     return shape
 
 

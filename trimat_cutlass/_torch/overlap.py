@@ -43,6 +43,14 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
+def check_writable(name: str, tensor: Tensor) -> None:
+    if overlaps_itself(tensor):
+        raise ValueError(
+            f"{name} overlaps itself (shape {tuple(tensor.shape)}, strides {tensor.stride()}); "
+            "expected a place of its own for every element"
+        )
+
+
 def _steps(tensor: Tensor) -> dict[int, tuple[int, int]]:
     axes = range(-tensor.dim(), 0)
     return {axis: (tensor.stride(axis), tensor.size(axis)) for axis in axes if tensor.size(axis) != 1}
