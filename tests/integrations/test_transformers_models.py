@@ -20,9 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` 
 
 TOKENS = torch.arange(1, 7)[None]
 NO_DROPOUT = {"gpt2": {"attn_pdrop": 0.0}, "gpt_bigcode": {"attn_pdrop": 0.0}}
+# In transformers 5.17 Falcon has attention code of its own, and is tested among the models that are refused.
 FALCON_CALLS_US = hasattr(transformers.models.falcon.modeling_falcon, "ALL_ATTENTION_FUNCTIONS")
-newer_falcon = pytest.mark.skipif(not FALCON_CALLS_US, reason="this Falcon has attention code of its own")
-falcon = pytest.param("falcon", marks=newer_falcon)
+falcon = ["falcon"] if FALCON_CALLS_US else []
 
 
 def refused(cause):
@@ -48,7 +48,7 @@ def checkpointed_gradients(model, inputs, reentrant, maps_in_each_pass):
     return torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "opt", "gpt_bigcode", "llama", falcon])
+@pytest.mark.parametrize("architecture", ["gpt2", "opt", "gpt_bigcode", "llama", *falcon])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradients_with_maps_under_checkpointing(architecture, reentrant, device):
     model, inputs = build(architecture, device, **NO_DROPOUT.get(architecture, {})), left_padded(device)
@@ -56,14 +56,14 @@ def test_gradients_with_maps_under_checkpointing(architecture, reentrant, device
     assert_close(checkpointed_gradients(model, inputs, reentrant, [True, False]), expected)
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", falcon])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", *falcon])
 def test_no_maps_are_computed_unless_asked_for(architecture, fused_only):
     model, inputs = build(architecture, **NO_DROPOUT.get(architecture, {})), left_padded()
     expected = checkpointed_gradients(eager_copy(model), inputs, False, [False])
     assert_close(checkpointed_gradients(model, inputs, False, [False]), expected)
 
 
-@pytest.mark.parametrize("architecture", ["opt", "gpt_bigcode", "qwen2_moe", "bart", falcon])
+@pytest.mark.parametrize("architecture", ["opt", "gpt_bigcode", "qwen2_moe", "bart", *falcon])
 def test_logits_maps_and_generation(architecture, device):
     model, inputs = build(architecture, device), left_padded(device)
     eager = eager_copy(model)
@@ -72,7 +72,7 @@ def test_logits_maps_and_generation(architecture, device):
         assert_same_generation(model, eager, inputs, cache)
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", falcon])
+@pytest.mark.parametrize("architecture", ["gpt2", *falcon])
 def test_maps_of_a_compiled_model(architecture):
     model = build(architecture)
     eager = eager_copy(model)
@@ -102,7 +102,7 @@ def test_a_model_that_looks_up_its_layers_by_our_name_is_refused():
     ("architecture", "options", "cause"),
     [
         ("doge", {}, "changes the attention mask"),
-        pytest.param("falcon", {"alibi": True}, "changes the attention mask", marks=newer_falcon),
+        *((name, {"alibi": True}, "changes the attention mask") for name in falcon),
         ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 3}, "sliding window"),
     ],
 )
