@@ -1,5 +1,6 @@
 """The examples that compare with plain PyTorch, at small sizes."""
 
+import re
 import runpy
 from functools import partial
 from pathlib import Path
@@ -15,8 +16,14 @@ SMALL = {
     "trimat_steps": ("--shape 2 136 2 64", "trimat_forward"),
     "muon": ("--shape 1 64 192 --shape 3 32 128", "gemm"),
     "gaussian_cholesky": ("--n 64 --samples 128 --steps 10", "trmm"),
+    "gaussian_process": ("--n 100 --steps 10", "trsm"),
     "linear_attention": ("--heads 2 --chunks 3 --chunk-length 64", "trmm"),
 }
+
+
+@pytest.fixture(autouse=True)
+def _pictures_go_elsewhere(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
 
 
 def run(name, device, monkeypatch):
@@ -40,6 +47,14 @@ def test_linear_attention_has_the_gradients_of_its_definition(device, monkeypatc
     expected = (q @ k.mT).tril() @ v
     gradient = partial(torch.autograd.grad, inputs=qkv, grad_outputs=torch.randn_like(expected))
     torch.testing.assert_close(gradient(attention(*qkv).flatten(1, 2)), gradient(expected))
+
+
+def test_the_gaussian_process_finds_the_noise_and_plots(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(SMALL, "gaussian_process", ("--n 300", "trsm"))
+    assert run("gaussian_process", "cpu", monkeypatch) == 0
+    noise = re.search(r"the noise is ([\d.]+) ", capsys.readouterr().out)[1]
+    assert float(noise) == pytest.approx(0.2, rel=0.15)
+    assert (tmp_path / "gaussian_process.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_both_muons_train_alike_and_a_wrong_one_fails(device, monkeypatch, tmp_path):
