@@ -2,6 +2,7 @@
 
 A family has up to hundreds of programs, so these tests take one for each function, precision and tile: the
 one with the most shared memory, and among equals a seeded random one. TRIMAT_COMPILE_ALL=1 takes them all.
+The solves have few programs, which tests/solves/test_dispatch.py compiles.
 """
 
 import collections
@@ -13,13 +14,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from trimat_cutlass._bench.families import KERNEL_NAMES
+from trimat_cutlass._attention import dispatch as attention
+from trimat_cutlass._bench.families import KERNEL_NAMES, SOLVES
 from trimat_cutlass._cli import catalogue, options
 from trimat_cutlass._jit.spec import Card, Program
 from trimat_cutlass._jit.toolchain import compile_program
+from trimat_cutlass._products import dispatch as products
 
 EVERYTHING = os.environ.get("TRIMAT_COMPILE_ALL") == "1"
 PRECISIONS = list(catalogue.precisions(options.DTYPES.values()))
+KERNELS = [name for name in KERNEL_NAMES if name in products.KERNELS or name in attention.KERNELS]
 REGISTERS_PER_BLOCK = 65536
 SLOW_CODE = re.compile(r"\b[1-9]\d* bytes spill|instructions are serialized|setmaxnreg.*ignored")
 
@@ -30,7 +34,7 @@ def is_tuned(kernel):
 
 @functools.cache
 def calls(precision):
-    found = catalogue.calls(precision)
+    found = [call for call in catalogue.calls(precision) if call.op not in SOLVES]
     return found if EVERYTHING else random.Random(0).sample(found, 400)
 
 
@@ -83,7 +87,7 @@ def hungriest(launches):
     return max(launches, key=lambda launch: launch.shared_bytes)
 
 
-@pytest.mark.parametrize("kernel", KERNEL_NAMES)
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_a_family_compiles_for_its_own_architecture(kernel):
     card = Card.typical(90 if needs_hopper(kernel) else 80)
     found = groups(kernel, card).values()
@@ -93,7 +97,7 @@ def test_a_family_compiles_for_its_own_architecture(kernel):
 
 
 @pytest.mark.parametrize("capability", [86, 89, 90, 100, 120])
-@pytest.mark.parametrize("kernel", [name for name in KERNEL_NAMES if not needs_hopper(name)])
+@pytest.mark.parametrize("kernel", [name for name in KERNELS if not needs_hopper(name)])
 def test_a_portable_family_fits_other_cards(kernel, capability):
     card = Card.typical(capability)
     by_entry = collections.defaultdict(list)

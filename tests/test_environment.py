@@ -33,6 +33,8 @@ def test_a_call_has_the_right_value_and_gradient(device):
     "call",
     [
         *OPERATIONS,
+        "cholesky_ex --dtype float32",
+        "trsm --dtype float64 --shape 1,512,64",
         "trmm --dtype float32",
         "trmm --dtype float64",
         "trmm --dtype float64 --kernel cutlass_sm80",

@@ -89,6 +89,7 @@ COMMAND_LINES = [
     "demo|doctor|clear-cache",
     "trmm 3 4 -0.5",
     "bench S T2 --no-fill --kernel sm80 --budget 5 --sweep --without compile --save x --plot x.png",
+    "bench cliffs|solve_cliffs --seed 1 --count 2 --solves-plot x.png",
     "bench --load x y --json|--markdown",
     "bench --shape 1,8,8 --shape 2,8,8 --dtype bfloat16|float16|tf32|float32|float64",
     "bench --op trmm|trmm_backward|syrk|gemmt|gemm",
@@ -99,7 +100,7 @@ COMMAND_LINES = [
     "emit --tf32|--upper|--right|--unit|--add|--no-fill|--key-mask|--column-major",
     "emit --column-major a b out",
     f"precompile --arch sm_80 sm_90 --dtype float32 {DTYPES} --jobs 2 --list",
-    f"precompile --kernel tiled {PRODUCT_KERNELS}|{ATTENTION_KERNELS}",
+    f"precompile --kernel tiled {PRODUCT_KERNELS}|{ATTENTION_KERNELS}|{SOLVE_KERNELS}",
 ]
 DEFAULTS = {
     "trmm": "128 128 1",

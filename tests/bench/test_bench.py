@@ -182,6 +182,39 @@ def test_saved_runs_give_ratios_the_sweep_and_a_plot(tmp_path, capsys):
     assert re.search(r"2.00x +2.50x +4.0 +40% +missed", text) and re.search(r"0.20 s +0.1 s +missed", text)
 
 
+def test_the_solves_plot_has_each_row_in_its_panel_and_line(tmp_path, monkeypatch, capsys):
+    def row(op, shape, ratio):
+        times = {"kernels": {"x": 1.0}, "peers": {"eager": ratio}}
+        return Row(f"{op}{shape}", "orders", "", op, "float32", shape, "x", **times)
+
+    rows = [row("cholesky_ex", (1, 64), 3), row("cholesky_ex", (1, 16), 2), row("cholesky_ex", (9, 16), 4)]
+    rows += [row("trsm", (1, 64, 64), 5), row("trsm", (1, 64, 1), 0.5)]
+    saved, picture, drawn = tmp_path / "run.json", tmp_path / "plot.png", {}
+    saved.write_text(Report("card", "", [], rows=rows).to_json())
+    assert bench.run(command("--load", saved, "--solves-plot", picture)) == 0
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+    def look(figure, *args, **options):
+        drawn.update(
+            {x.get_title(): [line.get_xydata().tolist() for line in x.lines[1:]] for x in figure.axes}
+        )
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", look)
+    bench.run(command("--load", saved, "--solves-plot", picture))
+    assert {title: lines for title, lines in drawn.items() if lines} == {
+        "cholesky_ex": [[[16, 2], [64, 3]], [[16, 4]]],
+        "trsm, n columns": [[[64, 5]]],
+        "trsm, 1 column": [[[64, 0.5]]],
+    }
+    assert bench.run(command("--load", saved, "--plot", picture)) == 2
+    assert "no rows of the group 'sizes'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("option", "group"), [("--plot", "sizes"), ("--solves-plot", "orders")])
+def test_a_plot_measures_its_own_group(option, group):
+    assert bench.selection(command(option, "x.png")) == groups.select([group])
+
+
 def test_the_sweep_times_the_candidates_that_could_win(monkeypatch):
     plan = SimpleNamespace(
         kernel="sm90", candidates=("sm90", "sm80", "cutlass_sm80", "tiled", "tri_naive", "torch")
@@ -308,7 +341,8 @@ def test_demo_without_a_gpu_says_so(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert demo.run(argparse.Namespace()) == 0
     text = capsys.readouterr().out
-    assert all(words in text for words in ("No NVIDIA GPU", "trmm", "gemm", "trimat_forward", "Passed."))
+    assert "No NVIDIA GPU" in text and "Passed." in text
+    assert all(f"\n{op} " in text for op in ("trmm", "gemm", "trimat_forward", "trsm", "cholesky_ex"))
 
 
 def test_demo_fails_on_a_mismatch(monkeypatch, capsys):

@@ -8,6 +8,7 @@ import pytest
 from tests.bench.support import CPU, H100_RATES, command
 from trimat_cutlass._bench import cliffs, tables
 from trimat_cutlass._bench.case import PRECISIONS, Case
+from trimat_cutlass._bench.families import SOLVES
 from trimat_cutlass._bench.report import Report, Row
 from trimat_cutlass._bench.runner import Runner
 from trimat_cutlass._bench.timing import WallTimer
@@ -49,19 +50,30 @@ def test_the_shapes_cover_every_product_precision_and_layout_within_bounds():
     assert max(max(case.shape) for case in cases) > 10**6
 
 
-def test_a_shape_is_repeated_by_its_command():
-    for case in cliffs.cases(1, 60):
+def test_the_solves_have_shapes_of_their_own_that_pytorch_can_hold():
+    cases = cliffs.cases(0, 300, "solve_cliffs")
+    assert {case.op for case in cases} == SOLVES
+    assert {case.precision for case in cases} == {"bfloat16", "float16", "float32", "float64"}
+    assert any("shared" in case.variant.flags for case in cases)
+    for case in cases:
+        assert case.shape[0] * case.shape[1] ** 2 <= cliffs.MOST_BYTES, case.call
+
+
+@pytest.mark.parametrize("group", cliffs.GROUPS)
+def test_a_shape_is_repeated_by_its_command(group):
+    for case in cliffs.cases(1, 60, group):
         (again,), _ = bench.selection(command(*shlex.split(case.command)[2:]))
         assert replace(again, name=case.name, group=case.group, target=case.target) == case
 
 
-def test_a_run_checks_every_shape_and_can_be_saved(on_cpu, small_shapes, tmp_path, capsys):
+@pytest.mark.parametrize("group", cliffs.GROUPS)
+def test_a_run_checks_every_shape_and_can_be_saved(group, on_cpu, small_shapes, tmp_path, capsys):
     saved = tmp_path / "cliffs.json"
-    assert bench.run(command("cliffs", "--seed", 7, "--count", 40, "--budget", 1, "--save", saved)) == 0
+    assert bench.run(command(group, "--seed", 7, "--count", 40, "--budget", 1, "--save", saved)) == 0
     text, rows = capsys.readouterr().out, json.loads(saved.read_text())["rows"]
     assert len(rows) == 40 and all(set(row["errors"]) == {"torch", "eager"} for row in rows)
-    assert "trimat bench cliffs --seed 7 --count 40" in text and "Of 40 random shapes, 0 failed" in text
-    assert bench.run(command("cliffs", "--load", saved)) == 0
+    assert f"trimat bench {group} --seed 7 --count 40" in text and "Of 40 random shapes, 0 failed" in text
+    assert bench.run(command(group, "--load", saved)) == 0
     assert capsys.readouterr().out == text
 
 

@@ -154,6 +154,15 @@ def test_emit_prints_the_classic_instance(trimat):
             {"key_mask": meta(8, 1024, dtype=torch.bool)},
         ),
         ("causal_attention --shape 1,4096,32,128", [meta(1, 32, 4096, 128)] * 3, {}),
+        (
+            "trsm --shape 1,512,64 --right --upper",
+            [meta(512, 512), meta(64, 512)],
+            {"left": False, "upper": True},
+        ),
+        ("trtri --shape 99,8 --unit", [meta(99, 8, 8)], {"unitriangular": True}),
+        ("cholesky_ex --dtype float64", [meta(4096, 4096, dtype=torch.float64)], {}),
+        ("cholesky_solve --shape 1,512,1", [meta(512, 1), meta(512, 512)], {}),
+        ("cholesky_inverse --shape 2,300 --upper", [meta(2, 300, 300)], {"upper": True}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -202,6 +211,12 @@ def test_precompile_lists_the_programs_of_default_dispatch(capability, trimat, c
         (tc.trimat_forward, meta(8, 1024, 3, 12, 64)),
         (tc.causal_probs, *[meta(8, 12, 1024, 64)] * 2),
         (tc.causal_attention, *[meta(1, 32, 4096, 128)] * 3),
+        (tc.trsm, meta(3000, 3000), meta(3000, 5000)),
+        (tc.trsm, meta(3000, 3000).mT, meta(3000)),
+        (tc.trtri, meta(500, 12, 12)),
+        (tc.cholesky, meta(10_000, 10_000)),
+        (tc.cholesky_solve, meta(7, 200, 9), meta(200, 200)),
+        (tc.cholesky_inverse, meta(2000, 2000)),
     ]:
         for launch in tc.explain(op, *operands, arch=arch)._choice.work.launches:
             assert f"{launch.program.entry} ({launch.program.label}) for {arch}" in out.splitlines()
@@ -215,6 +230,11 @@ def test_precompiled_entries_are_as_readable_as_their_folder(umask, readers, tri
     finally:
         os.umask(before)
     assert {stat.S_IMODE(path.stat().st_mode) & 0o066 for path in cache.folder().rglob("*")} == {readers}
+
+
+def test_precompile_takes_the_solves_kernel_names(trimat):
+    status, out, _ = trimat("precompile --arch sm_80 --dtype float64 --kernel small --list")
+    assert status == 0 and "trimat_solve_" in out
 
 
 def test_precompile_fails_where_it_cannot_store(trimat, cache_root):

@@ -1,12 +1,14 @@
-"""Seeded random calls of the products, to find where they fall behind what a user would write in PyTorch."""
+"""Seeded random calls, to find where they fall behind what a user would write in PyTorch."""
 
 import math
 import random
+from dataclasses import replace
 
 from .._torch.sample import ROLES, Recipe, Variant
 from .case import PRECISIONS, Case
-from .families import FLAGS, RECIPES
+from .families import FLAGS, RECIPES, SOLVES
 
+GROUPS = ("cliffs", "solve_cliffs")  # of the products, and of the solves
 SEED, COUNT = 0, 500
 TARGET = 0.85
 # These bound the memory and the time of a shape. The second is what a triangle of order 4096 takes.
@@ -15,15 +17,16 @@ MOST_BYTES, MOST_OPERATIONS = 2**28, 2**36
 _ROUND_SIZE = 8  # Rows of such sizes are aligned in every dtype.
 
 
-def cases(seed: int, count: int) -> list[Case]:
+def cases(seed: int, count: int, group: str = "cliffs") -> list[Case]:
     """A case depends on the seed and its number alone, so a longer run begins with a shorter one."""
-    return [_case(f"cliff{seed}/{number}") for number in range(1, count + 1)]
+    return [_case(f"{group.removesuffix('s')}{seed}/{number}", group) for number in range(1, count + 1)]
 
 
-def _case(name: str) -> Case:
-    rng = random.Random(name)
-    recipe = rng.choice([recipe for recipe in RECIPES.values() if recipe.largest_sizes])
-    precision = rng.choice([name for name, dtype in PRECISIONS.items() if dtype in recipe.dtypes])
+def _case(name: str, group: str) -> Case:
+    rng, solves = random.Random(name), group == "solve_cliffs"
+    recipe = rng.choice([x for x in RECIPES.values() if x.largest_sizes and (x.name in SOLVES) == solves])
+    precisions = [name for name, dtype in PRECISIONS.items() if dtype in recipe.dtypes]
+    precision = rng.choice([name for name in precisions if not (solves and name == "tf32")])
     variant = Variant(
         flags=tuple(flag for flag in FLAGS if flag in recipe.flags and rng.random() < 1 / 4),
         column_major=tuple(role for role in ROLES if rng.random() < 1 / 4),
@@ -33,8 +36,9 @@ def _case(name: str) -> Case:
     batched, rounded = rng.random() < 1 / 2, rng.random() < 1 / 2
     while True:
         shape = _shape(rng, recipe, batched, rounded)
-        case = Case(name, recipe.name, precision, shape, TARGET, variant, "cliffs", peers=("eager",))
-        operations, traffic = case.sample().useful_work()
+        case = Case(name, recipe.name, precision, shape, TARGET, variant, group, peers=("eager",))
+        # PyTorch solves with a copy of a shared triangle for each matrix, so it counts as often.
+        operations, traffic = (replace(case, variant=Variant()) if solves else case).sample().useful_work()
         if operations <= MOST_OPERATIONS and traffic <= MOST_BYTES:
             return case
 

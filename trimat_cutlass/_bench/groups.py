@@ -183,7 +183,7 @@ CASES = (
 )
 DEFAULT_GROUPS = ("S", "T", "G", "A")
 SPECIAL_GROUPS = ("host", "gpt2", "residuals")  # measured by modules of their own
-GROUPS = (*dict.fromkeys(case.group for case in CASES), "M", "cliffs", *SPECIAL_GROUPS)
+GROUPS = (*dict.fromkeys(case.group for case in CASES), "M", *cliffs.GROUPS, *SPECIAL_GROUPS)
 
 
 def select(
@@ -195,8 +195,8 @@ def select(
     for name in names:
         wanted = name.lower()
         found = [case for case in CASES if wanted in (case.name.lower(), case.group.lower())]
-        if wanted == "cliffs":
-            found = cliffs.cases(seed, count)
+        if wanted in cliffs.GROUPS:
+            found = cliffs.cases(seed, count, wanted)
         elif wanted in SPECIAL_GROUPS:
             special[wanted] = None
         elif models := [model for model in muon.MODELS if wanted in ("m", model.lower())]:

@@ -14,7 +14,7 @@ import torch
 from .._jit import cache
 from .._jit.spec import Card, Program
 from .._torch.sample import Contender, Reference, Sample, launches
-from . import cublas
+from . import cliffs, cublas
 from .case import Case, matmul_precision
 from .families import RECIPES
 from .floors import floor_us
@@ -24,7 +24,8 @@ from .timing import FEWEST_ROUNDS, Timing, WallTimer, timer_for
 
 Rates = dict[str, float]
 
-_BUDGETS_MS = {"variants": 100, "between": 15, "sizes": 30, "orders": 10, "sweep": 30, "cliffs": 10}
+_BUDGETS_MS = {"variants": 100, "between": 15, "sizes": 30, "orders": 10, "sweep": 30}
+_BUDGETS_MS |= dict.fromkeys(cliffs.GROUPS, 10)
 _ROW_BUDGET_MS = 200
 _NEVER_SWEPT = ("reference", "torch", "tri_*")
 _TILED_MOST_OPERATIONS = 2e9  # Beyond this it cannot win, and would take most of the sweep's time.
@@ -86,7 +87,7 @@ class Runner:
         row = Row(case.name, case.group, case.call, case.op, case.precision, case.shape)
         row.target, row.limit_us = case.target, case.limit_us
         row.floor_us = floor_us(case, rates) if rates else None
-        row.command = case.command if case.group == "cliffs" else ""
+        row.command = case.command if case.group in cliffs.GROUPS else ""
         try:
             with matmul_precision(case.precision):
                 self._race(case, row)
@@ -119,11 +120,11 @@ class Runner:
         calls = {name: contender.call for name, contender in contenders.items()}
         # One round tells a cliff from noise, and more would let a slow shape hold up all the others.
         timer = self.timer if RECIPES[case.op].in_graphs else WallTimer(self.timer.device)
-        timings = timer.race(calls, budget, 1 if case.group == "cliffs" else FEWEST_ROUNDS)
+        timings = timer.race(calls, budget, 1 if case.group in cliffs.GROUPS else FEWEST_ROUNDS)
         for name, error_size in _errors(contenders, timings).items():
             (row.kernels if name in kernels else row.peers)[name] = timings[name].microseconds
             tolerance = TOLERANCES[case.precision] * (1 if name in kernels else _PEER_SLACK)
-            if case.group == "cliffs" and name not in kernels:  # which may add a million terms in one chain
+            if case.group in cliffs.GROUPS and name not in kernels:  # it may add a million terms in a chain
                 tolerance = max(tolerance, TOLERANCES["bfloat16"])
             if error_size <= tolerance:
                 row.errors[name] = error_size

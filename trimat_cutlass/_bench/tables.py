@@ -47,7 +47,7 @@ def render(report: Report, markdown: bool = False) -> str:
     for title in dict.fromkeys(map(_title, report.rows)):
         rows = [row for row in report.rows if _title(row) == title]
         parts.append(f"### {title}" if markdown else f"[{title}]")
-        parts += {"sweep": _sweep, "cliffs": _cliffs}.get(title, _races)(rows, markdown)
+        parts += {"sweep": _sweep, **dict.fromkeys(cliffs.GROUPS, _cliffs)}.get(title, _races)(rows, markdown)
     if report.figures:
         header = ("What", "Measured", "Limit", "Status", "Detail")
         parts.append("### costs" if markdown else "[costs]")

@@ -16,7 +16,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="trimat",
-        description="Fast triangular matrix products and causal attention for PyTorch on NVIDIA GPUs.",
+        description="Fast triangular products, solves, Cholesky and causal attention for PyTorch on GPUs.",
         epilog="Each command has its own --help.",
     )
     parser.add_argument("--version", action="version", version=__version__)

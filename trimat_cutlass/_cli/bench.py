@@ -46,7 +46,7 @@ def register(subparsers: Any) -> None:
     )
     add("--dtype", choices=PRECISIONS, default="bfloat16", help="for --shape (bfloat16)")
     add("--peer", choices=_PEERS, action="append", default=[], help="for --shape (the strongest)")
-    add("--seed", type=int, default=cliffs.SEED, help="of the random shapes of cliffs (%(default)s)")
+    add("--seed", type=int, default=cliffs.SEED, help="of the random shapes of both cliffs (%(default)s)")
     add("--count", type=options.positive, default=cliffs.COUNT, help="how many of them (%(default)s)")
     add("--kernel", help="force this kernel in every row")
     add(
@@ -58,7 +58,8 @@ def register(subparsers: Any) -> None:
     add("--budget", type=options.positive, metavar="MS", help="milliseconds of replays for each row")
     add("--save", type=Path, metavar="FILE", help="keep the results as JSON, updated as the run goes")
     add("--load", type=Path, nargs="+", metavar="FILE", help="show saved results instead; needs no GPU")
-    add("--plot", type=Path, metavar="FILE", help="draw speed-up against size, from the group 'sizes'")
+    add("--plot", type=Path, metavar="FILE", help="draw the products' speed-up, from the group 'sizes'")
+    add("--solves-plot", type=Path, metavar="FILE", help="the same for the solves, from the group 'orders'")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON instead of the table")
     form.add_argument("--markdown", action="store_true", help="print the table as Markdown")
@@ -68,16 +69,23 @@ def register(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        if args.plot and not importlib.util.find_spec("matplotlib"):
-            raise ValueError("--plot needs `pip install matplotlib`")
+        if _plotted(args) and not importlib.util.find_spec("matplotlib"):
+            raise ValueError("a plot needs `pip install matplotlib`")
         report = _loaded(args) if args.load else _measured(args)
         print(report.to_json() if args.json else tables.render(report, args.markdown))
         if args.plot:
             plot.draw(report, args.plot)
+        if args.solves_plot:
+            plot.draw_solves(report, args.solves_plot)
     except (ValueError, OSError) as error:
         print(f"trimat bench: {error}", file=sys.stderr)
         return 2
     return int(report.failed)
+
+
+def _plotted(args: argparse.Namespace) -> list[str]:
+    """The groups that the plots need."""
+    return [group for group, path in (("sizes", args.plot), ("orders", args.solves_plot)) if path]
 
 
 def _loaded(args: argparse.Namespace) -> Report:
@@ -101,7 +109,7 @@ def _measured(args: argparse.Namespace) -> Report:
 
 
 def selection(args: argparse.Namespace) -> tuple[list[Case], list[str]]:
-    names = [*args.names, *["sweep"] * (args.sweep and not args.shape), *["sizes"] * bool(args.plot)]
+    names = [*args.names, *["sweep"] * (args.sweep and not args.shape), *_plotted(args)]
     names = names or ([] if args.shape else [*groups.DEFAULT_GROUPS])
     cases, special_groups = groups.select(names, args.seed, args.count)
     variant, group = options.variant(args), "sweep" if args.sweep else "custom"
@@ -114,8 +122,8 @@ def selection(args: argparse.Namespace) -> tuple[list[Case], list[str]]:
 
 def _measuring_words(args: argparse.Namespace) -> list[str]:
     """The arguments that repeat this measurement, without the paths that it was written to."""
-    words = [*args.names, *["sizes"] * bool(args.plot), *["--sweep"] * args.sweep]
-    if "cliffs" in map(str.lower, args.names):
+    words = [*args.names, *_plotted(args), *["--sweep"] * args.sweep]
+    if any(name.lower() in cliffs.GROUPS for name in args.names):
         words += ["--seed", str(args.seed), "--count", str(args.count)]
     if args.shape:
         words += ["--op", args.op, "--dtype", args.dtype, *variant_words(options.variant(args))]

@@ -16,19 +16,25 @@ from .._bench.tables import microseconds, speed_up, table
 from .._bench.timing import timer_for
 
 _GPU_CASES = [ROWS[name] for name in ("T2", "T9", "G5", "S4", "S1")]
+# The naive references of one matrix of order 4096 would take longer than all the rest.
+_GPU_CASES += [replace(ROWS["V1"], shape=(1, 2048, 2048)), ROWS["C7"]]
 _CPU_CASES = [
     replace(ROWS["T9"], shape=(1, 512, 512)),
     replace(ROWS["G6"], shape=(1, 512, 512, 512)),
     replace(ROWS["S1"], shape=(1, 256, 12, 64)),
+    replace(ROWS["V1"], shape=(1, 256, 256)),
+    replace(ROWS["C1"], shape=(1, 256)),
 ]
 _HEADER = ("Call", "Kernel", "Error", "µs", "PyTorch µs", "Speed-up", "Dense µs", "Over dense")
 _LEGEND = """\
 Error: the largest error of any element against the naive reference, as a share of its bound; up to 1 passes.
-PyTorch: what one would write, like a.tril() @ b or masked scores. Dense: torch.matmul with no mask."""
+For a solve or a factorization it is the residual, and the times include the host's.
+PyTorch: what one would write, like a.tril() @ b or torch.linalg.cholesky_ex.
+Dense: torch.matmul with no mask."""
 
 
 def register(subparsers: Any) -> None:
-    summary = "run TRMM, GEMM and causal trimat: the chosen kernel, its error and its speed-up"
+    summary = "run products, causal scores, a solve and a Cholesky: each one's kernel, error and speed-up"
     subparsers.add_parser("demo", help=summary, description=summary).set_defaults(run=run)
 
 
@@ -67,6 +73,6 @@ def _line(runner: Runner, case: Case) -> tuple[str, ...]:
     if row.failures:
         raise RuntimeError(row.failures)
     ours = row.kernels[row.kernel]
-    peers = (row.peers["eager"], row.peers["matmul"])
-    comparisons = [cell for peer in peers for cell in (microseconds(peer), speed_up(peer / ours))]
+    peers = (row.peers["eager"], row.peers.get("matmul"))
+    comparisons = [cell for peer in peers for cell in (microseconds(peer), speed_up(peer and peer / ours))]
     return case.call, row.kernel, f"{check.max_error:.3f}", microseconds(ours), *comparisons

@@ -1,6 +1,7 @@
 """Sample calls of the solves, with their exact results and their peers in PyTorch."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -8,7 +9,19 @@ import torch
 from torch import Tensor
 
 from .._products import samples as products
-from .._torch.sample import Contender, Maker, Peers, Recipe, Reference, Sample, Sizes, Slices, with_backward
+from .._torch.sample import (
+    ROLES,
+    Contender,
+    Maker,
+    Peers,
+    Recipe,
+    Reference,
+    Sample,
+    Sizes,
+    Slices,
+    Variant,
+    with_backward,
+)
 from .base import mirrored, widened
 from .cholesky import cholesky_ex
 from .factored import cholesky_inverse, cholesky_solve
@@ -148,12 +161,34 @@ def _cholesky_inverse(make: Maker, count: int, n: int) -> Sample:
     return _sample(make, cholesky_inverse, plain, (factor,), keywords, factor, _cubic_counts(count, n, 2))
 
 
+# (batch, order). The odd orders have unaligned rows.
+_MATRICES = (
+    *((count, n) for n in (3, 8, 16, 32, 47, 64, 128) for count in (1, 4096)),
+    *((256, 256), (64, 512), (64, 1001), (4, 2048)),
+    *((1, n) for n in (256, 1024, 2049, 4096, 8192, 8193, 16384)),
+)
+_SYSTEMS = [
+    (count, n, columns)
+    for count, n in _MATRICES
+    for columns in sorted({1, 4, 16, 64, n})
+    if columns <= 64 or n < 8192  # the same products again, and slow to plan
+]
+# With more columns, PyTorch 2.11's batched solve is wrong, and would be no reference.
+_LARGEST = (2**16, 2**13, 2**18)
+
+
+def _spread(sizes: Sequence[Sizes], flags: Sequence[str]) -> Iterator[tuple[Sizes, Variant]]:
+    forms = [form for form in ((), ("upper",), ("right",), ("upper", "right")) if set(form) <= set(flags)]
+    layouts = [(), ("a",), *[("b",), ROLES] * (len(sizes[0]) == 3)]
+    return itertools.product(sizes, itertools.starmap(Variant, itertools.product(forms, layouts)))
+
+
 def _recipe(
     name: str, build: Callable[..., Sample], size_names: str, *flags: str, peers: str = "eager"
 ) -> Recipe:
-    sizes = (1, 4096, 4096)[: len(size_names.split(","))]
-    own = {flag: products.OF_TRMM[flag] for flag in flags}
-    return Recipe(name, build, size_names, sizes, own, (peers,), in_graphs=False)
+    rank, own = len(size_names.split(",")), {flag: products.OF_TRMM[flag] for flag in flags}
+    typical, spread = (1, 4096, 4096)[:rank], partial(_spread, _SYSTEMS if rank == 3 else _MATRICES, flags)
+    return Recipe(name, build, size_names, typical, own, (peers,), _LARGEST[:rank], spread, in_graphs=False)
 
 
 RECIPES = (
