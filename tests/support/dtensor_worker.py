@@ -131,6 +131,9 @@ def check_solves(line):
     signs = torch.tensor([1.0, 1, -1, 1]).view(4, 1, 1)
     with pytest.raises(torch.linalg.LinAlgError, match="Batch element 2"):  # on every rank
         solves.cholesky(*spread(line, [signs], [[S(0)]]))
+    a, *out = spread(line, [4 * signs, signs * 0, torch.ones(4, dtype=torch.int32)], [[S(0)]] * 3)
+    solves.cholesky_ex(a, out=out)
+    assert out[0].full_tensor()[[0, 1, 3]].eq(2).all() and out[1].full_tensor().tolist() == [0, 0, 1, 0]
 
 
 def check_compile(line):
