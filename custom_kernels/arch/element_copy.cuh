@@ -12,4 +12,10 @@ TRIMAT_INLINE void copy_element_async(bool wanted, T* shared, const T* global) {
                : "memory");
 }
 
+// The same for 16 aligned bytes.
+template <class T>
+TRIMAT_INLINE void copy_vector_async(bool wanted, T* shared, const T* global) {
+  copy_async(shared_address(shared), global, wanted ? kVectorBytes : 0);
+}
+
 }  // namespace trimat::sm80

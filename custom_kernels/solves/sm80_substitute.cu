@@ -9,8 +9,6 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
   using namespace trimat::solves;
   using T = Config::T;
   using Tile = Panel<Config>;
-  static_assert(Tile::Triangle::kElements == Config::kTriangleElements &&
-                Tile::kStageElements == Config::kStageElements);
   extern __shared__ __align__(16) char memory[];
   const Chain chain{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
   const Tile::Triangle triangle{reinterpret_cast<T*>(memory + Chain::kSharedBytes)};
@@ -21,23 +19,22 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
                sequences = gridDim.x / ceil_div<uint32>(p.n, kTile);
   const uint32 ticket = chain.ticket(), sequence = ticket % sequences;
   const int step = ticket / sequences, strip = sequence % strips, top = strip * kTile, left = step * kTile;
-  const int rows = min(p.columns - top, kTile), cols = min(p.n - left, kTile);
-  const System<T> system(p, sequence / strips);
-  const View<T> target = system.x.from(top, left);
-
+  const System<T> system(p, sequence / strips, Config::kReversed);
   const int first_step = system.inverts ? strip : 0;
-  if (step < first_step) {
-    for (int first = 0; first < cols; first += 8)
-      Block<T>{}.store(target, first, rows, cols, [](int, int, T zero) { return zero; });
-    return;
+
+  Tile tile{min(p.columns - top, kTile), min(p.n - left, kTile)};
+  if (step >= first_step) {
+    if (!system.inverts) tile.load(system.b.from(top, left), kTile);
+    tile.stage(triangle, system.a.from(left, left), p.a_vectors, p.unit);
+    const bool has_ones = system.inverts && top == left;
+    if (has_ones) tile.transform([](int row, int col, T) { return T(row == col); });
+    tile.transform([&](int, int, T value) { return system.alpha * value; });
+    tile.subtract(triangle.data + Tile::Triangle::kElements,
+                  {system.x.from(top, 0).read_only(), bool(p.x_vectors), sequence},
+                  {system.a.from(left, 0), bool(p.a_vectors), sequence}, first_step, step, chain);
+    tile.solve(triangle);
+    if (has_ones) tile.transform([&](int row, int col, T value) { return system.kept(row, col, value); });
   }
-  Tile tile(rows, cols, system.b.from(top, left), system.inverts ? -kTile : kTile);
-  tile.stage(triangle, system.a.from(left, left), p.unit);
-  const int ones = system.inverts ? top - left : kTile;  // the diagonal that the identity has in this tile
-  tile.transform([&](int row, int col, T value) { return col - row == ones ? 1 : system.alpha * value; });
-  tile.subtract(triangle.data + Tile::Triangle::kElements, system.x.from(top, 0).read_only(),
-                system.a.from(left, 0), first_step, step, chain, sequence, sequence);
-  tile.solve(triangle, target,
-             [&](int row, int col, T value) { return system.kept(top + row, left + col, value); });
-  chain.publish(step + 1, sequence);
+  tile.store(system.x.from(top, left), Config::kLeftRowMajor && p.x_vectors);
+  if (step >= first_step) chain.publish(step + 1, sequence);
 }

@@ -1,5 +1,6 @@
 // Cholesky factors of order up to kOrder: that many lanes share a matrix, and each keeps a row.
 #include "arch/overlap.cuh"
+#include "arch/roots.cuh"
 #include "solves/system.cuh"
 
 extern "C" __global__ void __launch_bounds__(128)
@@ -19,17 +20,19 @@ extern "C" __global__ void __launch_bounds__(128)
 #pragma unroll
   for (int col = 0; col < kOrder; ++col) x[col] = has_row && col <= row ? a(row, col) : T(col == row);
   int failure = 0;
+  T own_square = 1;
 #pragma unroll
   for (int k = 0; k < kOrder; ++k) {
     if (k >= p.n) break;
     const T square = __shfl_sync(kAllLanes, x[k], k, kOrder);
     if (!failure && !(square > 0)) failure = k + 1;
-    const Pivot<T> pivot(square);
-    x[k] *= pivot.reciprocal;
-    if (has_row) l(row, k) = k < row ? x[k] : k == row ? pivot.root : 0;
+    x[k] *= reciprocal_root(square);
+    if (k == row) own_square = square;
+    if (has_row && k != row) l(row, k) = k < row ? x[k] : 0;
 #pragma unroll
     for (int col = k + 1; col < kOrder; ++col)
       x[col] = fma(-x[k], __shfl_sync(kAllLanes, x[k], col, kOrder), x[col]);
   }
+  if (has_row) l(row, row) = sqrt(own_square);
   if (has_row && row == 0) p.report(matrix, 0, failure);
 }

@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(128)
   wait_for_previous_kernel();
   const uint64 index = uint64(blockIdx.x) * blockDim.x + threadIdx.x, matrix = index / p.columns;
   if (matrix >= p.batch[0] * p.batch[1] * p.batch[2]) return;
-  const System<T> system(p, matrix);
+  const System<T> system(p, matrix, p.upper);
   const int column = index - matrix * p.columns;
 
   T x[kOrder];

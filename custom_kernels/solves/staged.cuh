@@ -1,51 +1,73 @@
-// 64 rows by kDepth columns in shared memory. Elements are copied singly, so any strides will do.
+// A tile in shared memory that keeps the orientation and the direction of its source.
 #pragma once
 #include "arch/element_copy.cuh"
 #include "solves/system.cuh"
 
 namespace trimat::solves {
 
-constexpr int kTile = 64, kTileThreads = 128;
-
 template <class T>
 struct alignas(2 * sizeof(T)) Pair {
   T first, second;
 };
 
-// It keeps the orientation of its source, and its padding spreads a warp's pairs over all banks.
-template <class T, bool kRowMajor, int kDepth>
+// `kThreads` fill it. With `kReversed` the source's strides are negative. The padding spreads the reads of a
+// warp over all banks: pairs in a tile of 64 rows, and vectors in one of 32.
+template <class T, bool kRowMajor, bool kReversed, int kRows, int kCols, int kThreads>
 struct Staged {
-  static constexpr int kLength = kRowMajor ? kDepth : kTile, kLines = kRowMajor ? kTile : kDepth;
-  static constexpr int kPitch = kLength + (kRowMajor ? 8 : 16 / sizeof(T));
+  static constexpr int kVector = kVectorBytes / sizeof(T);
+  static constexpr int kLength = kRowMajor ? kCols : kRows, kLines = kRowMajor ? kRows : kCols;
+  static constexpr int kPitch = kLength + (kRowMajor && kRows == 64 ? 8 : kVector);
   static constexpr int kElements = kLines * kPitch;
 
   T* data;
 
   TRIMAT_INLINE T& operator()(int row, int col) const {
-    return data[kRowMajor ? row * kPitch + col : col * kPitch + row];
+    return kRowMajor ? in_line(row, col) : in_line(col, row);
   }
 
   // `col` is even.
   TRIMAT_INLINE Pair<T> pair(int row, int col) const {
     if constexpr (kRowMajor) {
-      return reinterpret_cast<const Pair<T>&>((*this)(row, col));
+      const Pair<T> both = reinterpret_cast<const Pair<T>&>((*this)(row, col + kReversed));
+      return kReversed ? Pair<T>{both.second, both.first} : both;
     } else {
       return {(*this)(row, col), (*this)(row, col + 1)};
     }
   }
 
-  // Starts to copy the elements that `wanted(row, col)` admits, and zeros for the others.
+  // Starts to copy the elements that `wanted(row, col)` admits, and zeros for the others. A vector is copied
+  // whole if its element nearest to the lower left corner is wanted.
   template <class Wanted>
-  TRIMAT_INLINE void fetch(View<const T> source, Wanted wanted) const {
-    constexpr int kAtOnce = kTileThreads / kLength;
-    const int along = threadIdx.x % kLength, first = threadIdx.x / kLength;
-    const T* from = kRowMajor ? &source(first, along) : &source(along, first);
-    const int64 step = kAtOnce * (kRowMajor ? source.row_stride : source.col_stride);
+  TRIMAT_INLINE void fetch(View<const T> source, bool by_vectors, Wanted wanted) const {
+    if (by_vectors) {
+      fetch_runs<kVector>(source, wanted);
+    } else {
+      fetch_runs<1>(source, wanted);
+    }
+  }
+
+ private:
+  TRIMAT_INLINE T& in_line(int line, int along) const {
+    return data[line * kPitch + (kReversed ? kLength - 1 - along : along)];
+  }
+
+  template <int kRun, class Wanted>
+  TRIMAT_INLINE void fetch_runs(View<const T> source, Wanted wanted) const {
+    constexpr int kAcross = kLength / kRun, kAtOnce = kThreads / kAcross;
+    const int thread = opaque(threadIdx.x) % kThreads, along = thread % kAcross * kRun,
+              first = thread / kAcross;
+    const int lowest = along + (kReversed ? kRun - 1 : 0);
+    const View<const T> lines = kRowMajor ? source : source.transposed();
+    const T* from = &lines(first, 0) + lowest * (kRun == 1 ? lines.col_stride : kReversed ? -1 : 1);
 #pragma unroll 8
-    for (int turn = 0; turn < kLines / kAtOnce; ++turn, from += step) {
+    for (int turn = 0; turn < kLines / kAtOnce; ++turn, from += kAtOnce * lines.row_stride) {
       const int line = first + turn * kAtOnce;
-      sm80::copy_element_async(kRowMajor ? wanted(line, along) : wanted(along, line),
-                               data + line * kPitch + along, from);
+      const bool copies = kRowMajor ? wanted(line, along) : wanted(along + kRun - 1, line);
+      if constexpr (kRun == 1) {
+        sm80::copy_element_async(copies, &in_line(line, lowest), from);
+      } else {
+        sm80::copy_vector_async(copies, &in_line(line, lowest), from);
+      }
     }
   }
 };

@@ -15,6 +15,7 @@ struct Substitution {
   Strides a_strides, b_strides, x_strides;
   uint32 batch[3];
   int n, columns, upper, unit;
+  int a_vectors, x_vectors;  // whether its lines are made of whole, aligned vectors
 };
 
 // l @ l.mT = a, from the lower triangle of a. l may be a.
@@ -27,6 +28,7 @@ struct Factorization {
   uint32 batch[3];
   int n;
   int before;  // the order of the part that earlier launches have factored
+  int l_vectors;
 
   // Calls for one matrix come in the order of its columns. `failure` counts from 1, and 0 is none.
   TRIMAT_INLINE void report(BatchIndex matrix, int first_column, int failure) const {
@@ -49,8 +51,7 @@ struct View {
   TRIMAT_INLINE View from(int row, int col) const { return {&(*this)(row, col), row_stride, col_stride}; }
   TRIMAT_INLINE View transposed() const { return {data, col_stride, row_stride}; }
   TRIMAT_INLINE View reversed(int rows, int cols) const {
-    return {&(*this)(max(rows - 1, 0), max(cols - 1, 0)), rows ? -row_stride : row_stride,
-            cols ? -col_stride : col_stride};
+    return {&(*this)(rows - 1, cols - 1), -row_stride, -col_stride};
   }
   TRIMAT_INLINE View<const T> read_only() const { return {data, row_stride, col_stride}; }
 };
@@ -64,12 +65,13 @@ struct System {
   T alpha;
   bool inverts;
 
-  TRIMAT_INLINE System(const Substitution& p, uint32 flat_matrix) : alpha(p.alpha), inverts(!p.b) {
+  TRIMAT_INLINE System(const Substitution& p, uint32 flat_matrix, bool upper)
+      : alpha(p.alpha), inverts(!p.b) {
     const BatchIndex matrix = BatchIndex::of(flat_matrix, p.batch);
-    const int entries = p.upper ? p.n : 0, systems = inverts ? entries : 0;
-    a = View<const T>::of(p.a, p.a_strides, matrix).reversed(entries, entries);
-    b = View<const T>::of(p.b, p.b_strides, matrix).transposed().reversed(systems, entries);
-    x = View<T>::of(p.x, p.x_strides, matrix).transposed().reversed(systems, entries);
+    a = View<const T>::of(p.a, p.a_strides, matrix);
+    b = View<const T>::of(p.b, p.b_strides, matrix).transposed();
+    x = View<T>::of(p.x, p.x_strides, matrix).transposed();
+    if (upper) a = a.reversed(p.n, p.n), b = b.reversed(p.columns, p.n), x = x.reversed(p.columns, p.n);
   }
 
   TRIMAT_INLINE T given(int system, int entry, bool exists) const {
@@ -79,20 +81,6 @@ struct System {
   }
   // An inverse keeps its zeros also where a is singular.
   TRIMAT_INLINE T kept(int system, int entry, T value) const { return inverts && entry < system ? 0 : value; }
-};
-
-// The root of a pivot and its reciprocal, in under half the steps of a root and then a division.
-// Both are NaN unless the pivot is positive.
-template <class T>
-struct Pivot {
-  T root, reciprocal;
-
-  TRIMAT_INLINE explicit Pivot(T square) {
-    const T estimate = rsqrt(square), rough = square * estimate;
-    root = fma(fma(-rough, rough, square), T(0.5) * estimate, rough);
-    reciprocal = fma(fma(-root, estimate, T(1)), estimate, estimate);
-    if (estimate == 0) root = square, reciprocal = 0;  // infinity
-  }
 };
 
 }  // namespace trimat

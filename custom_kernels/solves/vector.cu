@@ -1,9 +1,9 @@
 // Substitution for one system at a time, which is bound by its chain and by reading the triangle once.
 // A warp owns 32 entries. It streams its rows of the triangle, and takes the earlier entries as they appear.
-#include "arch/element_copy.cuh"
 #include "arch/overlap.cuh"
 #include "solves/chain.cuh"
-#include "solves/system.cuh"
+#include "solves/corner.cuh"
+#include "solves/staged.cuh"
 
 namespace trimat::solves {
 
@@ -19,45 +19,39 @@ struct Letter {
     for (int i = 0; i < kWords; ++i) store_relaxed(words + i, uint64(1) << 32 | bits[i]);
   }
 
-  TRIMAT_INLINE T receive() const {
+  TRIMAT_INLINE Letter look() const {
+    Letter seen;
+    for (int i = 0; i < kWords; ++i) seen.words[i] = load_relaxed(words + i);
+    return seen;
+  }
+
+  TRIMAT_INLINE bool has_arrived() const { return (words[0] & words[kWords - 1]) >> 32; }
+
+  TRIMAT_INLINE T value() const {
     uint32 bits[kWords];
-    for (bool whole = false; !whole;) {
-      whole = true;
-      for (int i = 0; i < kWords; ++i) {
-        const uint64 word = load_relaxed(words + i);
-        bits[i] = word, whole &= bool(word >> 32);
-      }
-    }
-    T value;
-    memcpy(&value, bits, sizeof(T));
-    return value;
+    for (int i = 0; i < kWords; ++i) bits[i] = words[i];
+    T result;
+    memcpy(&result, bits, sizeof(T));
+    return result;
   }
 };
 
-constexpr int kPitch = 33, kSquare = 32 * kPitch;
-
-// Starts to copy 32 x 32, up to `last_diagonal` right of its own. Lanes go along the contiguous direction.
-template <class T>
-TRIMAT_INLINE void fetch_square(T* square, View<const T> source, int rows, int last_diagonal) {
+// The lane's entry, from a square on the diagonal that has reciprocals there.
+template <class Square, class T>
+TRIMAT_INLINE T substitute_across_lanes(Square square, T rest) {
   const int lane = lane_index();
-  const bool row_major = llabs(source.col_stride) <= llabs(source.row_stride);
-  const T* from = row_major ? &source(0, lane) : &source(lane, 0);
-#pragma unroll 8
-  for (int line = 0; line < 32; ++line, from += row_major ? source.row_stride : source.col_stride) {
-    const int row = row_major ? line : lane, col = row_major ? lane : line;
-    sm80::copy_element_async(row < rows && col - row <= last_diagonal, square + row * kPitch + col, from);
-  }
-}
-
-// The lane's entry, from its row of a square on the diagonal.
-template <class T>
-TRIMAT_INLINE T substitute_across_lanes(const T* row, T rest, bool has_diagonal) {
-  const int lane = lane_index();
-  const T reciprocal = has_diagonal ? 1 / row[lane] : 1;
+  const T reciprocal = square(lane, lane);
 #pragma unroll
-  for (int k = 0; k < 31; ++k) {
-    const T known = __shfl_sync(kAllLanes, rest * reciprocal, k);
-    if (lane > k) rest = fma(-row[k], known, rest);
+  for (int first = 0; first < 32; first += 8) {
+    T x[8];
+#pragma unroll
+    for (int k = 0; k < 8; ++k) x[k] = __shfl_sync(kAllLanes, rest, first + k);
+    Corner<T>::read(square, first).substitute(x);
+#pragma unroll
+    for (int k = 0; k < 8; ++k) {
+      const T updated = fma(-x[k], square(lane, first + k), rest);
+      rest = lane > first + k ? updated : rest;
+    }
   }
   return rest * reciprocal;
 }
@@ -69,52 +63,65 @@ extern "C" __global__ void __launch_bounds__(128)
   using namespace trimat;
   using namespace trimat::solves;
   using T = Config::T;
-  constexpr int kStages = Config::kStages;
+  using Square = Staged<T, Config::kRowMajor, Config::kReversed, 32, 32, 32>;
+  constexpr int kStages = Config::kStages, kMostWarps = 4;
+  static_assert(Square::kElements == Config::kSquareElements);
   extern __shared__ __align__(16) char memory[];
-  const int warps = blockDim.x / 32, warp = threadIdx.x / 32, lane = lane_index();
+  const int warps = blockDim.x / 32, warp = warp_index(), lane = lane_index();
   const Chain chain{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
-  T* const within_block = reinterpret_cast<T*>(memory + Chain::kSharedBytes);
-  const auto square = [&](int chunk) {
-    return within_block + blockDim.x + (chunk % kStages * warps + warp) * kSquare;
+  T* const known = reinterpret_cast<T*>(memory + Chain::kSharedBytes);  // 32 entries from each warp
+  const auto square = [&](uint32 chunk) {
+    return Square{known + 32 * kMostWarps + (chunk % kStages * warps + warp) * Square::kElements};
   };
   wait_for_previous_kernel();
 
   const uint32 steps = ceil_div<uint32>(p.n, blockDim.x), sequences = gridDim.x / steps;
   const uint32 ticket = chain.ticket(), sequence = ticket % sequences;
-  const int step = ticket / sequences, column = sequence % p.columns, first_own = step * warps;
-  const int own = first_own + warp, top = 32 * own, rows = min(p.n - top, 32);
-  if (rows <= 0) return;
-  const System<T> system(p, sequence / p.columns);
+  const int step = ticket / sequences, column = sequence % p.columns;
+  const int own = step * warps + warp, top = 32 * own, rows = min(p.n - top, 32);
+  const System<T> system(p, sequence / p.columns, Config::kReversed);
   // They follow the ticket's word. The last block of a sequence sends none.
-  Letter<T>* const between_blocks =
-      static_cast<Letter<T>*>(p.signals) + 1 + uint64(sequence) * (steps - 1) * blockDim.x;
+  Letter<T>* const letters =
+      static_cast<Letter<T>*>(p.signals) + 1 + uint64(sequence) * (steps - 1) * blockDim.x + lane;
 
   T rest = system.given(column, top + lane, lane < rows);
+  Letter<T> letter = {};
 #pragma unroll 1
-  for (int chunk = 1 - kStages;; ++chunk) {
+  for (int chunk = 1 - kStages; chunk < own; ++chunk) {
     __syncwarp();
     if (const int next = chunk + kStages - 1; next <= own)
-      fetch_square(square(next), system.a.from(top, 32 * next), rows, next < own ? 32 : -p.unit);
+      square(next).fetch(system.a.from(top, 32 * next), p.a_vectors,
+                         [&](int row, int col) { return row < rows && col <= row + 32 * (own - next); });
     sm80::commit_copies();
+    // All that can be is done before the wait for the entries, and so off the chain.
+    if (chunk + 1 == own) {
+      sm80::wait_for_copies<0>();
+      __syncwarp();
+      T& diagonal = square(own)(lane, lane);
+      diagonal = p.unit || lane >= rows ? 1 : 1 / diagonal;
+    }
     if (chunk < 0) continue;
     sm80::wait_for_copies<kStages - 1>();
     __syncwarp();
-    const T* const row = square(chunk) + lane * kPitch;
-    if (chunk == own) {
-      const T x = within_block[threadIdx.x] = substitute_across_lanes(row, rest, !p.unit && lane < rows);
-      if (step + 1 < steps) between_blocks[top + lane].send(x);
-      if (lane < rows) system.x(column, top + lane) = system.kept(column, top + lane, x);
-    }
-    T factors[32];  // read before the wait, and so off the chain
+    T factors[32];
 #pragma unroll
-    for (int k = 0; k < 32; ++k) factors[k] = row[k];
-    if (chunk >= first_own) __syncthreads();  // of the warps that have not ended
-    if (chunk == own) return;
-    const T known = chunk < first_own ? between_blocks[32 * chunk + lane].receive()
-                                      : within_block[32 * (chunk - first_own) + lane];
+    for (int k = 0; k < 32; ++k) factors[k] = square(chunk)(lane, k);
+    // The warps take turns to bring 32 entries: those of earlier blocks, and at last their own.
+    if (chunk % kMostWarps == warp) {
+      while (!letter.has_arrived()) letter = letters[32 * chunk].look();
+      known[threadIdx.x] = letter.value();
+      if (chunk + kMostWarps < own) letter = letters[32 * (chunk + kMostWarps)].look();
+    }
+    __syncthreads();  // of the warps that have not ended
     T sums[4] = {};
 #pragma unroll
-    for (int k = 0; k < 32; ++k) sums[k % 4] = fma(factors[k], __shfl_sync(kAllLanes, known, k), sums[k % 4]);
+    for (int k = 0; k < 32; ++k)
+      sums[k % 4] = fma(factors[k], known[uint32(chunk) % kMostWarps * 32 + k], sums[k % 4]);
     rest -= (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
+  __syncwarp();
+  const T x = known[threadIdx.x] = substitute_across_lanes(square(own), rest);
+  if (step + 1 < steps) letters[top].send(x);
+  __syncthreads();
+  if (lane < rows) system.x(column, top + lane) = system.kept(column, top + lane, x);
 }

@@ -22,6 +22,7 @@
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static
 using std::fma;
+using std::sqrt;
 struct uint4 {
   unsigned x, y, z, w;
 };
@@ -205,11 +206,25 @@ T __shfl_xor_sync(unsigned, T x, int distance) {
   return host::exchange(x)(threadIdx.x % 32 ^ distance);
 }
 
+unsigned __ballot_sync(unsigned, bool vote) {
+  const auto of_lane = host::exchange(vote);
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= unsigned(of_lane(lane)) << lane;
+  return votes;
+}
+int __ffs(unsigned x) { return __builtin_ffs(x); }
+
 namespace trimat {
 
 template <class T>
 T opaque(T x) {
   return x;
+}
+
+template <class T>
+T rough_rsqrt(T x) {
+  return 1 / std::sqrt(std::fpclassify(x) == FP_SUBNORMAL ? 0 : x) *
+         T(sizeof(T) == 4 ? 1 + 0x1p-22 : 1 + 0x1p-20);
 }
 
 template <class T>
@@ -222,6 +237,7 @@ void store_if(bool wanted, void* at, T x) {
 }
 template <class T>
 void store_pair_if(bool wanted, void* at, T x, T y) {
+  if (wanted && size_t(at) % (2 * sizeof(T))) abort();
   store_if(wanted, at, x), store_if(wanted, static_cast<T*>(at) + 1, y);
 }
 
@@ -246,6 +262,11 @@ template <class T>
 void copy_element_async(bool wanted, T* shared, const T* global) {
   *shared = NAN;
   host::self().groups.back().push_back({shared, wanted ? global : nullptr, sizeof(T)});
+}
+template <class T>
+void copy_vector_async(bool wanted, T* shared, const T* global) {
+  if ((size_t(shared) | (wanted ? size_t(global) : 0)) % 16) abort();
+  for (int i = 0; i < 16 / sizeof(T); ++i) copy_element_async(wanted, shared + i, global + i);
 }
 void copy_float_async_if(bool wanted, float* shared, const float* global) {
   if (wanted) copy_element_async(true, shared, global);

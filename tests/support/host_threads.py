@@ -14,8 +14,8 @@ from trimat_cutlass._jit.source import full_source
 
 # These are PTX, and host_threads.cpp has its own.
 _REPLACED = (
-    "opaque|copy_float_async_if|copy_element_async|commit_copies|wait_for_copies|mma"
-    "|store_release|load_acquire|store_relaxed|load_relaxed|load_if|store_if|store_pair_if"
+    "opaque|copy_float_async_if|copy_element_async|copy_vector_async|commit_copies|wait_for_copies|mma"
+    "|store_release|load_acquire|store_relaxed|load_relaxed|load_if|store_if|store_pair_if|rough_rsqrt"
 )
 _EDITS = {
     rf"(TRIMAT_INLINE \w+ )({_REPLACED})\(": r"\1unused_\2(",

@@ -7,9 +7,9 @@ import torch
 from ..._jit.spec import Launch, Pointer, Program, Value, layout_checks
 from ..._plan.builder import Builder
 from ..._plan.kernel import Strides, ceil_div, config_struct, dtype_name
-from ..._plan.matrix import BATCH_RANK
+from ..._plan.matrix import BATCH_RANK, VECTOR_BYTES, Matrix
 from ..problem import Factorization, Substitution
-from .move import move
+from .move import is_column_major, move
 
 CHAIN_SHARED_BYTES = 16
 _CLEARED_ROW = 256  # words
@@ -21,7 +21,7 @@ class _SubstitutionArguments(ctypes.Structure):
         ("alpha", ctypes.c_double),
         *((f"{name}_strides", Strides) for name in "abx"),
         ("batch", ctypes.c_uint32 * BATCH_RANK),
-        *((name, ctypes.c_int32) for name in ("n", "columns", "upper", "unit")),
+        *((name, ctypes.c_int32) for name in ("n", "columns", "upper", "unit", "a_vectors", "x_vectors")),
     )
 
 
@@ -30,7 +30,7 @@ class _FactorizationArguments(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("a", "l", "info", "signals")),
         *((f"{name}_strides", Strides) for name in ("a", "l", "info")),
         ("batch", ctypes.c_uint32 * BATCH_RANK),
-        *((name, ctypes.c_int32) for name in ("n", "before")),
+        *((name, ctypes.c_int32) for name in ("n", "before", "l_vectors")),
     )
 
 
@@ -61,16 +61,23 @@ def launch(
         signals = _zeros(builder, signal_bytes) if signal_bytes else None
         if isinstance(step, Substitution):
             strides = map(Strides.of, (a, step.b, x))
-            sizes = x.rows, x.cols, step.upper, step.unit
+            sizes = x.rows, x.cols, step.upper, step.unit, _has_vectors(a), _has_vectors(x)
             arguments = _SubstitutionArguments(None, None, None, None, 0, *strides, batch, *sizes)
             b = step.b and step.b.pointer(batch)
             values = a.pointer(batch), b, x.pointer(batch, writes=True), signals, step.alpha
         else:
             strides = map(Strides.of, (a, x, step.info))
-            arguments = _FactorizationArguments(None, None, None, None, *strides, batch, x.rows, step.before)
+            numbers = x.rows, step.before, _has_vectors(x)
+            arguments = _FactorizationArguments(None, None, None, None, *strides, batch, *numbers)
             values = a.pointer(batch), x.pointer(batch, True), step.info.pointer(batch, True), signals
         overlaps = builder.card.capability >= 90
         builder.launch(Launch(program, blocks, threads, arguments, values, shared_bytes, (), overlaps))
+
+
+def _has_vectors(x: Matrix) -> bool:
+    """Whether its lines are made of whole, aligned vectors, from either end."""
+    lines = x.transposed if is_column_major(x) else x
+    return lines.vector_rows and lines.cols * x.dtype.itemsize % VECTOR_BYTES == 0
 
 
 def _zeros(builder: Builder, size: int) -> Pointer:

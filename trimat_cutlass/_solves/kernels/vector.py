@@ -2,11 +2,12 @@
 
 from ..._plan.builder import Builder
 from ..._plan.kernel import ceil_div
+from ..._plan.matrix import VECTOR_BYTES
 from ..problem import Substitution
 from .launches import CHAIN_SHARED_BYTES, launch, program
+from .move import is_column_major
 
 _MOST_WARPS = 4
-_SQUARE = 32 * 33  # elements
 _RING_BYTES = 16  # for each element of a square
 
 
@@ -27,11 +28,13 @@ def signal_bytes(n: int, systems: int, itemsize: int) -> int:
 def substitute(step: Substitution, builder: Builder) -> None:
     n, itemsize = step.a.rows, step.x.dtype.itemsize
     warps, stages = _warps(n), _RING_BYTES // itemsize
-    elements = warps * (32 + min(stages, ceil_div(n, 32)) * _SQUARE)
+    row_major, square = not is_column_major(step.a), 32 * (32 + VECTOR_BYTES // itemsize)
+    elements = 32 * _MOST_WARPS + warps * min(stages, ceil_div(n, 32)) * square
+    members = {"kStages": stages, "kRowMajor": row_major, "kReversed": step.upper, "kSquareElements": square}
     launch(
         builder,
         step,
-        program("vector", step.x.dtype, kStages=stages),
+        program("vector", step.x.dtype, "mk"[row_major] + " upper" * step.upper, **members),
         blocks(n, step.systems),
         32 * warps,
         CHAIN_SHARED_BYTES + elements * itemsize,

@@ -1,0 +1,87 @@
+// The Cholesky factor of a tile on the diagonal, eight columns and one barrier at a time.
+#pragma once
+#include "solves/panel.cuh"
+
+namespace trimat::solves {
+
+template <class T>
+struct alignas(16) Diagonal {
+  using Own = Block<T>;
+  using Factor = Staged<T, true, false, kTile, kTile, kTileThreads>;
+
+  T factor[Factor::kElements];
+  T corners[2][8][8];  // the one that is being factored, and the next
+  T squares[kTile];
+  int failures[2];  // of each half of the rows
+
+  // Turns the tile into its factor. Thread 0 gets the order of the first pivot that is not positive, or 0.
+  template <class Tile>
+  TRIMAT_INLINE int factor_in(Tile& tile) {
+    Own* const blocks = tile.blocks;
+    const int bottom = tile.warp_has_rows() ? 16 * warp_index() + 16 : 0;
+    share_corner(blocks[0], 0);
+    __syncthreads();
+    Terms<T, 1> x;
+    if (bottom) x = eliminate(blocks, 0);
+#pragma unroll 1
+    for (int first = 8; first < tile.cols; first += 8) {
+      __syncthreads();
+      if (first >= bottom) continue;
+      // The blocks move up, which keeps this loop short. Spare ones get garbage: branches would cost more.
+#pragma unroll
+      for (int j = 0; j < 7; ++j) blocks[j] = blocks[j + 1];
+      x.template subtract_from<7>(blocks, [&](int j, int) {
+        return Own::factor(Factor{factor}, min(first + 8 * j, kTile - 8), first - 8);
+      });
+      x = eliminate(blocks, first);
+    }
+    __syncthreads();
+    if (const int i = threadIdx.x; i < kTile) {
+      const T square = i < tile.cols ? squares[i] : 1;
+      Factor{factor}(i, i) = sqrt(square);
+      const uint32 failed = __ballot_sync(kAllLanes, !(square > 0));
+      if (i % 32 == 0) failures[i / 32] = failed ? i + __ffs(failed) : 0;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < 8; ++j) blocks[j] = Own::read(Factor{factor}, 8 * j);
+    tile.transform([](int row, int col, T value) { return col <= row ? value : 0; });
+    return failures[0] ? failures[0] : failures[1];
+  }
+
+ private:
+  static TRIMAT_INLINE Pair<T> half_of(const Own& block, int first_row) {
+    const T(&v)[4] = block.values;
+    return first_row % 16 ? Pair<T>{v[2], v[3]} : Pair<T>{v[0], v[1]};
+  }
+
+  static TRIMAT_INLINE void write(T& target, Pair<T> pair) { reinterpret_cast<Pair<T>&>(target) = pair; }
+
+  TRIMAT_INLINE void share_corner(const Own& block, int first) {
+    if (threadIdx.x / 32 == first / 16)
+      write(corners[first / 8 % 2][Own::row_in_eight()][Own::col()], half_of(block, first));
+  }
+
+  // Finishes the columns [first, first + 8), which are blocks[0]. The warp with the rows of the next corner
+  // has all that its update needs, and does not wait for the others.
+  TRIMAT_INLINE Terms<T, 1> eliminate(const Own* blocks, int first) {
+    Corner<T> corner = Corner<T>::read([&](int row, int col) { return corners[first / 8 % 2][row][col]; }, 0);
+    T own_squares[8];
+    corner.factor(own_squares);
+    const Own x = blocks[0].solved(corner);
+    Terms<T, 1> terms;
+    terms.set(0, x);
+    Own next = blocks[1];
+    terms.template subtract_from<1>(&next, [&](int, int) { return half_of(x, first + 8); });
+    share_corner(next, first + 8);
+    write(Factor{factor}(Own::row(0), first + Own::col()), half_of(x, 0));
+    write(Factor{factor}(Own::row(1), first + Own::col()), half_of(x, 8));
+    if (threadIdx.x == first / 16 * 32) {
+#pragma unroll
+      for (int k = 0; k < 8; k += 2) write(squares[first + k], {own_squares[k], own_squares[k + 1]});
+    }
+    return terms;
+  }
+};
+
+}  // namespace trimat::solves
