@@ -13,7 +13,7 @@ from torch import Tensor
 
 Calls = Mapping[str, Callable[[], Any]]
 
-_GRAPH_US = 1000  # long enough to hide the few microseconds between two replays
+_RUN_US = 1000  # long enough to hide the few microseconds between two replays, or of a synchronisation
 _MOST_CALLS = 40
 FEWEST_ROUNDS, _MOST_ROUNDS = 5, 101
 
@@ -36,8 +36,13 @@ def _rounds(budget_ms: float, round_us: float, fewest: int) -> int:
     return max(fewest, min(_MOST_ROUNDS, int(budget_ms * 1000 / round_us)))
 
 
+def _calls_in_a_row(estimates: list[float], budget_ms: float) -> int:
+    affordable = budget_ms * 1000 / (FEWEST_ROUNDS * sum(estimates))
+    return max(1, int(min(_MOST_CALLS, _RUN_US / min(estimates), affordable)))
+
+
 class WallTimer:
-    """The host's clock: for the CPU, and for calls that a graph cannot hold."""
+    """Loops of eager calls by the host's clock: for the CPU, and for calls that a graph cannot hold."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -48,8 +53,11 @@ class WallTimer:
 
     def race(self, calls: Calls, budget_ms: float, fewest_rounds: int = FEWEST_ROUNDS) -> dict[str, Timing]:
         """The median time of each call, which has run once before, and its results."""
-        rounds = [self._round(calls)]
-        rounds += [self._round(calls) for _ in range(_rounds(budget_ms, sum(rounds[0]), fewest_rounds) - 1)]
+        estimates = self._round(calls, 1)
+        count = _calls_in_a_row(estimates, budget_ms)
+        wanted = _rounds(budget_ms, count * sum(estimates), fewest_rounds)
+        rounds = [estimates] * (count == 1)
+        rounds += [self._round(calls, count) for _ in range(wanted - len(rounds))]
         timings = {}
         for (name, call), times in zip(calls.items(), zip(*rounds, strict=True), strict=True):
             _poison(_as_tuple(call()))
@@ -60,14 +68,15 @@ class WallTimer:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def _round(self, calls: Calls) -> list[float]:
+    def _round(self, calls: Calls, count: int) -> list[float]:
         times = []
         for call in calls.values():
             self.synchronize()
             start = time.perf_counter()
-            call()
+            for _ in range(count):
+                call()
             self.synchronize()
-            times.append((time.perf_counter() - start) * 1e6)
+            times.append((time.perf_counter() - start) * 1e6 / count)
         return times
 
 
@@ -89,8 +98,7 @@ class GraphTimer(WallTimer):
     def race(self, calls: Calls, budget_ms: float, fewest_rounds: int = FEWEST_ROUNDS) -> dict[str, Timing]:
         # The first turn finds the host cold, and would make a short call look long enough for a short graph.
         estimates = self._between_events([*calls.values()] * 2)[len(calls) :]
-        affordable = budget_ms * 1000 / (FEWEST_ROUNDS * sum(estimates))
-        count = max(1, int(min(_MOST_CALLS, _GRAPH_US / min(estimates), affordable)))
+        count = _calls_in_a_row(estimates, budget_ms)
         graphs, results = zip(*(self._capture(call, count) for call in calls.values()), strict=True)
         replays = [graph.replay for graph in graphs]
 
