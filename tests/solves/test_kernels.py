@@ -22,11 +22,12 @@ from tests.support.solve_ops import (
     trtri,
     well_conditioned,
 )
+from trimat_cutlass._solves.triangular import divided_triangle
 
 F32, F64 = torch.float32, torch.float64
 ORDERS = {
     "small": (1, 2, 4, 5, 8, 9, 16),
-    "vector": (1, 17, 32, 33, 128, 129, 300),
+    "vector": (1, 17, 32, 33, 128, 129, 260),
     "sm80": (1, 7, 9, 16, 33, 41, 64, 65, 128, 200),
     "blocked": (129, 256, 273),
     "cutlass_sm80": (1, 129, 260),
@@ -54,7 +55,7 @@ def check(op, kernel, n, dtype, device, rng):
     masks = dict(options)
     if op is trsm:
         options |= {"left": rng.random() < 0.5, "alpha": rng.choice((1.0, -0.75))}
-    columns = rng.choice((1, 3) if kernel == "vector" else (1, 9, 17, 64, 67))
+    columns = rng.choice((1, 3) if kernel == "vector" else (1, 9, 20, 64, 67))
     batches = rng.choice(BATCHES if n < 100 else BATCHES[:3])
     tensors, place = operands(op, n, columns, batches, dtype, options.get("left", True))
     expected = PLAIN[op](*(x.double() for x in tensors), **options)
@@ -96,6 +97,16 @@ def test_16_bits_are_solved_in_float32_and_rounded_once(card, early_halving, op,
         check(op, kernel, n, dtype, card, rng)
     tensors = [x.to(card) for x in operands(op, 20, dtype=dtype)[0]]
     assert_same(op(*tensors, out_dtype=F32), op(*(x.float() for x in tensors)))
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize(
+    ("n", "batches"), [(9, ((), ())), (70, ((), (2,))), (120, ((2,), (2,))), (273, ((), ()))]
+)
+def test_a_triangle_is_divided_by_a_triangle(card, early_halving, n, batches, dtype):
+    a, b = operands(trsm, n, n, batches, dtype)[0]
+    expected = PLAIN[trsm](a.double(), b.double().tril(), left=False, alpha=0.5)
+    assert_close(divided_triangle(b.tril().to(card), hidden(a, upper=False).to(card), 0.5), expected)
 
 
 @pytest.mark.parametrize("kernel", ORDERS)

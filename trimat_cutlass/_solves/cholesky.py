@@ -18,7 +18,7 @@ from . import bounds
 from .base import Gradients, SolveOperation, check_square, mirrored, widened
 from .exact import LOWER, UPPER, product
 from .problem import Form, Kind
-from .triangular import trsm
+from .triangular import divided_triangle, trsm
 
 
 class _Result(NamedTuple):
@@ -144,7 +144,7 @@ class _Cholesky(SolveOperation):
     def gradients(self, call: Call, result: Any, grad: Any, needed: Sequence[bool]) -> Gradients:
         factor, of_factor = (widened(x[0].mT if call.flags.upper else x[0]) for x in (result, grad))
         middle = _half_triangle(product(factor.mT, of_factor, UPPER, LOWER))
-        half = trsm(factor, trsm(factor.mT, middle, upper=True), left=False, alpha=0.5)
+        half = trsm(factor.mT, divided_triangle(middle, factor, 0.5), upper=True)
         return ((half + half.mT).to(call.tensors[0].dtype),)
 
     def tangent(self, call: Call, tangents: Sequence[Any]) -> tuple[Tensor, None]:

@@ -29,7 +29,7 @@ _LEAST_HALVED = 512
 
 def _halves(step: Substitution | Factorization) -> bool:
     n, matrices = step.a.rows, math.prod(step.batch)
-    if isinstance(step, Substitution) and step.b:
+    if isinstance(step, Substitution) and not step.triangular_x:
         return step.x.cols >= _ENGINE_COLUMNS and step.systems * (n // 2) ** 2 >= _WORTH_AN_ENGINE
     return n >= _LEAST_HALVED and matrices * n**3 > _WORTH_HALVING
 
@@ -90,7 +90,7 @@ def _default(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
         return KERNELS["small"], "triangles this small fit in registers"
     if p.x.cols <= _FEW_COLUMNS and KERNELS["vector"].refusal(p, card) is None:
         return KERNELS["vector"], "so few columns are bound by the chain of their entries"
-    if _halves(Substitution(p.a, p.b, p.x, p.batch)):
+    if _halves(Substitution(p.a, p.b, p.x, p.batch, triangular_b=p.triangular_b)):
         return KERNELS["blocked"], "most of the work is in large products, which the engines do best"
     return KERNELS["sm80"], "one launch of tiles that wait for each other has the shortest chain"
 

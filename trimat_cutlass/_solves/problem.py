@@ -36,6 +36,7 @@ class Form(NamedTuple):
     upper: bool = False
     left: bool = True
     unit: bool = False
+    triangular_b: bool = False  # a promise that b is square, with zeros outside the triangle of a
 
 
 class GivenSolve(NamedTuple):
@@ -63,6 +64,7 @@ class Solve:
     batch: tuple[int, ...]
     upper: bool
     unit: bool
+    triangular_b: bool
     repeats: tuple[Repeat, ...]
     given: GivenSolve = field(repr=False)
 
@@ -88,6 +90,11 @@ class Substitution(NamedTuple):
     upper: bool = False
     unit: bool = False
     alpha: Value = 1.0
+    triangular_b: bool = False
+
+    @property
+    def triangular_x(self) -> bool:
+        return self.triangular_b or not self.b
 
     @property
     def systems(self) -> int:
@@ -125,4 +132,5 @@ def describe_solve(form: Form) -> Solve:
     fitted, matrices, repeats = fit_batch(sizes, matrices)
     found = {x.slot: x for x in matrices}
     a, b, x, info = found["a"], found.get("b"), found["x"], found.get("info")
-    return Solve(kind, a, b, x, info, fitted, upper, form.unit, repeats, given)
+    triangular_b = form.triangular_b and x.rows == x.cols  # unless a batch became columns
+    return Solve(kind, a, b, x, info, fitted, upper, form.unit, triangular_b, repeats, given)

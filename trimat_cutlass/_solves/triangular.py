@@ -51,6 +51,11 @@ def trtri(
     return apply(_TRTRI, (a,), (upper, unitriangular), (), out, out_dtype, kernel)
 
 
+def divided_triangle(b: Tensor, a: Tensor, alpha: float) -> Tensor:
+    """The `x` with `x @ a.tril() = alpha * b`, for a third of the work: `b` must be a lower triangle."""
+    return apply(_OF_TRIANGLE, (a, b), (False, False, False), (alpha,), None, None, None)
+
+
 class _Trsm(SolveOperation):
     name = "trsm"
     schema = f"Tensor a, Tensor b, bool upper, bool left, bool unitriangular, Scalar alpha, {RESULT_OPTIONS}"
@@ -86,7 +91,7 @@ class _Trsm(SolveOperation):
         return ((None, None), free, free) if call.tensors[1].dim() > 1 else ((None, None), (None,), (None,))
 
     def compute(self, call: Call, *results: Tensor) -> None:
-        _, a, b, x, _, upper, left, unit = self.form(call, *results)
+        _, a, b, x, _, upper, left, unit, _ = self.form(call, *results)
         assert b is not None
         given = call.scalars.alpha * widened(b, x.dtype)
         x.copy_(
@@ -125,6 +130,16 @@ class _Trsm(SolveOperation):
             moved = product(da, x, of_a=part(upper)) if left else product(x, da, of_b=part(upper))
         given = total(moved, db is not None and alpha * widened(db).reshape(b.shape))
         return trsm(a, given, **options).reshape(self.shape(call)).to(call.dtype)
+
+
+class _TrsmOfTriangle(_Trsm):
+    name = "_trsm_of_triangle"
+
+    def form(self, call: Call, *results: Any) -> Form:
+        return super().form(call, *results)._replace(triangular_b=True)
+
+    def axes(self, call: Call) -> Sequence[Axes]:
+        return ((None, None),) * 3
 
 
 class _Trtri(SolveOperation):
@@ -171,4 +186,4 @@ class _Trtri(SolveOperation):
         return product(moved, x, own, own, alpha=-1.0).to(call.dtype)
 
 
-_TRSM, _TRTRI = register(_Trsm()), register(_Trtri())
+_TRSM, _OF_TRIANGLE, _TRTRI = register(_Trsm()), register(_TrsmOfTriangle()), register(_Trtri())

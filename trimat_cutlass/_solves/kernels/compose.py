@@ -29,7 +29,7 @@ def plan(method: Method, p: Solve, builder: Builder) -> None:
     if p.info:
         planner.factor(Factorization(a, x, p.info, batch))
     elif p.kind is Kind.TRIANGLE:
-        planner.substitute(Substitution(a, b, x, batch, p.upper, p.unit, "alpha"))
+        planner.substitute(Substitution(a, b, x, batch, p.upper, p.unit, "alpha", p.triangular_b))
     elif b:
         planner.substitute(Substitution(a, b, x, batch))
         planner.substitute(Substitution(a.transposed, x, x, batch, upper=True))

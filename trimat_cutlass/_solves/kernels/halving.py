@@ -59,7 +59,7 @@ class Planner:
         a, b, x = step.a, step.b, step.x
         first, second = _halves(a.rows, step.upper)
         between = _block(a, second, first)
-        if b:
+        if b and not step.triangular_b:
             known, rest = _block(x, first), _block(x, second)
             self.substitute(step._replace(a=_block(a, first, first), b=_block(b, first), x=known))
             self._multiply(Structure.DENSE, between, known, _block(b, second), rest, -1.0, step.alpha)
@@ -67,11 +67,14 @@ class Planner:
             # Multiplying by the other half's inverse would be as cheap as solving, but not backward stable.
             known, rest = _block(x, first, first), _block(x, second, first)
             for half in (first, second):
-                self.substitute(step._replace(a=_block(a, half, half), x=_block(x, half, half)))
+                corners = _block(a, half, half), b and _block(b, half, half), _block(x, half, half)
+                self.substitute(Substitution(*corners, *step[3:]))
             move(self.builder, None, _block(x, first, second), self.batch)
-            turned = known.transposed, between.transposed, None, rest.transposed
-            self._multiply(Structure.OPERAND, *turned, -1.0, upper=not step.upper)
-        return self.substitute(step._replace(a=_block(a, second, second), b=rest, x=rest, alpha=1.0))
+            given = b and _block(b, second, first).transposed
+            turned = known.transposed, between.transposed, given, rest.transposed
+            self._multiply(Structure.OPERAND, *turned, -1.0, step.alpha if b else 0.0, upper=not step.upper)
+        last = Substitution(_block(a, second, second), rest, rest, step.batch, step.upper, step.unit)
+        return self.substitute(last)
 
     def factor(self, step: Factorization) -> None:
         if not self._splits(step):
@@ -84,24 +87,36 @@ class Planner:
         self.substitute(
             Substitution(corner, _block(a, second, first).transposed, panel.transposed, self.batch)
         )
-        # CUTLASS's plans have no triangular result. What they leave above the diagonal is never read.
-        structure = Structure.DENSE if self.method.product_kernel else Structure.RESULT
         leading, later = _Range(0, _LEADING), _Range(_LEADING, first.size - _LEADING)
         for columns, source in ((leading, a), (later, x)):
             terms = _block(x, second, columns)
             self._multiply(
-                structure, terms, terms.transposed, _block(source, second, second), rest, -1.0, 1.0
+                self._lower_result, terms, terms.transposed, _block(source, second, second), rest, -1.0, 1.0
             )
         move(self.builder, None, _block(x, first, second), self.batch)
         return self.factor(step._replace(a=rest, x=rest, before=step.before + first.size))
 
     def multiply_transposed(self, lower: Matrix, result: Matrix) -> None:
-        """`lower.mT @ lower`, for a triangle that has its zeros."""
+        """At least the lower triangle of `lower.mT @ lower`, for a triangle that has its zeros."""
+        if self._splits(Substitution(lower, None, result, self.batch)):
+            first, second = _halves(lower.rows, upper=False)
+            for half in (first, second):
+                self.multiply_transposed(_block(lower, half, half), _block(result, half, half))
+            below, corner = _block(lower, second, first), _block(result, first, first)
+            self._multiply(self._lower_result, below.transposed, below, corner, corner, 1.0, 1.0)
+            factors = _block(lower, second, second).transposed, below
+            self._multiply(Structure.OPERAND, *factors, None, _block(result, second, first), 1.0, upper=True)
+            return
         b_upper = None if self.method.product_kernel or lower.rows == 1 else False
         structure = Structure.OPERAND if lower.rows > 1 else Structure.DENSE
         self._multiply(
             structure, lower.transposed, lower, None, result, 1.0, upper=lower.rows > 1, b_upper=b_upper
         )
+
+    @property
+    def _lower_result(self) -> Structure:
+        """CUTLASS's plans have no triangular result. What they leave above the diagonal is never read."""
+        return Structure.DENSE if self.method.product_kernel else Structure.RESULT
 
     def _splits(self, step: Substitution | Factorization) -> bool:
         a = step.a
