@@ -11,12 +11,14 @@ from ._solves.triangular import trsm, trtri
 from ._torch.explanation import Explanation
 from ._torch.inspection import explain, verify
 from ._torch.verification import Verification
+from .integrations.accelerate import accelerate
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Explanation",
     "Verification",
+    "accelerate",
     "causal_attention",
     "causal_probs",
     "causal_scores",

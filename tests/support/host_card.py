@@ -11,6 +11,7 @@ from tests.support.host_threads import run_threads
 from trimat_cutlass._jit.launch import Executable
 from trimat_cutlass._jit.spec import Card
 from trimat_cutlass._torch import call_cache
+from trimat_cutlass._torch.bypass import BYPASS
 from trimat_cutlass._torch.explanation import validate_for
 
 
@@ -34,7 +35,7 @@ class HostCard:
         )
 
     def _run(self, seen):
-        with torch.profiler.record_function("stand-in"):
+        with BYPASS, torch.profiler.record_function("stand-in"):
             if seen.program.entry.startswith("trimat_solve"):  # these need no stand-in
                 run_threads(seen, self.resident_blocks)
             else:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .._torch.sample import Variant
-from . import cliffs, muon
+from . import cliffs, jobs, muon
 from .case import OPERANDS, PRECISIONS, Case
 
 _GPT2, _LLAMA = (8, 1024, 12, 64), (1, 4096, 32, 128)
@@ -183,7 +183,7 @@ CASES = (
 )
 DEFAULT_GROUPS = ("S", "T", "G", "A")
 SPECIAL_GROUPS = ("host", "gpt2", "residuals")  # measured by modules of their own
-GROUPS = (*dict.fromkeys(case.group for case in CASES), "M", *cliffs.GROUPS, *SPECIAL_GROUPS)
+GROUPS = (*dict.fromkeys(case.group for case in CASES), "M", "J", *cliffs.GROUPS, *SPECIAL_GROUPS)
 
 
 def select(
@@ -199,8 +199,8 @@ def select(
             found = cliffs.cases(seed, count, wanted)
         elif wanted in SPECIAL_GROUPS:
             special[wanted] = None
-        elif models := [model for model in muon.MODELS if wanted in ("m", model.lower())]:
-            special.update(dict.fromkeys(models))
+        elif rows := [row for row in (*muon.MODELS, *jobs.JOBS) if wanted.upper() in (row[0], row)]:
+            special.update(dict.fromkeys(rows))
         elif not found:
             raise ValueError(
                 f"no row or group is called {name!r}; expected a row like T2, or {', '.join(GROUPS)}"

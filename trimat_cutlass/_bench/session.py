@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import gpt2, host, muon, residuals
+from . import gpt2, host, jobs, muon, residuals
 from .case import Case
 from .floors import measure_rates
 from .report import Figure, Report, Row
@@ -46,6 +46,8 @@ class Session:
         for group in special_groups:
             if group in muon.MODELS:
                 self._muon(group)
+            elif group in jobs.JOBS:
+                self._job(group)
             else:
                 {"host": self._host, "gpt2": self._gpt2, "residuals": self._residuals}[group]()
 
@@ -66,6 +68,13 @@ class Session:
 
     def _muon(self, name: str) -> None:
         self._guarded(name, lambda: self._add(muon.row(name, self._device)))
+
+    def _job(self, name: str) -> None:
+        package = jobs.JOBS[name].needs
+        if package is None or importlib.util.find_spec(package):
+            self._guarded(name, lambda: self._add(jobs.row(name, self._device)))
+        else:
+            self._tell(f"{name} is skipped: it needs `pip install {package}`")
 
     def _memory(self, case: Case) -> None:
         self._figures(f"memory of {case.name}", lambda: [host.extra_memory(case, self._device)])

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from .. import __version__
-from . import bench, clear_cache, demo, doctor, emit, precompile, trmm, tune
+from ..integrations.accelerate._switch import suspended
+from . import bench, clear_cache, demo, doctor, emit, precompile, run, trmm, tune
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
@@ -21,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (trmm, demo, bench, emit, precompile, tune, doctor, clear_cache):
+    for command in (trmm, demo, run, bench, emit, precompile, tune, doctor, clear_cache):
         command.register(subparsers)
     return parser
 
@@ -42,7 +43,7 @@ def _showing_compiles() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        with _showing_compiles():
+        with _showing_compiles(), suspended():  # what a command compares with is PyTorch's own
             status = arguments.run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:

@@ -93,7 +93,9 @@ def _loaded(args: argparse.Namespace) -> Report:
     if args.names:
         cases, special_groups = groups.select(args.names)
         names, whole_groups = {case.name for case in cases}, {name.lower() for name in args.names}
-        report.rows = [row for row in report.rows if row.name in names or row.group in whole_groups]
+        report.rows = [
+            row for row in report.rows if row.name in {*names, *special_groups} or row.group in whole_groups
+        ]
         report.figures = report.figures if "host" in special_groups else []
     if args.save:
         args.save.write_text(report.to_json() + "\n")

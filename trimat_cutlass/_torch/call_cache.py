@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._jit.spec import Card, Work
+from .bypass import BYPASS
 from .checks import as_scalar, check, check_kernel_name
 from .compat import allocator, current_stream, fp32_precision
 from .operation import Call, KernelOperation, Lowering, Operation, Shape, keeps_part_of_out
@@ -73,7 +74,7 @@ def stretched_plan(op: Operation, tensors: tuple[Any, ...], key: tuple[Any, ...]
     """A plan from those of other lengths, if the call is on a growing cache."""
     growth = _growth_key(op, tensors, key)
     if growth and callable(plan := PLANS.get(growth[1])):
-        return _remember(key, functools.partial(plan, growth[0]))
+        return remember(key, functools.partial(plan, growth[0]))
     return None
 
 
@@ -86,10 +87,10 @@ def run(op: Operation, call: Call) -> Any:
 
 def add_plan(op: Operation, call: Call, key: tuple[Any, ...]) -> Plan:
     shape = check_fully(op, call)
-    return _remember(key, make_plan(op, call, shape, _growth_key(op, call.tensors, key)))
+    return remember(key, make_plan(op, call, shape, _growth_key(op, call.tensors, key)))
 
 
-def _remember(key: Hashable, entry: Any) -> Any:
+def remember(key: Hashable, entry: Any) -> Any:
     with _INSERTING:
         if len(PLANS) >= MAX_PLANS and key not in PLANS:
             del PLANS[next(iter(PLANS))]
@@ -146,10 +147,19 @@ def blank_results(op: Operation, call: Call, shape: Shape) -> list[Tensor]:
     return [torch.empty(x.shape, dtype=x.dtype, device=_META) for x in op.outputs(call, shape)]
 
 
-def make_plan(op: Operation, call: Call, shape: Shape, growth: tuple[int, Hashable] | None = None) -> Plan:
-    """The plan of a call that has passed its checks. It keeps none of the call's tensors."""
+def make_plan(
+    op: Operation,
+    call: Call,
+    shape: Shape,
+    growth: tuple[int, Hashable] | None = None,
+    results: Sequence[Tensor] = (),
+) -> Plan:
+    """The plan of a call that has passed its checks. It keeps none of the call's tensors.
+
+    `results` may be `blank_results` with other strides.
+    """
     device = call.tensors[0].device
-    card, results = card_of(device), blank_results(op, call, shape)
+    card, results = card_of(device), results or blank_results(op, call, shape)
     options = Call((), call.flags, (), None, call.out_dtype, call.kernel)
     indirect = functools.partial(_indirectly, op, options)
     if not isinstance(op, KernelOperation) or reason_for_torch(call, shape, card):
@@ -221,7 +231,7 @@ def _learn_growth(length: int, key: Hashable, work: Work, bind: Callable[[Work],
 
     seen = PLANS.get(key)
     if not isinstance(seen, tuple) or seen[0] == length or not can_stretch(work, seen[1]):
-        _remember(key, (length, work))
+        remember(key, (length, work))
         return
     executable, plan = bind(work)
     stretcher, lock = Stretcher(executable, work, seen[1], seen[0] - length), threading.Lock()
@@ -231,7 +241,7 @@ def _learn_growth(length: int, key: Hashable, work: Work, bind: Callable[[Work],
             stretcher.stretch(wanted - length)
             return plan(*arguments)
 
-    _remember(key, stretched)
+    remember(key, stretched)
 
 
 def _is_lazy(x: Tensor | None) -> bool:
@@ -277,7 +287,7 @@ def _in_torch(
         return _indirectly(op, options, tensors, addresses, scalars, out)
     results = [allocate() for allocate in allocators] if out is None else [out]
     if any(x.numel() for x in results):
-        with torch.no_grad(), torch.autocast(results[0].device.type, enabled=False):
+        with BYPASS, torch.no_grad(), torch.autocast(results[0].device.type, enabled=False):
             # torch.matmul picks its algorithm, and so its bits, by requires_grad.
             detached = [x if x is None else x.detach() for x in resolved(tensors)]
             compute(op.call(detached, options.flags, tuple(map(as_scalar, scalars)), *options[3:]), *results)

@@ -76,6 +76,13 @@ single_level = _private(
 )
 forward_mode_is_on = _private("torch._C:_is_fwd_grad_enabled", _maybe)
 set_forward_mode = _private("torch.autograd.forward_ad:_set_fwd_grad_enabled", contextlib.nullcontext)
+_graph_task = _private("torch._C:_current_graph_task_id", lambda: 0)
+has_names = _private("torch:Tensor.has_names", lambda x: False)  # named tensors are gone from newer releases
+close_library = _private("torch.library:Library._destroy")
+
+
+def is_in_backward() -> bool:
+    return _graph_task() != -1
 
 
 def is_watched() -> bool:
@@ -116,3 +123,42 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """After a graph break Dynamo would trace the launcher. Disabling it imports it, so only once it is in."""
     disabled = _disable_dynamo(function)
     return lambda *args: (disabled if "torch._dynamo" in sys.modules else function)(*args)
+
+
+def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps Dynamo out of a function and all that it calls, at no cost to a call and without importing it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def before_inductor(change: Callable[[Any], None]) -> None:
+    """Has torch.compile's default backend show each of Dynamo's graphs to `change` first."""
+    backend: Any = torch._TorchCompileInductorWrapper
+    compile_graph = backend.__call__
+
+    @functools.wraps(compile_graph)
+    def changed_first(self: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(self) is backend:  # a subclass compiles ahead of time, for a runtime without Python
+            change(graph)
+        return compile_graph(self, graph, *args, **kwargs)
+
+    backend.__call__ = changed_first
+
+
+def guard_compiled_code(module: str, name: str) -> None:
+    """Has Dynamo use what it is compiling now only while this global keeps its value."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.symbolic_convert import tls
+
+    if translator := getattr(tls, "current_tx", None):
+        install_guard(
+            AttrSource(translator.import_source(module), name).make_guard(GuardBuilder.CONSTANT_MATCH)
+        )
+
+
+def is_plain_fake(x: Any) -> bool:
+    """Whether this stands for an ordinary tensor in a graph that is being compiled."""
+    return type(x) is torch._subclasses.FakeTensor

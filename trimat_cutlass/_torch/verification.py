@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import call_cache
+from .bypass import BYPASS
 from .explanation import explain_call
 from .operation import Call, Expectation, KernelOperation, Shape, as_tuple, keeps_part_of_out
 
@@ -41,14 +42,15 @@ class Verification:
         return self.passed
 
 
-def run_verified(op: KernelOperation, call: Call) -> Any:
-    result, report = compare(op, call, lambda: call_cache.run(op, call))
+def run_verified(op: KernelOperation, call: Call, run: Callable[[], Any] | None = None) -> Any:
+    result, report = compare(op, call, run or (lambda: call_cache.run(op, call)))
     if not report.passed:
         raise RuntimeError(f"TRIMAT_VERIFY: {op.name} does not match its reference: {report}")
     return result
 
 
 @torch.no_grad()
+@BYPASS
 def compare(op: KernelOperation, call: Call, run: Callable[[], Any]) -> tuple[Any, Verification]:
     kernel = explain_call(op, call).kernel
     device = call.tensors[0].device

@@ -1,0 +1,162 @@
+"""PyTorch's own samples and gradient checks under the switch. test_opinfo.py runs this in a process apart."""
+
+import warnings
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_utils import gradcheck, gradgradcheck
+
+import trimat_cutlass as tc
+
+# The name of an OpInfo, and that of its kernel in the report.
+PRODUCTS = {"mm": "mm", "bmm": "bmm", "addmm": "addmm", "baddbmm": "baddbmm", "matmul": "bmm"}
+SOLVES = {
+    "cholesky": "cholesky",
+    "linalg.cholesky": "linalg_cholesky_ex",
+    "linalg.cholesky_ex": "linalg_cholesky_ex",
+    "linalg.solve_triangular": "linalg_solve_triangular",
+    "triangular_solve": "triangular_solve",
+    "cholesky_solve": "cholesky_solve",
+    "cholesky_inverse": "cholesky_inverse",
+}
+KERNELS = PRODUCTS | SOLVES
+OPS = [op for op in op_db if op.name in KERNELS and not op.variant_test_name]
+
+pytestmark = [
+    pytest.mark.parametrize("op", OPS, ids=lambda op: op.name),
+    pytest.mark.filterwarnings("ignore"),
+]
+
+
+def as_tuple(x):
+    return tuple(x) if isinstance(x, tuple) else (x,)
+
+
+def tensors(sample):
+    return [x for x in (sample.input, *sample.args) if isinstance(x, torch.Tensor)]
+
+
+def outcome(op, sample, **more):
+    try:
+        return as_tuple(op(sample.input, *sample.args, **sample.kwargs, **more))
+    except (RuntimeError, IndexError, ValueError, TypeError) as error:
+        return type(error), str(error)
+
+
+def assert_same(got, want):
+    if isinstance(want[0], type):
+        assert got == want
+    else:
+        # The samples' entries reach 9, or their factors are ill conditioned, so errors scale with the largest.
+        for x, y in zip(got, want, strict=True):
+            scale = y.abs().max().item() if y.numel() and y.is_floating_point() else 0
+            tolerance = scale * (2e-5 if y.dtype == torch.float32 else 1e-11)
+            torch.testing.assert_close(x, y, rtol=0, atol=tolerance, check_stride=y.numel() > 0)
+
+
+def dtypes(op):
+    return [torch.float32, *[torch.float64] * (op.name in SOLVES)]
+
+
+def test_samples(op, switched):
+    for dtype in dtypes(op):
+        given = list(op.sample_inputs(switched.type, dtype))
+        samples = [*given, *(sample.noncontiguous() for sample in given)]
+        plain = [outcome(op, sample) for sample in samples]
+        for sample, want in zip(samples, plain, strict=True):
+            with tc.accelerate() as handle:
+                assert_same(outcome(op, sample), want)
+            if op.name != "matmul" and all(x.numel() for x in tensors(sample)):
+                assert handle.report().taken == {KERNELS[op.name]: 1}, (handle.report(), sample)
+        with tc.accelerate() as handle:
+            for sample in given:
+                outcome(op, sample)
+        assert handle.report().taken[KERNELS[op.name]]
+
+
+def test_out(op, switched):
+    forms = {
+        "fitting": lambda x: torch.full_like(x, 7),
+        "strided": lambda x: x.new_full((*x.shape, 2), 7)[..., 0],
+        "empty": lambda x: x.new_empty(0),
+        "too large": lambda x: x.new_empty(x.numel() + 1),
+        "integer": lambda x: torch.empty_like(x, dtype=torch.int64),
+    }
+    taken = 0
+    samples = [
+        x for x in op.sample_inputs(switched.type, torch.float32) if all(y.numel() for y in tensors(x))
+    ]
+    for sample in samples[:: len(samples) // 8 + 1]:
+        results = outcome(op, sample)
+        outcome(
+            op, sample, out=tuple(map(torch.clone, results)) if results[1:] else results[0].clone()
+        )  # warns once
+        for form in forms.values():
+            plain, ours = (tuple(map(form, results)) if results[1:] else form(results[0]) for _ in range(2))
+            with warnings.catch_warnings(record=True) as theirs:
+                warnings.simplefilter("always")
+                want = outcome(op, sample, out=plain)
+            with tc.accelerate() as handle, warnings.catch_warnings(record=True) as own:
+                warnings.simplefilter("always")
+                got = outcome(op, sample, out=ours)
+            assert_same(got, want)
+            assert [str(x.message) for x in own] == [str(x.message) for x in theirs]
+            if not isinstance(want[0], type):
+                assert all(x is y for x, y in zip(got, as_tuple(ours), strict=True))
+            taken += sum(handle.report().taken.values())
+    assert taken or op.name in ("cholesky", "triangular_solve")  # deprecated, and with out= left alone
+
+
+def test_errors_and_other_dtypes(op, switched):
+    samples = [error.sample_input for error in op.error_inputs(switched.type)] if op.error_inputs_func else []
+    for dtype in (torch.int32, torch.float16, torch.complex64):
+        samples += [
+            sample.transform(lambda x, dtype=dtype: x.to(dtype) if isinstance(x, torch.Tensor) else x)
+            for sample in list(op.sample_inputs(switched.type, torch.float32))[-2:]
+        ]
+    for sample in samples:
+        want = outcome(op, sample)
+        with tc.accelerate() as handle:
+            got = outcome(op, sample)
+        assert not handle.report().taken
+        if isinstance(want[0], type):
+            assert got == want
+        else:
+            torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+def test_gradients_are_those_of_pytorch(op, switched):
+    def gradients(sample):
+        result = outcome(op, sample)[0]
+        weights = torch.linspace(-1, 2, result.numel(), device=switched).view(result.shape)
+        inputs = [x for x in tensors(sample) if x.requires_grad]
+        return torch.autograd.grad(result, inputs, weights.to(result.dtype), materialize_grads=True)
+
+    samples = op.sample_inputs(switched.type, dtypes(op)[-1], requires_grad=True)
+    pairs = [(x, gradients(x)) for x in samples if any(y.requires_grad for y in tensors(x))]
+    with tc.accelerate() as handle:
+        for sample, want in pairs:
+            assert_same(gradients(sample), want)
+    has_own = op.name in SOLVES and op.name != "triangular_solve"
+    assert handle.report().taken[f"{KERNELS[op.name]} gradient" if has_own else KERNELS[op.name]]
+
+
+def test_gradient_checks(op, switched):
+    """They need float64, in which only solves are taken over."""
+    samples = op.sample_inputs(switched.type, torch.float64, requires_grad=True)
+    samples = [x for x in samples if any(y.requires_grad and y.numel() for y in tensors(x))]
+    options = {"fast_mode": True, "nondet_tol": op.gradcheck_nondet_tol}
+    with tc.accelerate() as handle:
+        for sample in samples:
+
+            def function(*inputs, sample=sample):
+                rest = sample.args[len(inputs) - 1 :]
+                result = op.gradcheck_wrapper(op.get_op(), *inputs, *rest, **sample.kwargs)
+                return sample.output_process_fn_grad(result)
+
+            inputs = tensors(sample)
+            forward = {"check_forward_ad": op.supports_forward_ad, "check_batched_forward_grad": False}
+            assert gradcheck(function, inputs, check_batched_grad=op.check_batched_grad, **forward, **options)
+            assert gradgradcheck(function, inputs, check_batched_grad=op.check_batched_gradgrad, **options)
+    assert bool(handle.report().taken.get(KERNELS[op.name])) == (op.name in SOLVES)

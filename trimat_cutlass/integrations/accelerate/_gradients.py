@@ -1,0 +1,157 @@
+"""Gradients of PyTorch's solves that use the triangles. They have the values and layouts of PyTorch's.
+
+Each function has the arguments of a solve. It gives a reason, or the node and what that takes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._products.folding import fold_batch
+from ..._solves.base import triangle
+from ..._solves.cholesky import _CHOLESKY
+from ..._solves.exact import LOWER, UPPER, part, product, product_like
+from ..._solves.triangular import trsm
+from ..._torch.compat import is_watched
+from . import _report as why
+from . import _speed
+from ._plans import PLAIN_TYPES
+
+# n**3, over the batch. Below this, halving adds more to the chain of solves than it saves in work.
+WORTH_HALVING = 2**33
+HALVED_STEP = 128
+
+
+def linalg_cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = False) -> Any:
+    return _reason(a, a) or (_Cholesky, a, upper)
+
+
+def cholesky(a: Tensor, upper: bool = False) -> Any:
+    return linalg_cholesky_ex(a, upper)
+
+
+def linalg_solve_triangular(
+    a: Tensor, b: Tensor, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Any:
+    return _reason(a, b) or (_SolveTriangular, a, b, upper, left, unitriangular)
+
+
+def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Any:
+    return _reason(factor, b) or (_CholeskySolve, b, factor, upper)
+
+
+def cholesky_inverse(factor: Tensor, upper: bool = False) -> Any:
+    return _reason(factor, factor) or (_CholeskyInverse, factor, upper)
+
+
+def _reason(a: Tensor, b: Tensor) -> str | None:
+    # These come first: asking for a size that is being traced would add a guard.
+    if is_watched():
+        return why.WATCHED
+    if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES:
+        return why.SPECIAL_TENSOR
+    return _speed.of_gradient(a, b)
+
+
+class _Cholesky(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Any], a: Tensor, upper: bool) -> Any:
+        results = compute()
+        ctx.save_for_backward(results if isinstance(results, Tensor) else results[0])
+        ctx.upper = upper
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *others: None) -> Any:
+        if grad is None:
+            return None, None, None
+        (factor,) = ctx.saved_tensors
+        return None, _of_factor(*((factor.mT, grad.mT) if ctx.upper else (factor, grad))).mT, None
+
+
+def _of_factor(factor: Tensor, grad: Tensor) -> Tensor:
+    """Runs a blocked factorization backwards, in as little as a quarter of the closed formula's work."""
+    order = factor.shape[-1]
+    half = order // (2 * HALVED_STEP) * HALVED_STEP
+    if not half or factor.numel() * order <= WORTH_HALVING:
+        call = _CHOLESKY.call((factor,), (False,), ())
+        return _CHOLESKY.gradients(call, (factor, None), (grad, None), (True,))[0]  # type: ignore[return-value]
+    first, last = slice(half), slice(half, None)
+    corner, panel = factor[..., first, first], factor[..., last, first]
+    result = grad.new_empty(grad.shape)
+    result[..., last, last] = of_last = _of_factor(factor[..., last, last], grad[..., last, last])
+    moved = product(of_last, panel, alpha=-2.0).add_(grad[..., last, first])
+    result[..., last, first] = of_panel = trsm(corner, moved, left=False, alpha=0.5)
+    result[..., first, last] = of_panel.mT
+    moved = product(of_panel.mT, panel, of_result=LOWER, alpha=-2.0).add_(grad[..., first, first])
+    result[..., first, first] = _of_factor(corner, moved)
+    return result
+
+
+class _SolveTriangular(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Tensor], a: Tensor, b: Tensor, *flags: bool) -> Tensor:
+        x = compute()
+        ctx.save_for_backward(a, x)
+        ctx.flags = flags
+        ctx.set_materialize_grads(False)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return (None,) * 6
+        (a, x), (upper, left, unit) = ctx.saved_tensors, ctx.flags
+        solved = torch.linalg.solve_triangular(a.mT, grad, upper=not upper, left=left, unitriangular=unit)
+        grad_a = product_like(a, *((solved, x.mT) if left else (x.mT, solved)), part(upper), -1.0)
+        return None, triangle(grad_a, upper, strict=True) if unit else grad_a, solved, None, None, None
+
+
+class _CholeskySolve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Tensor], b: Tensor, factor: Tensor, upper: bool) -> Tensor:
+        x = compute()
+        ctx.save_for_backward(b, factor, x)  # as PyTorch does, since checkpointing counts them
+        ctx.upper = upper
+        ctx.set_materialize_grads(False)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return (None,) * 4
+        _, factor, x = ctx.saved_tensors
+        solved = torch.cholesky_solve(grad, factor, ctx.upper)
+        # PyTorch gives all of -(solved @ x.mT + x @ solved.mT) @ lower, not only its triangle.
+        lower = factor.mT if ctx.upper else factor
+        u, v = fold_batch(factor, solved, x.mT)
+        if 3 * u.shape[-1] < u.shape[-2]:
+            left, right = torch.cat((u, v.mT), -1), product(torch.cat((v, u.mT), -2), lower, of_b=LOWER)
+            whole = product(*((right.mT, left.mT) if ctx.upper else (left, right)), alpha=-1.0)
+        else:
+            half = product(u, v, alpha=-1.0)
+            both = half + half.mT
+            whole = product(factor, both, of_a=UPPER) if ctx.upper else product(both, factor, of_b=LOWER)
+        return None, solved, whole.reshape(factor.shape), None
+
+
+class _CholeskyInverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Tensor], factor: Tensor, upper: bool) -> Tensor:
+        inverse = compute()
+        ctx.save_for_backward(factor, inverse)
+        ctx.upper = upper
+        ctx.set_materialize_grads(False)
+        return inverse
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return None, None, None
+        (factor, inverse), upper = ctx.saved_tensors, ctx.upper
+        # The inverse times a lower factor is the inverse of that factor's transpose.
+        solved = trsm(factor.mT, grad + grad.mT, upper=not upper, left=upper, alpha=-1.0)
+        return None, product(solved, inverse) if upper else product(inverse, solved), None

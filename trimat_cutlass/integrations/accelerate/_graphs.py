@@ -1,0 +1,196 @@
+"""Rewrites products with `tril` and `triu` in the graphs that torch.compile hands to Inductor.
+
+That happens before any of its caches makes a key, so a rewritten graph and a plain one never share an entry.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from ..._products.ops import _GEMMT, _TRMM
+from ..._torch import compat
+from . import _speed
+from ._report import COUNTS, TAKEN
+
+_PRODUCTS = (operator.matmul, torch.matmul, torch.linalg.matmul, torch.mm, torch.bmm, "matmul", "mm", "bmm")
+_IS_UPPER = {torch.tril: False, "tril": False, torch.triu: True, "triu": True}
+
+device_type: str | None = None  # where products are rewritten. Compiled code is guarded by it.
+
+
+class _Mask(NamedTuple):
+    source: Node
+    upper: bool
+    diagonal: int
+
+
+class _Match(NamedTuple):
+    name: str  # in the report
+    chain: Sequence[Node]  # what is replaced, in order
+    reason: str | None
+    replace: Callable[[], Node]
+
+
+def install(backend: str) -> Callable[[], None]:
+    global device_type
+    _hook()
+    device_type = backend.lower()
+    return _uninstall
+
+
+def _uninstall() -> None:
+    global device_type
+    device_type = None
+
+
+@functools.cache
+def _hook() -> None:
+    """It stays, so that what is compiled while the switch is off is compiled again once it is on."""
+    compat.before_inductor(rewrite)
+
+
+def rewrite(whole: GraphModule) -> None:
+    for module in whole.modules():
+        if isinstance(module, GraphModule):
+            changed = [_rewrite_product(node) for node in list(module.graph.nodes) if _is_product(node)]
+            if any(changed):
+                module.recompile()
+
+
+def _rewrite_product(product: Node) -> bool:
+    for match in _matches(product):
+        if not _is_undisturbed(match.chain):
+            continue
+        if match.reason is None:
+            compat.guard_compiled_code(__name__, "device_type")
+        if _value(product).device.type != device_type:
+            continue
+        COUNTS[match.name][match.reason or TAKEN] += 1
+        if match.reason is None:
+            last = match.chain[-1]
+            with product.graph.inserting_before(last):
+                last.replace_all_uses_with(match.replace(), propagate_meta=True)
+            for node in reversed(match.chain):
+                if not node.users:
+                    product.graph.erase_node(node)
+            return True
+    return False
+
+
+def _matches(product: Node) -> Iterator[_Match]:
+    result, (a, b) = _value(product), product.args
+    *batch, rows, columns = map(_hint, result.shape)
+    terms, matrices = _hint(_value(a).shape[-1]), math.prod(batch)
+
+    for left, factor, dense in ((True, a, b), (False, b, a)):
+        masked = factor.args[0] if _is_transpose(factor) else factor  # type: ignore[union-attr]
+        if mask := _mask(masked):
+            own, other = (rows, columns) if left else (columns, rows)
+            yield _Match(
+                "compiled triangle @ dense",
+                [*dict.fromkeys((masked, factor, product))],  # type: ignore[list-item]
+                _speed.of_masked_product(result, matrices * own * terms, (own, terms), other),
+                functools.partial(_trmm, product, mask, masked is not factor, dense, left),
+            )
+    if len(product.users) == 1 and (mask := _mask(user := next(iter(product.users)))):
+        yield _Match(
+            "compiled triangle of a product",
+            [product, user],
+            _speed.of_masked_product(result, matrices * rows * columns, (rows, columns), terms),
+            functools.partial(_gemmt, product, mask),
+        )
+
+
+def _trmm(product: Node, mask: _Mask, transposed: bool, dense: Any, left: bool) -> Node:
+    source, upper, diagonal = mask
+    if transposed:
+        source, upper, diagonal = _method(source, "transpose", -2, -1), not upper, -diagonal
+    call = _TRMM.call(_cast(product, source, dense), (upper, left, False, diagonal), (1.0,))
+    return product.graph.call_function(_TRMM.functional, tuple(_TRMM.flatten(call)))
+
+
+def _gemmt(product: Node, mask: _Mask) -> Node:
+    operands = (*_cast(product, *product.args), None)
+    call = _GEMMT.call(operands, (mask.upper, mask.diagonal, False), (1.0, 0.0, 1.0))
+    return product.graph.call_function(_GEMMT.functional, tuple(_GEMMT.flatten(call)))
+
+
+def _cast(product: Node, *operands: Any) -> list[Node]:
+    """As autocast would have."""
+    dtype = _value(product).dtype
+    return [x if _value(x).dtype == dtype else _method(x, "to", dtype) for x in operands]
+
+
+def _method(x: Node, name: str, *args: Any) -> Node:
+    node = x.graph.call_method(name, (x, *args))
+    node.meta["example_value"] = getattr(_value(x), name)(*args)
+    return node
+
+
+def _value(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+def _hint(size: Any) -> int:
+    """The size that is being compiled for, with no guard on it. One that depends on data counts as 0."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def _is_call(node: Any) -> bool:
+    return isinstance(node, Node) and node.op in ("call_function", "call_method")
+
+
+def _is_matrix(node: Any) -> bool:
+    value = _value(node)
+    return compat.is_plain_fake(value) and value.layout == torch.strided and value.dim() >= 2
+
+
+def _is_product(node: Node) -> bool:
+    return (
+        _is_call(node)
+        and node.target in _PRODUCTS
+        and len(node.args) == 2
+        and not node.kwargs
+        and all(map(_is_matrix, (node, *node.args)))
+    )
+
+
+def _is_transpose(node: Any) -> bool:
+    if not (_is_call(node) and node.args and _is_matrix(node.args[0])) or node.kwargs:
+        return False
+    rank, rest = _value(node.args[0]).dim(), node.args[1:]
+    if node.target in (torch.transpose, "transpose"):
+        return {axis % rank for axis in rest if isinstance(axis, int)} == {rank - 2, rank - 1}
+    name = rest[0] if node.target is getattr else node.target
+    return name == "mT" or (rank == 2 and name in ("T", "t", torch.t))
+
+
+def _mask(node: Any) -> _Mask | None:
+    if not (_is_call(node) and node.target in _IS_UPPER and node.args and set(node.kwargs) <= {"diagonal"}):
+        return None
+    source, diagonal, *_ = *node.args, node.kwargs.get("diagonal", 0)
+    if type(diagonal) is not int or not _is_matrix(source):
+        return None
+    return _Mask(source, _IS_UPPER[node.target], diagonal)
+
+
+def _is_undisturbed(chain: Sequence[Node]) -> bool:
+    """Whether the chain may run at its end: nothing on the way can write to its tensors or change a mode."""
+    used = {_value(x).untyped_storage() for node in chain for x in (node, *node.all_input_nodes)}
+    node = chain[0]
+    while (node := node.next) is not chain[-1]:
+        if node.op in ("placeholder", "get_attr") or _mask(node) or _is_transpose(node) or _is_product(node):
+            continue
+        inputs = [x for x in map(_value, node.all_input_nodes) if isinstance(x, Tensor)]
+        if _value(node) is None or not all(
+            compat.is_plain_fake(x) and x.layout == torch.strided and x.untyped_storage() not in used
+            for x in inputs
+        ):
+            return False
+    return True

@@ -1,0 +1,85 @@
+"""Runs an operation from inside one of PyTorch's kernels, with results laid out as PyTorch's are."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._torch import call_cache
+from ..._torch.call_cache import PLANS, Plan, signature
+from ..._torch.compat import has_names
+from ..._torch.operation import Call, KernelOperation, Shape
+from ..._torch.verification import run_verified, verification_is_on
+from . import _report as why
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+# Gives the strides of PyTorch's result for a call of this shape, or None if PyTorch takes no such call.
+Layout = Callable[[Call, Shape], Sequence[int] | None]
+
+
+def serve(
+    op: KernelOperation,
+    layout: Layout,
+    tensors: tuple[Any, ...],
+    flags: tuple[Any, ...],
+    scalars: tuple[Any, ...],
+    out: Tensor | None,
+) -> Any:
+    """The results, or a string that says why there are none."""
+    for x in (*tensors, out):
+        if x is not None and (type(x) not in PLAIN_TYPES or has_names(x)):
+            return why.SPECIAL_TENSOR
+    # In the place of a kernel's name, the layout keeps these plans apart from those of direct calls.
+    key, addresses = signature(op, tensors, flags, scalars, out, None, layout)
+    plan = PLANS.get(key) or call_cache.remember(
+        key, _plan(op, layout, op.call(tensors, flags, scalars, out))
+    )
+    if isinstance(plan, str):
+        return plan
+    if verification_is_on():
+        run = functools.partial(plan, tensors, addresses, scalars, out)
+        return run_verified(op, op.call(tensors, flags, scalars, out), run)
+    return plan(tensors, addresses, scalars, out)
+
+
+def _plan(op: KernelOperation, layout: Layout, call: Call) -> Plan | str:
+    given = [x for x in (*call.tensors, call.out) if x is not None]
+    if any(x.is_neg() for x in given):
+        return why.SPECIAL_TENSOR
+    try:
+        shape = call_cache.check_fully(op, call._replace(out=None))
+    except (TypeError, ValueError):
+        return why.ARGUMENTS
+    strides, dtype = layout(call, shape), call.tensors[0].dtype
+    if strides is None:
+        return why.ARGUMENTS
+    if 0 in shape or not all(x.numel() for x in call.tensors if x is not None):
+        return why.SMALL
+    if call.out is not None and (call.out.shape != shape or call.out.dtype != dtype):
+        return why.OUT
+    try:
+        call_cache.check_fully(op, call)
+    except (TypeError, ValueError):
+        return why.ARGUMENTS
+    results = call_cache.blank_results(op, call, shape)
+    if call.out is None:
+        results[0] = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    try:
+        return call_cache.make_plan(op, call, shape, results=results)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        # The program never asked for this kernel, so a broken compiler or cache must not end it.
+        warnings.warn(f"trimat_cutlass leaves {op.name} to PyTorch: {error}", RuntimeWarning, stacklevel=1)
+        return f"no kernel could be loaded: {str(error).partition(chr(10))[0]}"
+
+
+def by_rows(shape: Shape) -> Sequence[int]:
+    return torch.empty(shape, device="meta").stride()
+
+
+def by_columns(call: Call | None, shape: Shape) -> Sequence[int]:
+    *batch, row, column = by_rows((*shape[:-2], shape[-1], shape[-2]))
+    return (*batch, column, row)

@@ -1,0 +1,76 @@
+"""PyTorch's solves. Each function has its arguments, and gives its results or a reason."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._solves.cholesky import _CHOLESKY
+from ..._solves.factored import _INVERSE, _SOLVE
+from ..._solves.triangular import _TRSM
+from ..._torch.bypass import BYPASS
+from ..._torch.compat import raise_unless_factored
+from ..._torch.overlap import overlaps_itself
+from . import _report as why
+from . import _speed
+from ._plans import by_columns, serve
+
+
+def linalg_cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = False) -> Any:
+    results = _speed.of_solve(a, a) or serve(_CHOLESKY, by_columns, (a,), (upper,), (), None)
+    if check_errors and not isinstance(results, str):
+        raise_unless_factored(results[1], "linalg.cholesky_ex", is_matrix=a.dim() == 2)
+    return results
+
+
+def linalg_cholesky_ex_out(a: Tensor, upper: bool = False, check_errors: bool = False, **outs: Tensor) -> Any:
+    factor, info = outs["L"], outs["info"]
+    for out, shape, dtype in ((factor, a.shape, a.dtype), (info, a.shape[:-2], torch.int32)):
+        if (out.shape, out.dtype, out.device) != (shape, dtype, a.device) or overlaps_itself(out):
+            return why.OUT
+    results = linalg_cholesky_ex(a, upper, check_errors)
+    return results if isinstance(results, str) else (factor.copy_(results[0]), info.copy_(results[1]))
+
+
+def linalg_solve_triangular(
+    a: Tensor, b: Tensor, upper: bool, left: bool = True, unitriangular: bool = False, out: Any = None
+) -> Any:
+    return _speed.of_solve(a, b) or serve(
+        _TRSM, by_columns, (a, b), (upper, left, unitriangular), (1.0,), out
+    )
+
+
+def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Any:
+    return _speed.of_solve(factor, b) or serve(_SOLVE, by_columns, (b, factor), (upper,), (), None)
+
+
+def cholesky_inverse(factor: Tensor, upper: bool = False, out: Tensor | None = None) -> Any:
+    return _speed.of_solve(factor, factor) or serve(_INVERSE, by_columns, (factor,), (upper,), (), out)
+
+
+def cholesky(a: Tensor, upper: bool = False) -> Any:
+    results = linalg_cholesky_ex(a, upper)
+    if isinstance(results, str):
+        return results
+    _warn_of_deprecation(torch.cholesky, 1)
+    raise_unless_factored(results[1], "cholesky", is_matrix=a.dim() == 2)
+    return results[0]
+
+
+def triangular_solve(
+    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Any:
+    x = _speed.of_solve(a, b) or linalg_solve_triangular(
+        a.mT if transpose else a, b, upper != transpose, True, unitriangular
+    )
+    if isinstance(x, str):
+        return x
+    _warn_of_deprecation(torch.triangular_solve, 2)
+    shape = (*x.shape[:-2], *a.shape[-2:])
+    return x, a.new_empty_strided(shape, by_columns(None, shape)).copy_(a)
+
+
+def _warn_of_deprecation(function: Any, operands: int) -> None:
+    """By an empty call, so that PyTorch warns in its own words and as often as it would."""
+    with BYPASS:
+        function(*[torch.empty(0, 0, device="cpu")] * operands)
