@@ -96,7 +96,7 @@ def _race(step: Step, device: torch.device) -> tuple[dict[str, Timing], bool]:
 
 def _race_compiled(step: Step, device: torch.device) -> tuple[dict[str, Timing], bool]:
     """By graph replays, which need the switch only to be compiled and captured."""
-    timer, compiled, taken = timer_for(device), torch.compile(step, fullgraph=True), set()
+    timer, compiled, taken = timer_for(device), torch.compile(step, fullgraph=True), set[str]()
 
     def accelerated() -> tuple[Tensor, ...]:
         with accelerate() as handle:

@@ -48,7 +48,7 @@ def assert_same(got, want):
     if isinstance(want[0], type):
         assert got == want
     else:
-        # The samples' entries reach 9, or their factors are ill conditioned, so errors scale with the largest.
+        # Sums cancel, so an entry's error scales with the largest entry.
         for x, y in zip(got, want, strict=True):
             scale = y.abs().max().item() if y.numel() and y.is_floating_point() else 0
             tolerance = scale * (2e-5 if y.dtype == torch.float32 else 1e-11)

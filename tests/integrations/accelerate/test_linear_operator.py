@@ -3,7 +3,6 @@
 import unittest
 
 import pytest
-import torch
 from linear_operator import operators
 from linear_operator.test.linear_operator_test_case import LinearOperatorTestCase
 
@@ -51,7 +50,6 @@ def test_its_cases_pass(make, batch, switched):
     without = failures()
     with tc.accelerate() as handle:
         assert {name: text for name, text in failures().items() if name not in without} == {}
-    print(len(names), without, handle.report())
-    assert len(without) <= len(names) // 10, without
+    assert len(without) <= len(names) // 10, without  # some may assume the CPU
     taken = handle.report().taken
     assert {"bmm" if batch else "mm", "cholesky_solve", "linalg_solve_triangular"} <= set(taken)

@@ -7,6 +7,7 @@ import torch
 
 import trimat_cutlass as tc
 from tests.support.switch import factor, positive, switch_on, take_small_calls
+from trimat_cutlass._bench.case import matmul_precision
 from trimat_cutlass._jit.spec import Card
 from trimat_cutlass._products.problem import Structure
 from trimat_cutlass.integrations.accelerate import _gradients, _products, _report, _solves, _speed
@@ -67,8 +68,9 @@ def test_calls_of_real_sizes(capability, call, outcome, monkeypatch):
 
 
 @pytest.fixture
-def tf32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def tf32():
+    with matmul_precision("tf32"):
+        yield
 
 
 def test_tf32_leaves_dense_products_to_pytorch_and_solves_exact(switched, tf32):
@@ -266,5 +268,6 @@ def test_the_report_is_a_table(switched):
     assert str(handle.report()).splitlines() == [
         "operation           taken over   passed on  why",
         "linalg_cholesky_ex           1           0",
-        "mm                           2           3  a dense product gains only in float32 (2); too small to gain (1)",
+        "mm                           2           3  "
+        "a dense product gains only in float32 (2); too small to gain (1)",
     ]

@@ -183,8 +183,11 @@ def with_default_device(a, b):
 
 
 def under_autocast(a, b):
-    with torch.autocast(a.device.type, torch.bfloat16):
-        return gradient(lambda a, b: torch.linalg.cholesky(a).square().log1p().sum(), a, b)
+    @torch.autocast(a.device.type, torch.bfloat16)
+    def forward(a, b):
+        return torch.cholesky_solve(b, torch.linalg.cholesky(a)).square().sum()
+
+    return gradient(forward, a, b)
 
 
 class Subclass(torch.Tensor):

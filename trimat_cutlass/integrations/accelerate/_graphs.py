@@ -174,7 +174,7 @@ def _is_transpose(node: Any) -> bool:
 def _mask(node: Any) -> _Mask | None:
     if not (_is_call(node) and node.target in _IS_UPPER and node.args and set(node.kwargs) <= {"diagonal"}):
         return None
-    source, diagonal, *_ = *node.args, node.kwargs.get("diagonal", 0)
+    source, diagonal = node.args[0], node.args[1] if node.args[1:] else node.kwargs.get("diagonal", 0)
     if type(diagonal) is not int or not _is_matrix(source):
         return None
     return _Mask(source, _IS_UPPER[node.target], diagonal)

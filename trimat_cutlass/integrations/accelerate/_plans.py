@@ -33,6 +33,11 @@ def serve(
     for x in (*tensors, out):
         if x is not None and (type(x) not in PLAIN_TYPES or has_names(x)):
             return why.SPECIAL_TENSOR
+    if out is not None and not out.numel():
+        if (out.dtype, out.device) != (tensors[0].dtype, tensors[0].device):
+            return why.OUT
+        result = serve(op, layout, tensors, flags, scalars, None)
+        return result if isinstance(result, str) else write(out, result)
     # In the place of a kernel's name, the layout keeps these plans apart from those of direct calls.
     key, addresses = signature(op, tensors, flags, scalars, out, None, layout)
     plan = PLANS.get(key) or call_cache.remember(
@@ -44,6 +49,13 @@ def serve(
         run = functools.partial(plan, tensors, addresses, scalars, out)
         return run_verified(op, op.call(tensors, flags, scalars, out), run)
     return plan(tensors, addresses, scalars, out)
+
+
+def write(out: Tensor, result: Tensor) -> Tensor:
+    """Into an `out` of the result's shape, or an empty one, which gets the result's strides too."""
+    if not out.numel():
+        out.resize_(result.shape).as_strided_(result.shape, result.stride())
+    return out.copy_(result)
 
 
 def _plan(op: KernelOperation, layout: Layout, call: Call) -> Plan | str:

@@ -17,7 +17,7 @@ OLD_CARD = "the GPU is older than sm_80"
 DTYPE = "unsupported dtype"
 ARGUMENTS = "arguments left to PyTorch's checks"
 SPECIAL_TENSOR = "a subclass, a named tensor or a lazily negated view"
-OUT = "out is resized or converted"
+OUT = "out has another shape or dtype"
 WATCHED = "a mode, a transform or a tracer is active"
 
 Tally = collections.Counter[tuple[str, str]]

@@ -13,7 +13,7 @@ from ..._torch.compat import raise_unless_factored
 from ..._torch.overlap import overlaps_itself
 from . import _report as why
 from . import _speed
-from ._plans import by_columns, serve
+from ._plans import by_columns, serve, write
 
 
 def linalg_cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = False) -> Any:
@@ -26,10 +26,11 @@ def linalg_cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = Fals
 def linalg_cholesky_ex_out(a: Tensor, upper: bool = False, check_errors: bool = False, **outs: Tensor) -> Any:
     factor, info = outs["L"], outs["info"]
     for out, shape, dtype in ((factor, a.shape, a.dtype), (info, a.shape[:-2], torch.int32)):
-        if (out.shape, out.dtype, out.device) != (shape, dtype, a.device) or overlaps_itself(out):
+        fits = not out.numel() or (out.shape == shape and not overlaps_itself(out))
+        if not fits or (out.dtype, out.device) != (dtype, a.device):
             return why.OUT
     results = linalg_cholesky_ex(a, upper, check_errors)
-    return results if isinstance(results, str) else (factor.copy_(results[0]), info.copy_(results[1]))
+    return results if isinstance(results, str) else (write(factor, results[0]), write(info, results[1]))
 
 
 def linalg_solve_triangular(
