@@ -41,6 +41,7 @@ class Released:
     def cholesky_ex(a, *, upper=False, out=None, out_dtype=None, kernel=None): ...
     def cholesky_solve(b, factor, *, upper=False, out=None, out_dtype=None, kernel=None): ...
     def cholesky_inverse(factor, *, upper=False, out=None, out_dtype=None, kernel=None): ...
+    def accelerate(*, solves=True, matmul=True): ...
     def explain(op, /, *args, arch=None, **kwargs): ...
     def verify(op, /, *args, **kwargs): ...
     def Explanation(kernel, reason, candidates): ...
@@ -88,6 +89,7 @@ DTYPES = "float16|bfloat16|float32|float64|complex64|complex128"
 COMMAND_LINES = [
     "demo|doctor|clear-cache",
     "trmm 3 4 -0.5",
+    "run --no-solves|--no-matmul|-m program --its-option",
     "bench S T2 --no-fill --kernel sm80 --budget 5 --sweep --without compile --save x --plot x.png",
     "bench cliffs|solve_cliffs --seed 1 --count 2 --solves-plot x.png",
     "bench --load x y --json|--markdown",
@@ -161,6 +163,13 @@ def test_the_transformers_module():
     from trimat_cutlass.integrations.transformers import register
 
     assert signature_breaks(lambda: None, register) == []
+
+
+def test_the_accelerate_module():
+    from trimat_cutlass.integrations.accelerate import Acceleration, Report
+
+    assert {"remove", "report", "__enter__", "__exit__"} <= set(dir(Acceleration))
+    assert signature_breaks(lambda taken, passed: None, Report) == []
 
 
 def test_the_optim_module():

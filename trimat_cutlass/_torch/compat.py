@@ -133,6 +133,11 @@ def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def has_python_kernel(name: str, key: str) -> bool:
+    """Whether someone has overridden this operation of aten. From 2.13 on, PyTorch itself does so for bmm."""
+    return f"aten/{name}/{key}" in torch.library._impls
+
+
 def before_inductor(change: Callable[[Any], None]) -> None:
     """Has torch.compile's default backend show each of Dynamo's graphs to `change` first."""
     backend: Any = torch._TorchCompileInductorWrapper

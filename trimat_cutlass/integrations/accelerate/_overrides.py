@@ -1,15 +1,14 @@
 """Puts kernels of ours in front of PyTorch's, which they call for whatever they pass on."""
 
-import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import DispatchKey, DispatchKeySet, Tensor  # type: ignore[attr-defined]
 
 from ..._torch.bypass import BYPASS
-from ..._torch.compat import close_library, never_traced
+from ..._torch.compat import close_library, has_python_kernel, never_traced
 from . import _gradients, _products, _solves
 from ._report import COUNTS, TAKEN
 
@@ -57,24 +56,12 @@ _retired: list[Any] = []
 
 def install(part: str, backend: str) -> Callable[[], None]:
     """Overrides the kernels of "matmul" or "solves". It returns what undoes that."""
-    library = torch.library.Library("aten", "IMPL")
-    installed = []
-
-    def override(name: str, key: str, wrap: Callable[..., Any], with_keyset: bool) -> None:
-        original = torch.library.get_kernel(f"aten::{name}", key).call_boxed
-        library.impl(name, never_traced(wrap(original)), key, with_keyset=with_keyset, allow_override=True)
-        installed.append(torch.library.get_kernel(f"aten::{name}", key))
-
+    library, installed = torch.library.Library("aten", "IMPL"), []
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, attempt in _KERNELS[part].items():
-            operation = name.partition(".")[0]
-            if hasattr(torch.ops.aten, operation):  # two are deprecated
-                counts = COUNTS[operation.removesuffix("_")]
-                override(name, backend, functools.partial(_kernel, attempt, counts, backend), False)
-                if name in _GRADIENTS:
-                    wrap = functools.partial(_recorder, *_GRADIENTS[name], COUNTS[f"{name} gradient"])
-                    override(name, f"Autograd{backend}", wrap, True)
+        for name, key, kernel in _kernels(part, backend):
+            library.impl(name, never_traced(kernel), key, with_keyset=key != backend, allow_override=True)
+            installed.append(torch.library.get_kernel(f"aten::{name}", key))
 
     def remove() -> None:
         _retired[:] = [*_retired, *installed][-_RETIRED_KERNELS:]
@@ -83,9 +70,25 @@ def install(part: str, backend: str) -> Callable[[], None]:
     return remove
 
 
-def _kernel(attempt: Attempt, counts: dict[str, int], backend: str, original: Attempt) -> Attempt:
+def _kernels(part: str, backend: str) -> Iterator[tuple[str, str, Attempt]]:
+    for name, attempt in _KERNELS[part].items():
+        operation = name.partition(".")[0]
+        if not hasattr(torch.ops.aten, operation):  # two are deprecated
+            continue
+        counts = COUNTS[operation.removesuffix("_")]
+        # PyTorch finds a Python kernel by its name and key, so ours would get the other one's calls.
+        if has_python_kernel(name, backend):
+            yield name, "BackendSelect", _kernel_above(name, backend, attempt, counts)
+        else:
+            yield name, backend, _kernel(name, backend, attempt, counts)
+        if name in _GRADIENTS and not has_python_kernel(name, key := f"Autograd{backend}"):
+            yield name, key, _recorder(name, key, *_GRADIENTS[name])
+
+
+def _kernel(name: str, backend: str, attempt: Attempt, counts: dict[str, int]) -> Attempt:
+    original = torch.library.get_kernel(f"aten::{name}", backend).call_boxed
     # The last kernel of a call reads no keys, and getting the real ones would cost each call.
-    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, backend))  # type: ignore[attr-defined]
+    keys = DispatchKeySet(getattr(DispatchKey, backend))
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if not BYPASS.depth:
@@ -99,7 +102,28 @@ def _kernel(attempt: Attempt, counts: dict[str, int], backend: str, original: At
     return kernel
 
 
-def _recorder(attempt: Attempt, triangle: int, counts: dict[str, int], original: Attempt) -> Attempt:
+def _kernel_above(name: str, backend: str, attempt: Attempt, counts: dict[str, int]) -> Attempt:
+    """For the last key before the backends, which sees the calls of them all."""
+    operation, _, overload = name.partition(".")
+    redispatch = getattr(getattr(torch.ops.aten, operation), overload or "default").redispatch
+    own = getattr(DispatchKey, backend)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        keys = keys.remove(DispatchKey.BackendSelect)
+        if keys.highestPriorityTypeId() == own and not BYPASS.depth:
+            outcome = attempt(*args, **kwargs)
+            if type(outcome) is not str:
+                counts[TAKEN] += 1
+                return outcome
+            counts[outcome] += 1
+        return redispatch(keys, *args, **kwargs)
+
+    return kernel
+
+
+def _recorder(name: str, key: str, attempt: Attempt, triangle: int) -> Attempt:
+    original, counts = torch.library.get_kernel(f"aten::{name}", key).call_boxed, COUNTS[f"{name} gradient"]
+
     def kernel(keys: Any, *args: Tensor, **kwargs: Any) -> Any:
         if args[triangle].requires_grad and torch.is_grad_enabled() and not BYPASS.depth:
             outcome = attempt(*args, **kwargs)

@@ -106,4 +106,5 @@ def of_gradient(a: Tensor, b: Tensor) -> str | None:
 
 def _entries(a: Tensor, b: Tensor) -> int:
     """Of the larger operand. PyTorch copies a shared triangle for each matrix of `b`."""
-    return max(a.numel(), b.numel(), b.shape[:-2].numel() * a.shape[-1] ** 2)
+    entries, (*_, rows, columns) = b.numel(), b.shape
+    return entries and max(a.numel(), entries, entries // (rows * columns) * a.shape[-1] ** 2)
