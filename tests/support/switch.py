@@ -1,9 +1,15 @@
 """Lets `accelerate` work on small tensors, and on the CPU."""
 
+import pytest
 import torch
 
 from trimat_cutlass._jit.spec import Card
 from trimat_cutlass.integrations.accelerate import _gradients, _speed, _switch
+
+needs_linear_operator = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"),
+    reason="linear_operator imports torch.jit.script, which PyTorch has dropped",
+)
 
 
 def take_small_calls(monkeypatch):

@@ -3,41 +3,29 @@
 import unittest
 
 import pytest
-from linear_operator import operators
-from linear_operator.test.linear_operator_test_case import LinearOperatorTestCase
 
 import trimat_cutlass as tc
-from tests.support.switch import factor, positive
+from tests.support.switch import factor, needs_linear_operator, positive
 
 
-def dense(*batch):
-    return operators.DenseLinearOperator(positive(*batch, 5).requires_grad_())
-
-
-def factored(*batch):
-    return operators.CholLinearOperator(
-        operators.TriangularLinearOperator(factor(*batch, 5).requires_grad_())
-    )
-
-
-def evaluated(operator):
-    if isinstance(operator, operators.DenseLinearOperator):
-        return operator.tensor
-    return operator.root.to_dense() @ operator.root.to_dense().mT
-
-
+@needs_linear_operator
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("make", "batch"), [(dense, ()), (dense, (3,)), (factored, (2,))])
-def test_its_cases_pass(make, batch, switched):
+@pytest.mark.parametrize(("is_factored", "batch"), [(False, ()), (False, (3,)), (True, (2,))])
+def test_its_cases_pass(is_factored, batch, switched):
+    from linear_operator.operators import CholLinearOperator, DenseLinearOperator, TriangularLinearOperator
+    from linear_operator.test.linear_operator_test_case import LinearOperatorTestCase
+
     class Case(LinearOperatorTestCase, unittest.TestCase):
         seed = 0
-        should_call_cg = should_call_lanczos = should_call_lanczos_diagonalization = make is dense
+        should_call_cg = should_call_lanczos = should_call_lanczos_diagonalization = not is_factored
 
         def create_linear_op(self):
-            return make(*batch)
+            if is_factored:
+                return CholLinearOperator(TriangularLinearOperator(factor(*batch, 5).requires_grad_()))
+            return DenseLinearOperator(positive(*batch, 5).requires_grad_())
 
         def evaluate_linear_op(self, operator):
-            return evaluated(operator)
+            return operator.root.to_dense() @ operator.root.to_dense().mT if is_factored else operator.tensor
 
     names = unittest.TestLoader().getTestCaseNames(Case)
 
@@ -51,5 +39,6 @@ def test_its_cases_pass(make, batch, switched):
     with tc.accelerate() as handle:
         assert {name: text for name, text in failures().items() if name not in without} == {}
     assert len(without) <= len(names) // 10, without  # some may assume the CPU
-    taken = handle.report().taken
-    assert {"bmm" if batch else "mm", "cholesky_solve", "linalg_solve_triangular"} <= set(taken)
+    assert {"bmm" if batch else "mm", "cholesky_solve", "linalg_solve_triangular"} <= set(
+        handle.report().taken
+    )

@@ -7,11 +7,12 @@ import torch
 
 import trimat_cutlass as tc
 from tests.bench.support import command
+from tests.support.switch import needs_linear_operator
 from trimat_cutlass._bench import jobs
 from trimat_cutlass._cli import bench
 from trimat_cutlass.integrations.accelerate import _gradients
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [needs_linear_operator, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture

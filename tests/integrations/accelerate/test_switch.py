@@ -232,11 +232,12 @@ WAYS = {
     "subclass": lambda a, b: loss(a.as_subclass(Subclass), b).as_subclass(torch.Tensor) + loss(a, b),
     "negated": lambda a, b: torch.linalg.solve_triangular(a._neg_view(), b, upper=True) + a @ b,
     "lu": lambda a, b: torch.linalg.solve(a, b) + a @ b,
-    "traced": lambda a, b: torch.jit.trace(loss, (a, b))(a, b),
     "make_fx": lambda a, b: torch.fx.experimental.proxy_tensor.make_fx(lambda *x: gradient(loss, *x))(a, b)(
         a, b
     ),
 }
+if hasattr(torch.jit, "trace"):
+    WAYS["traced"] = lambda a, b: torch.jit.trace(loss, (a, b))(a, b)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -3,7 +3,9 @@
 Each function has the arguments of a solve. It gives a reason, or the node and what that takes.
 """
 
+import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -12,8 +14,9 @@ from torch import Tensor
 from ..._products.folding import fold_batch
 from ..._solves.base import triangle
 from ..._solves.cholesky import _CHOLESKY
-from ..._solves.exact import LOWER, UPPER, part, product, product_like
+from ..._solves.exact import LOWER, UPPER, WHOLE, part, product, product_like
 from ..._solves.triangular import trsm
+from ..._torch.bypass import BYPASS
 from ..._torch.compat import is_watched
 from . import _report as why
 from . import _speed
@@ -125,16 +128,17 @@ class _CholeskySolve(torch.autograd.Function):
             return (None,) * 4
         _, factor, x = ctx.saved_tensors
         solved = torch.cholesky_solve(grad, factor, ctx.upper)
-        # PyTorch gives all of -(solved @ x.mT + x @ solved.mT) @ lower, not only its triangle.
-        lower = factor.mT if ctx.upper else factor
+        # -(solved @ x.mT + x @ solved.mT) @ lower
+        lower, kept = factor.mT if ctx.upper else factor, _kept_part("cholesky_solve", ctx.upper)
         u, v = fold_batch(factor, solved, x.mT)
         if 3 * u.shape[-1] < u.shape[-2]:
             left, right = torch.cat((u, v.mT), -1), product(torch.cat((v, u.mT), -2), lower, of_b=LOWER)
-            whole = product(*((right.mT, left.mT) if ctx.upper else (left, right)), alpha=-1.0)
+            left, right = (right.mT, left.mT) if ctx.upper else (left, right)
+            whole = product(left, right, of_result=kept, alpha=-1.0)
         else:
             half = product(u, v, alpha=-1.0)
-            both = half + half.mT
-            whole = product(factor, both, of_a=UPPER) if ctx.upper else product(both, factor, of_b=LOWER)
+            left, right = (factor, half + half.mT) if ctx.upper else (half + half.mT, factor)
+            whole = product(left, right, UPPER if ctx.upper else WHOLE, WHOLE if ctx.upper else LOWER, kept)
         return None, solved, whole.reshape(factor.shape), None
 
 
@@ -154,4 +158,19 @@ class _CholeskyInverse(torch.autograd.Function):
         (factor, inverse), upper = ctx.saved_tensors, ctx.upper
         # The inverse times a lower factor is the inverse of that factor's transpose.
         solved = trsm(factor.mT, grad + grad.mT, upper=not upper, left=upper, alpha=-1.0)
-        return None, product(solved, inverse) if upper else product(inverse, solved), None
+        left, right = (solved, inverse) if upper else (inverse, solved)
+        return None, product(left, right, of_result=_kept_part("cholesky_inverse", upper)), None
+
+
+@functools.cache
+def _kept_part(name: str, upper: bool) -> int:
+    """Of the factor's gradient. Some releases of PyTorch give only its triangle, and others all of it."""
+
+    @BYPASS
+    def probe() -> bool:
+        factor = torch.eye(2, dtype=torch.float64, device="cpu", requires_grad=True)
+        result = getattr(torch, name)(*[factor.detach()] * (name == "cholesky_solve"), factor)
+        return bool(torch.autograd.grad(result.sum(), factor)[0][0, 1])
+
+    with ThreadPoolExecutor(1) as fresh:  # where none of the program's modes and hooks are active
+        return WHOLE if fresh.submit(probe).result() else part(upper)

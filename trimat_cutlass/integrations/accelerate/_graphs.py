@@ -168,7 +168,9 @@ def _is_transpose(node: Any) -> bool:
     if node.target in (torch.transpose, "transpose"):
         return {axis % rank for axis in rest if isinstance(axis, int)} == {rank - 2, rank - 1}
     name = rest[0] if node.target is getattr else node.target
-    return name == "mT" or (rank == 2 and name in ("T", "t", torch.t))
+    return name in ("mT", torch.ops.aten.mT) or (
+        rank == 2 and name in ("T", "t", torch.t, torch.ops.aten.numpy_T)
+    )
 
 
 def _mask(node: Any) -> _Mask | None:
