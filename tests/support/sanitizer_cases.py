@@ -53,7 +53,7 @@ def attention_calls(dtype):
 
 
 def solve_calls(dtype):
-    for n, columns in [(13, 5), (131, 1), (131, 67)]:
+    for n, columns in [(13, 5), (131, 1), (131, 67), (164, 4)]:
         a, b = solves.well_conditioned(2, n).to("cuda", dtype), random(dtype, 2, n, columns)
         yield solves.cholesky_ex, (a,), {}
         yield solves.cholesky_solve, (b, a), {}
