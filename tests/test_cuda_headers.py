@@ -19,6 +19,7 @@ BELOW = {
     "products": {"arch", "tile"},
     "attention": {"arch", "tile"},
     "solves": {"arch", "tile"},
+    "optim": {"arch"},
     "cutlass": {"arch", "tile", "products"},
 }
 

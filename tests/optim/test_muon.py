@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.muon_cases import exact_iteration, update_of
-from trimat_cutlass.optim import Muon, _muon
+from trimat_cutlass.optim import Muon, _newton_schulz
 
 SHAPES = [(8, 32), (40, 12), (8, 32), (1, 16), (8, 32)]
 
@@ -53,7 +53,7 @@ def test_it_has_the_arguments_and_defaults_of_pytorch():
     ],
 )
 def test_it_trains_as_pytorchs_does(options, target, monkeypatch):
-    monkeypatch.setattr(_muon, "STACK_ELEMENTS", 2 * 8 * 32)
+    monkeypatch.setattr(_newton_schulz, "WORKSPACE_BYTES", 3500)
     both = (
         train(kind(parameters(target), **{"lr": 0.1, **options}), range(4))
         for kind in (Muon, torch.optim.Muon)

@@ -72,7 +72,7 @@ def test_coefficients_for_each_step(steps, target):
 
 
 def test_matrices_do_not_see_each_other(target, monkeypatch):
-    monkeypatch.setattr(_newton_schulz, "STACK_ELEMENTS", 3 * 8 * 24)
+    monkeypatch.setattr(_newton_schulz, "WORKSPACE_BYTES", 4000)
     x = torch.randn(7, 8, 24, device=target) * torch.logspace(-4, 8, 7, device=target).view(7, 1, 1)
     x[1], exact = 0, exact_iteration(x)
     x[4, 0, 0] = torch.nan

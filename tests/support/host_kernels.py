@@ -8,6 +8,7 @@ import re
 import torch
 
 from tests.support.fake_driver import FakeMap
+from tests.support.host_threads import run_threads
 from trimat_cutlass._attention.kernels import operands
 from trimat_cutlass._attention.kernels import plain as plain_attention
 from trimat_cutlass._attention.kernels.arguments import AttentionArguments
@@ -252,6 +253,8 @@ def _attention_reference(seen, config):
 @torch.no_grad()
 def run_on_host(seen, workspace):
     config, name = config_of(seen.program), seen.program.entry.removeprefix("trimat_")
+    if name.startswith("muon"):  # these need no stand-in
+        return run_threads(seen)
     if name in ("sm90", "sm80", "sm90_scores", "sm80_small", "sm80_strided"):
         return _engine(seen, config, workspace)
     own = {

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from trimat_cutlass.optim import Muon, _muon, orthogonalize
+from trimat_cutlass.optim import Muon, _composed, orthogonalize
 
 R, S = Replicate(), Shard
 
@@ -38,7 +38,7 @@ def check_placement(mesh, placements, shape, count, **group):
         whole.grad = torch.randn(shape)
     params = [spread(whole, mesh, placements) for whole in wholes]
     Muon([{"params": wholes, **group}], lr=1).step()
-    with mock.patch.object(_muon, "iterate", wraps=_muon.iterate) as iterate:
+    with mock.patch.object(_composed, "iterate", wraps=_composed.iterate) as iterate:
         Muon([{"params": params, **group}], lr=1).step()
     elements = torch.tensor(sum(call.args[0].numel() for call in iterate.call_args_list))
     dist.all_reduce(elements)

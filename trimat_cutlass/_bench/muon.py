@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from ..optim import Muon
-from .report import Row
+from .report import Figure, Row
 from .timing import WallTimer
 
 # A target, and how many weights there are of each shape.
@@ -17,9 +17,10 @@ MODELS: dict[str, tuple[float, Mapping[tuple[int, int], int]]] = {
     "M2": (2.3, {(2048, 2048): 32, (512, 2048): 32, (8192, 2048): 32, (2048, 8192): 16}),
 }
 _BUDGET_MS = 1000
+_MOST_WORKSPACE_MB = 2000
 
 
-def row(name: str, device: torch.device) -> Row:
+def measure(name: str, device: torch.device) -> tuple[Row, list[Figure]]:
     target, counts = MODELS[name]
     grads = [torch.randn(shape, device=device) for shape, count in counts.items() for _ in range(count)]
     call = f"Muon step float32, {len(grads)} weights of {sum(map(torch.numel, grads)):,} elements"
@@ -40,7 +41,15 @@ def row(name: str, device: torch.device) -> Row:
         result.errors = errors
     else:
         result.failures["trimat"] = f"wrong result: error {ours:.2e}, over 1.5 times PyTorch's {theirs:.2e}"
-    return result
+    return result, [_workspace(name, steps["trimat"], device)] if device.type == "cuda" else []
+
+
+def _workspace(name: str, step: Callable[[], object], device: torch.device) -> Figure:
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    step()
+    megabytes = (torch.cuda.max_memory_allocated(device) - before) / 1e6
+    return Figure(f"workspace of {name}", megabytes, "MB", _MOST_WORKSPACE_MB)
 
 
 def _step(optimizer: torch.optim.Optimizer) -> tuple[()]:

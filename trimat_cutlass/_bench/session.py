@@ -67,7 +67,12 @@ class Session:
         self._figures("residuals", lambda: residuals.figures(self._device))
 
     def _muon(self, name: str) -> None:
-        self._guarded(name, lambda: self._add(muon.row(name, self._device)))
+        def measure() -> None:
+            row, figures = muon.measure(name, self._device)
+            self._add(row)
+            self._report.figures.extend(figures)
+
+        self._guarded(name, measure)
 
     def _job(self, name: str) -> None:
         package = jobs.JOBS[name].needs

@@ -1,7 +1,7 @@
 """The Newton-Schulz iteration: each step maps a singular value s to a s + b s^3 + c s^5."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Real
 from typing import Any
 
@@ -15,11 +15,11 @@ Step = tuple[float, float, float]
 Coefficients = Sequence[float] | Sequence[Sequence[float]]
 
 COEFFICIENTS = (3.4445, -4.775, 2.0315)  # Keller Jordan's
-STACK_ELEMENTS = 2**27  # About six 16-bit arrays of this size are alive at once.
+WORKSPACE_BYTES = 1_750_000_000
 
 # The iteration runs in float16, for its three more bits. Every matrix is kept this many times too large,
 # which lifts the entries of a large one out of the subnormals.
-_SCALE = 256.0
+SCALE = 256.0
 # Two steps can share one Gram matrix and one product with x. Their factor is then rounded at the size of the
 # product of their `a`. Up to this size that loses no more than bfloat16 does; three steps (41) lose more.
 _MOST_GAIN = 13.0
@@ -46,10 +46,9 @@ def orthogonalize(
     if is_distributed(x):
         from ._shards import on_whole_matrices
 
-        return on_whole_matrices(lambda local: iterate(local, triples, eps), x[None], x.dim() - 1)[0].to(
-            x.dtype
-        )
-    return iterate(x, triples, eps).to(x.dtype)
+        whole = on_whole_matrices(lambda local: iterate(local, triples, eps), x[None], x.dim() - 1)
+        return whole[0].to(x.dtype)
+    return iterate(x, triples, eps, x.dtype)
 
 
 def schedule(steps: int, coefficients: Any) -> list[Step]:
@@ -77,63 +76,87 @@ def even_share(count: int, most: int) -> int:
     return math.ceil(count / math.ceil(count / max(most, 1)))
 
 
-def iterate(x: Tensor, steps: Sequence[Step], eps: float) -> Tensor:
-    """The orthogonalised matrices in float16. A large batch is taken part by part."""
-    result = torch.empty(x.shape, dtype=torch.float16, device=x.device)
+def padded(size: int) -> int:
+    """A side of a matrix in a stack. The zeros stay zeros, and spare each product an aligned copy."""
+    return size + -size % (64 if size > 512 else 8)
+
+
+def most_matrices(rows: int, cols: int, copies: int = 0) -> int:
+    """How many fit in the workspace, beside the caller's own 16-bit `copies` of them."""
+    short, long = sorted((padded(rows), padded(cols)))
+    return max(WORKSPACE_BYTES // (2 * short * ((2 + copies) * long + 4 * short)), 1)
+
+
+def iterate(x: Tensor, steps: Sequence[Step], eps: float, dtype: torch.dtype = torch.float16) -> Tensor:
+    """The orthogonalised matrices. A large batch is taken part by part."""
+    result = torch.empty(x.shape, dtype=dtype, device=x.device)
     if not x.numel():
         return result
     rows, cols = x.shape[-2:]
-    runs = _runs(steps, in_pairs=max(rows, cols) >= _LEAST_ASPECT * min(rows, cols))
-    share = even_share(x.numel() // (rows * cols), STACK_ELEMENTS // (rows * cols))
+    share = even_share(x.numel() // (rows * cols), most_matrices(rows, cols))
     sources, results = (t.reshape(-1, rows, cols).split(share) for t in (x, result))
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        for source, out in zip(sources, results, strict=True):
-            _iterate_into(out, source, runs, eps)
+    for source, out in zip(sources, results, strict=True):
+        torch.mul(iterate_scaled(_stacked(source, eps), steps)[:, :rows, :cols], 1 / SCALE, out=out)
     return result
 
 
-def _runs(steps: Sequence[Step], in_pairs: bool) -> list[list[Step]]:
-    """The steps in pairs or alone. An odd one comes first, where rounding errors have longest to grow."""
-    runs: list[list[Step]] = []
-    for step in reversed(steps):
-        if in_pairs and runs and len(runs[0]) == 1 and abs(step[0] * runs[0][0][0]) <= _MOST_GAIN:
-            runs[0].insert(0, step)
-        else:
-            runs.insert(0, [step])
-    return runs
+def _stacked(x: Tensor, eps: float) -> Tensor:
+    count, rows, cols = x.shape
+    wide = torch.promote_types(x.dtype, torch.float32)
+    divisor = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True, dtype=wide).clamp_(min=eps) / SCALE
+    stack = torch.div(x, divisor, out=x.new_empty(count, rows, cols, dtype=torch.float16))
+    padding = (0, padded(cols) - cols, 0, padded(rows) - rows)
+    return torch.nn.functional.pad(stack, padding) if any(padding) else stack
 
 
-def _iterate_into(out: Tensor, source: Tensor, runs: Sequence[Sequence[Step]], eps: float) -> None:
-    wide = torch.promote_types(source.dtype, torch.float32)
-    norm = torch.linalg.vector_norm(source, dim=(1, 2), keepdim=True, dtype=wide).clamp_(min=eps)
-    if not runs:
-        torch.div(source, norm, out=out)
-        return
-    x = torch.div(source, norm.div_(_SCALE), out=torch.empty_like(out))
-    is_tall = x.shape[1] > x.shape[2]
-    for run in runs:
-        factor, a = _factor(syrk(x.mT if is_tall else x, alpha=1 / _SCALE), run)
-        scale, target = (1 / _SCALE, out) if run is runs[-1] else (1.0, None)
-        pair = (x, factor) if is_tall else (factor, x)
-        x = gemm(*pair, x if a else None, alpha=scale / _SCALE, beta=scale * a, out=target)
+def iterate_scaled(x: Tensor, steps: Sequence[Step]) -> Tensor:
+    """Takes and returns a float16 stack that is SCALE times too large. It overwrites x."""
+    _, rows, cols = x.shape
+    spare = torch.empty_like(x)
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        for run in _runs(steps, in_pairs=max(rows, cols) >= _LEAST_ASPECT * min(rows, cols)):
+            if rows > cols:
+                gemm(x, _factor(x.mT, run), alpha=1 / SCALE, out=spare)
+            else:
+                gemm(_factor(x, run), x, alpha=1 / SCALE, out=spare)
+            x, spare = spare, x
+    return x
 
 
-def _factor(gram: Tensor, run: Sequence[Step]) -> tuple[Tensor, float]:
-    """`(factor, a)`, such that the steps of `run` take x to `factor @ x + a x`.
+def _runs(steps: Sequence[Step], in_pairs: bool) -> Iterator[Sequence[Step]]:
+    """The steps in pairs or alone. Before the last pair, an odd one leaves the least error at low ranks."""
+    while steps:
+        pairs = in_pairs and len(steps) not in (1, 3) and abs(steps[0][0] * steps[1][0]) <= _MOST_GAIN
+        count = 2 if pairs else 1
+        yield steps[:count]
+        steps = steps[count:]
 
-    All matrices here are polynomials in `gram`. They commute, so each product is symmetric.
+
+def _factor(x: Tensor, run: Sequence[Step]) -> Tensor:
+    """The steps of `run` take a wide x to `factor @ x`.
+
+    All matrices here are polynomials in `x @ x.mT`. They commute, so each product is symmetric.
     """
-    a, terms = run[0][0], _higher_terms(gram, run[0])
+    gram = syrk(x, alpha=1 / SCALE)
+    terms = _higher_terms(gram, run[0])
     if len(run) == 1:
-        return terms, a
-    gram = _times_step(_times_step(gram, terms, a), terms, a)
-    terms.diagonal(dim1=1, dim2=2).add_(a * _SCALE)
-    return _times_step(terms, _higher_terms(gram, run[1]), run[1][0]), 0.0
+        return _with_constant(terms, run[0])
+    # Here `a` goes in exactly. On the rounded diagonal, it would nearly double the error at low ranks.
+    gram = gemmt(gram, terms.mT, gram, alpha=1 / SCALE, beta=run[0][0], mirror=True)
+    first = _with_constant(terms, run[0])
+    gram = _times(gram, first)
+    return _times(first, _with_constant(_higher_terms(gram, run[1]), run[1]))
 
 
 def _higher_terms(gram: Tensor, step: Step) -> Tensor:
-    return syrk(gram, gram, alpha=step[2] / _SCALE, beta=step[1])
+    return syrk(gram, gram, alpha=step[2] / SCALE, beta=step[1])
 
 
-def _times_step(matrix: Tensor, terms: Tensor, a: float) -> Tensor:
-    return gemmt(matrix, terms.mT, matrix, alpha=1 / _SCALE, beta=a, mirror=True)
+def _with_constant(terms: Tensor, step: Step) -> Tensor:
+    """In place. Products with it then need no addend, which is slow to read."""
+    terms.diagonal(dim1=1, dim2=2).add_(step[0] * SCALE)
+    return terms
+
+
+def _times(x: Tensor, y: Tensor) -> Tensor:
+    return gemmt(x, y.mT, alpha=1 / SCALE, mirror=True)

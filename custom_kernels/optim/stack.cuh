@@ -1,0 +1,83 @@
+// The matrices of several tensors, and the 16-bit stack in which they are orthogonalised.
+#pragma once
+#include "arch/overlap.cuh"
+
+namespace trimat::optim {
+
+[[maybe_unused]] constexpr int kMostTensors = 32;  // of one launch
+constexpr int kThreads = 256;
+constexpr int kAccesses = 4;                      // that a thread has in flight, to each array
+constexpr int kChunk = 4 * kAccesses * kThreads;  // the elements of a stacked matrix that one block takes
+
+struct Steps {
+  int64 matrix, row, col;
+};
+
+// A stacked matrix is row-major, and has zeros from `rows` and `cols` on.
+struct StackShape {
+  uint32 matrices;  // of each tensor
+  uint32 rows, cols, padded_rows, padded_cols;
+  uint32 chunks;  // of each matrix
+};
+
+template <class T, int kWidth>
+struct alignas(kWidth * sizeof(T) < 16 ? kWidth * sizeof(T) : 16) Run {
+  T x[kWidth];
+};
+
+// Where one run of a thread lies.
+struct Place {
+  uint32 row, col;
+  bool in_stack, in_tensor;
+
+  template <int kWidth, class T>
+  TRIMAT_INLINE Run<T, kWidth>& of(T* matrix, const Steps& steps) const {
+    return *reinterpret_cast<Run<T, kWidth>*>(matrix + row * steps.row + col * steps.col);
+  }
+};
+
+// A block's part of one matrix, in runs of kWidth neighbours. Runs above 1 need aligned, contiguous rows.
+template <int kWidth>
+struct Chunk {
+  static constexpr int kRuns = kChunk / kThreads / kWidth;  // of each thread
+
+  const StackShape& shape;
+  uint32 stacked = blockIdx.x / shape.chunks;
+  uint32 tensor = stacked / shape.matrices;
+  uint64 first = uint64(blockIdx.x % shape.chunks) * kChunk;
+  uint32 top = first / shape.padded_cols;
+  uint32 left = first - uint64(top) * shape.padded_cols;
+
+  template <class T>
+  TRIMAT_INLINE T* matrix(void* const (&tensors)[kMostTensors], const Steps& steps) const {
+    return static_cast<T*>(tensors[tensor]) + stacked % shape.matrices * steps.matrix;
+  }
+
+  template <class T>
+  TRIMAT_INLINE Run<T, kWidth>& in_stack(void* stack, int run) const {
+    T* start = static_cast<T*>(stack) + uint64(stacked) * shape.padded_rows * shape.padded_cols + first;
+    return reinterpret_cast<Run<T, kWidth>*>(start)[run * kThreads + threadIdx.x];
+  }
+
+  TRIMAT_INLINE Place place(int run) const {
+    const uint32 index = left + (run * kThreads + threadIdx.x) * kWidth;
+    const uint32 row = top + index / shape.padded_cols, col = index % shape.padded_cols;
+    return {row, col, row < shape.padded_rows, row < shape.rows && col < shape.cols};
+  }
+};
+
+// In a fixed order. All threads must call it, and thread 0 gets the sum.
+TRIMAT_INLINE float sum_over_block(float x) {
+  __shared__ float of_warp[kThreads / 32];
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+#pragma unroll
+    for (int warp = 1; warp < kThreads / 32; ++warp) x += of_warp[warp];
+  }
+  return x;
+}
+
+}  // namespace trimat::optim

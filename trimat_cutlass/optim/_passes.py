@@ -1,0 +1,155 @@
+"""Plans the passes of custom_kernels/optim/: from gradients into a stack, and from there into parameters."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .._jit.spec import Card, Launch, Pointer, Program, Value, Work, layout_checks
+from .._plan.builder import Builder
+from .._plan.kernel import ceil_div, config_struct, dtype_name
+from ._newton_schulz import SCALE, padded
+
+# As in stack.cuh.
+_MOST_TENSORS, _THREADS, _CHUNK = 32, 256, 4096
+_WIDE_RUN = 4
+
+_Addresses = ctypes.c_void_p * _MOST_TENSORS
+_Steps = ctypes.c_int64 * 3
+
+
+class _Shape(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_uint32)
+        for name in ("matrices", "rows", "cols", "padded_rows", "padded_cols", "chunks")
+    )
+
+
+class Momentum(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("stack", "squares")),
+        *((name, _Addresses) for name in ("grads", "averages")),
+        *((name, ctypes.c_double) for name in ("grad_weight", "average_weight")),
+        *((name, _Steps) for name in ("grad_steps", "average_steps")),
+        ("shape", _Shape),
+    )
+
+
+class Norm(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("squares", "factors")),
+        *((name, ctypes.c_double) for name in ("wanted", "eps")),
+        ("chunks", ctypes.c_uint32),
+    )
+
+
+class Scale(ctypes.Structure):
+    _fields_ = (*((name, ctypes.c_void_p) for name in ("stack", "factors")), ("shape", _Shape))
+
+
+class Update(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("stack", "lr_on_card")),
+        ("params", _Addresses),
+        *((name, ctypes.c_double) for name in ("lr", "decay", "gain")),
+        ("steps", _Steps),
+        ("shape", _Shape),
+    )
+
+
+class Matrices(NamedTuple):
+    """A tensor as the kernels see it."""
+
+    dtype: torch.dtype
+    sizes: tuple[int, ...]  # matrices, rows and columns
+    strides: tuple[int, ...]
+
+    @property
+    def has_wide_runs(self) -> bool:
+        """Provided that the tensor starts on a 16-byte boundary."""
+        return self.strides[2] == 1 and not any(x % _WIDE_RUN for x in (*self.strides[:2], self.sizes[2]))
+
+    def pointers(self, slots: Sequence[str], writes: bool) -> list[Value]:
+        last = sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
+        used = [Pointer(slot, 0, (last + 1) * self.dtype.itemsize, writes) for slot in slots]
+        return [*used, *[None] * (_MOST_TENSORS - len(used))]
+
+
+def gather(card: Card, count: int, grad: Matrices, average: Matrices, aligned: bool) -> Work:
+    """Advances the momentum of `count` tensors, and fills the stack with their directions, of norm SCALE."""
+    grads, averages = _slots("grad", count), _slots("average", count)
+    builder = Builder(card, ("stack", *grads, *averages), ("grad_weight", "average_weight", "eps"))
+    shape = _shape_of(grad)
+    matrices, blocks_each = count * shape.matrices, shape.matrices * shape.chunks
+    squares, factors = (
+        builder.buffer("squares", 4 * count * blocks_each),
+        builder.buffer("factors", 4 * matrices),
+    )
+    program = _program(Momentum, grad.dtype, aligned and grad.has_wide_runs and average.has_wide_runs)
+    for part in _parts(count):
+        blocks = (part.stop - part.start) * blocks_each
+        values = (
+            _stack(shape, part, writes=True),
+            Pointer(squares.slot, 4 * part.start * blocks_each, 4 * blocks, writes=True),
+            *grad.pointers(grads[part], writes=False),
+            *average.pointers(averages[part], writes=True),
+            "grad_weight",
+            "average_weight",
+        )
+        arguments = Momentum(grad_steps=grad.strides, average_steps=average.strides, shape=shape)
+        _launch(builder, program, blocks, arguments, *values)
+    written = factors._replace(writes=True)
+    _launch(builder, _program(Norm), matrices, Norm(chunks=shape.chunks), squares, written, SCALE, "eps")
+    stack = _stack(shape, slice(0, count), writes=True)
+    _launch(builder, _program(Scale), count * blocks_each, Scale(shape=shape), stack, factors)
+    return builder.finish()
+
+
+def update(card: Card, count: int, param: Matrices, aligned: bool) -> Work:
+    """Decays `count` parameters, and moves them against the stack. The address of `lr_on_card` may be 0."""
+    params, scalars = _slots("param", count), ("lr", "decay", "gain")
+    builder = Builder(card, ("stack", "lr_on_card", *params), scalars)
+    shape, program = _shape_of(param), _program(Update, param.dtype, aligned and param.has_wide_runs)
+    for part in _parts(count):
+        blocks = (part.stop - part.start) * shape.matrices * shape.chunks
+        sources = _stack(shape, part, writes=False), Pointer("lr_on_card", 0, 8)
+        values = (*sources, *param.pointers(params[part], writes=True), *scalars)
+        _launch(builder, program, blocks, Update(steps=param.strides, shape=shape), *values)
+    return builder.finish()
+
+
+def _slots(name: str, count: int) -> list[str]:
+    return [f"{name} {index}" for index in range(count)]
+
+
+def _parts(count: int) -> Iterator[slice]:
+    return (slice(start, min(start + _MOST_TENSORS, count)) for start in range(0, count, _MOST_TENSORS))
+
+
+def _shape_of(tensor: Matrices) -> _Shape:
+    rows, cols = map(padded, tensor.sizes[1:])
+    return _Shape(*tensor.sizes, rows, cols, ceil_div(rows * cols, _CHUNK))
+
+
+def _stack(shape: _Shape, tensors: slice, writes: bool) -> Pointer:
+    bytes_each = 2 * shape.matrices * shape.padded_rows * shape.padded_cols
+    return Pointer("stack", tensors.start * bytes_each, (tensors.stop - tensors.start) * bytes_each, writes)
+
+
+def _program(struct: type[ctypes.Structure], dtype: torch.dtype | None = None, wide: bool = False) -> Program:
+    name, label, config = struct.__name__.lower(), "any", ""
+    if dtype:
+        label = dtype_name(dtype) + ", in vectors" * wide
+        config = config_struct(Element=dtype, kWidth=_WIDE_RUN if wide else 1)
+    checks = layout_checks(struct, f"trimat::optim::{struct.__name__}")
+    checks += layout_checks(_Shape, "trimat::optim::StackShape")
+    checks += f"static_assert(trimat::optim::kThreads == {_THREADS} && trimat::optim::kChunk == {_CHUNK});\n"
+    return Program(f"trimat_muon_{name}", label, f'{config}#include "optim/{name}.cu"\n{checks}')
+
+
+def _launch(
+    builder: Builder, program: Program, blocks: int, arguments: ctypes.Structure, *values: Value
+) -> None:
+    overlaps = builder.card.capability >= 90
+    builder.launch(Launch(program, blocks, _THREADS, arguments, values, overlaps_previous=overlaps))
