@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.muon_cases import HARD, QUINTIC, error, exact_iteration, update_of
+from tests.support.muon_cases import HARD, QUINTIC, error, exact_by_products, exact_iteration, update_of
 from trimat_cutlass.optim import Muon, _newton_schulz, orthogonalize
 
 CUBIC = (1.5, -0.5, 0.0)
@@ -14,24 +14,27 @@ def assert_near(found, exact):
     torch.testing.assert_close(found.double(), exact, rtol=0, atol=0.02 * exact.abs().max().item())
 
 
-@pytest.mark.parametrize("shape", [(48, 192), (100, 35), (64, 64)])
-@pytest.mark.parametrize("kind", HARD)
-def test_the_error_is_within_one_and_a_half_of_pytorchs(kind, shape, target):
+def check_error(kind, shape, device, reference):
     # The iteration is chaotic, so that either side is lucky on some matrix. Hence the sum over a few.
-    grads = torch.stack([HARD[kind](*shape) for _ in range(4)]).to(target)
-    exact = exact_iteration(grads)
+    with device:
+        grads = torch.stack([HARD[kind](*shape) for _ in range(4)])
+    exact = reference(grads)
     theirs = torch.stack([update_of(torch.optim.Muon, grad) for grad in grads])
     for ours in (update_of(Muon, grads, {"matrices": "stacked"}), orthogonalize(grads)):
         assert error(ours, exact) <= 1.5 * error(theirs, exact)
 
 
+@pytest.mark.parametrize("shape", [(48, 192), (100, 35), (64, 64)])
+@pytest.mark.parametrize("kind", HARD)
+def test_the_error_is_within_one_and_a_half_of_pytorchs(kind, shape, target):
+    check_error(kind, shape, target, exact_iteration)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(768, 3072), (2304, 768), (1024, 1024)])
+@pytest.mark.parametrize("shape", [(768, 3072), (8192, 2048), (1023, 1025)])
 @pytest.mark.parametrize("kind", HARD)
 def test_so_it_is_at_the_sizes_of_real_models(kind, shape):
-    grad = HARD[kind](*shape).cuda()
-    exact = exact_iteration(grad)
-    assert error(update_of(Muon, grad), exact) <= 1.5 * error(update_of(torch.optim.Muon, grad), exact)
+    check_error(kind, shape, torch.device("cuda"), exact_by_products)
 
 
 @pytest.mark.parametrize("size", [1e-5, 1, 1e6])

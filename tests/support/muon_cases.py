@@ -15,6 +15,17 @@ def exact_iteration(x, steps=(QUINTIC,) * 5, eps=1e-7):
     return u * values.unsqueeze(-2) @ vh
 
 
+def exact_by_products(x):
+    """The same for large matrices, whose singular values would take seconds."""
+    if x.shape[-2] > x.shape[-1]:
+        return exact_by_products(x.mT).mT
+    x = x.double() / x.double().norm(dim=(-2, -1), keepdim=True)
+    for a, b, c in (QUINTIC,) * 5:
+        gram = x @ x.mT
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x
+
+
 def update_of(optimizer, grad, group=None, **options):
     """What one step makes of a gradient, without momentum or the rate's factor."""
     param = torch.zeros_like(grad, requires_grad=True)
@@ -39,8 +50,10 @@ HARD = {
     "power law": lambda rows, cols: _with_spectrum(rows, cols, lambda i: 1 / i),
     "steep": lambda rows, cols: _with_spectrum(rows, cols, lambda i: 1e-6 ** (i / len(i))),
     "rank one": lambda rows, cols: torch.randn(rows, 1) * torch.randn(cols),
-    # These have rank one after rounding too, so they show the errors of the iteration alone.
+    # These keep their rank after rounding too, so they show the errors of the iteration alone.
     "one column": lambda rows, cols: torch.randn(rows, 1) * (torch.arange(cols) == 1),
     "one row": lambda rows, cols: torch.randn(cols) * (torch.arange(rows) == 1)[:, None],
+    "three columns": lambda rows, cols: torch.randn(rows, cols) * (torch.arange(cols) < 3),
+    "three rows": lambda rows, cols: torch.randn(rows, cols) * (torch.arange(rows) < 3)[:, None],
     "graded rows": lambda rows, cols: torch.logspace(0, -6, rows)[:, None] * torch.randn(rows, cols),
 }
