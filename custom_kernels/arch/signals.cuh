@@ -24,4 +24,18 @@ TRIMAT_INLINE uint64 load_relaxed(const uint64* word) {
   return value;
 }
 
+// The same for two neighbours, each of which is moved by itself.
+TRIMAT_INLINE void store_two_relaxed_if(bool wanted, uint64* words, uint64 first, uint64 second) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.relaxed.gpu.global.v2.u64 [%1], {%2, %3};\n}" ::"r"(
+          int(wanted)),
+      "l"(words), "l"(first), "l"(second));
+}
+TRIMAT_INLINE void load_two_relaxed(const uint64* words, uint64& first, uint64& second) {
+  asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(first), "=l"(second)
+               : "l"(words)
+               : "memory");
+}
+
 }  // namespace trimat

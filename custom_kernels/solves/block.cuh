@@ -5,25 +5,42 @@
 
 namespace trimat::solves {
 
+constexpr int kTile = 64, kTileThreads = 128;
+
+// The thread's place in a tile. Some places have more work than others, and each warp stays on one of the
+// four schedulers, so the places differ from block to block.
+TRIMAT_INLINE uint32 tile_thread() {
+  return (threadIdx.x + (blockIdx.x * 0x9e3779b1u >> 30) * 32) % kTileThreads;
+}
+// In a form that the compiler knows to be the same in all lanes.
+TRIMAT_INLINE int first_row_of_warp() { return __shfl_sync(kAllLanes, tile_thread() / 32 * 16, 0); }
+
 // A thread has two neighbours in each of the rows `row(0)` and `row(1)`.
 template <class T>
 struct Block {
   T values[4];
 
   static TRIMAT_INLINE int row_in_eight() { return threadIdx.x % 32 / 4; }
-  static TRIMAT_INLINE int row(int half) { return threadIdx.x / 32 * 16 + 8 * half + row_in_eight(); }
+  static TRIMAT_INLINE int row(int half) { return tile_thread() / 32 * 16 + 8 * half + row_in_eight(); }
   static TRIMAT_INLINE int col() { return threadIdx.x % 4 * 2; }
 
   template <class Tile>
   static TRIMAT_INLINE Block read(Tile tile, int first_col) {
-    const Pair<T> top = tile.pair(row(0), first_col + col()), bottom = tile.pair(row(1), first_col + col());
+    const Tile own = tile.from(row(0), col());
+    const Pair<T> top = own.pair(0, first_col), bottom = own.pair(8, first_col);
     return {top.first, top.second, bottom.first, bottom.second};
+  }
+
+  template <class Tile>
+  TRIMAT_INLINE void write(Tile tile, int first_col) const {
+    tile.set_pair(row(0), first_col + col(), {values[0], values[1]});
+    tile.set_pair(row(1), first_col + col(), {values[2], values[3]});
   }
 
   // The thread's part of 8 x 8 of a tile, as the right factor of a product.
   template <class Tile>
   static TRIMAT_INLINE Pair<T> factor(Tile tile, int first_row, int first_col) {
-    return tile.pair(first_row + row_in_eight(), first_col + col());
+    return tile.from(row_in_eight(), col()).pair(first_row, first_col);
   }
 
   // x with x @ corner.mT = this.

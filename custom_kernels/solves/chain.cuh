@@ -31,7 +31,7 @@ struct Chain {
 
   TRIMAT_INLINE void publish(int count, uint32 sequence) const {
     __syncthreads();
-    if (words && threadIdx.x == 0) store_release(words + 1 + sequence, count);
+    if (threadIdx.x == 0) store_release(words + 1 + sequence, count);
   }
 
  private:

@@ -18,7 +18,7 @@ struct alignas(16) Diagonal {
   template <class Tile>
   TRIMAT_INLINE int factor_in(Tile& tile) {
     Own* const blocks = tile.blocks;
-    const int bottom = tile.warp_has_rows() ? 16 * warp_index() + 16 : 0;
+    const int bottom = tile.warp_has_rows() ? first_row_of_warp() + 16 : 0;
     share_corner(blocks[0], 0);
     __syncthreads();
     Terms<T, 1> x;
@@ -43,9 +43,11 @@ struct alignas(16) Diagonal {
       if (i % 32 == 0) failures[i / 32] = failed ? i + __ffs(failed) : 0;
     }
     __syncthreads();
+    if (bottom) {
 #pragma unroll
-    for (int j = 0; j < 8; ++j) blocks[j] = Own::read(Factor{factor}, 8 * j);
-    tile.transform([](int row, int col, T value) { return col <= row ? value : 0; });
+      for (int j = 0; j < 8; ++j) blocks[j] = Own::read(Factor{factor}, 8 * j);
+      tile.transform([](int row, int col, T value) { return col <= row ? value : 0; });
+    }
     return failures[0] ? failures[0] : failures[1];
   }
 
@@ -58,7 +60,7 @@ struct alignas(16) Diagonal {
   static TRIMAT_INLINE void write(T& target, Pair<T> pair) { reinterpret_cast<Pair<T>&>(target) = pair; }
 
   TRIMAT_INLINE void share_corner(const Own& block, int first) {
-    if (threadIdx.x / 32 == first / 16)
+    if (tile_thread() / 32 == first / 16)
       write(corners[first / 8 % 2][Own::row_in_eight()][Own::col()], half_of(block, first));
   }
 
@@ -74,9 +76,8 @@ struct alignas(16) Diagonal {
     Own next = blocks[1];
     terms.template subtract_from<1>(&next, [&](int, int) { return half_of(x, first + 8); });
     share_corner(next, first + 8);
-    write(Factor{factor}(Own::row(0), first + Own::col()), half_of(x, 0));
-    write(Factor{factor}(Own::row(1), first + Own::col()), half_of(x, 8));
-    if (threadIdx.x == first / 16 * 32) {
+    x.write(Factor{factor}, first);
+    if (tile_thread() == first / 16 * 32) {
 #pragma unroll
       for (int k = 0; k < 8; k += 2) write(squares[first + k], {own_squares[k], own_squares[k + 1]});
     }

@@ -1,12 +1,10 @@
 // A tile of 64 x 64 in the accumulators of four warps, each of which solves its 16 rows by itself.
 #pragma once
 #include "arch/predicated.cuh"
-#include "solves/block.cuh"
 #include "solves/chain.cuh"
+#include "solves/mailbox.cuh"
 
 namespace trimat::solves {
-
-constexpr int kTile = 64, kTileThreads = 128;
 
 // Rows of a matrix that a sequence of jobs finishes from left to right.
 template <class T>
@@ -16,12 +14,12 @@ struct Strip {
   uint32 sequence;
 };
 
-// `Config` has T, kStages, kReversed, and the orientations kLeftRowMajor and kRightRowMajor of the factors
+// `Config` has T, kChained, kReversed, and the orientations kLeftRowMajor and kRightRowMajor of the factors
 // of `subtract`. The tile's own is that of the left one.
 template <class Config>
 struct Panel {
   using T = typename Config::T;
-  static constexpr int kDepth = kLineBytes / sizeof(T), kStages = Config::kStages;
+  static constexpr int kDepth = kLineBytes / sizeof(T), kStages = 2;
   template <bool kRowMajor, int kCols>
   using Rows = Staged<T, kRowMajor, Config::kReversed, kTile, kCols, kTileThreads>;
   using Left = Rows<Config::kLeftRowMajor, kDepth>;
@@ -35,6 +33,7 @@ struct Panel {
 
   // Starts to load the elements up to `last_diagonal` right of the tile's own.
   TRIMAT_INLINE void load(View<const T> source, int last_diagonal) {
+    if (!warp_has_rows()) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = Block<T>::row(half), left = Block<T>::col();
@@ -50,6 +49,7 @@ struct Panel {
 
   // `by_pairs` promises that rows are made of whole, aligned pairs.
   TRIMAT_INLINE void store(View<T> target, bool by_pairs) const {
+    if (!warp_has_rows()) return;
     constexpr int kLowest = Config::kReversed;
     const auto each_pair = [&](auto write) {
 #pragma unroll
@@ -85,40 +85,53 @@ struct Panel {
     }
   }
 
-  TRIMAT_INLINE bool warp_has_rows() const { return 16 * warp_index() < rows; }
+  TRIMAT_INLINE bool warp_has_rows() const { return first_row_of_warp() < rows; }
 
-  // Subtracts left @ right.mT over the tiles [first, last) of their columns, as they are finished.
-  TRIMAT_INLINE void subtract(T* ring, Strip<T> left, Strip<T> right, int first, int last,
-                              const Chain& chain) {
+  // Subtracts left @ right.mT over the tiles [first, last) of their columns, as they are finished. The last
+  // tile of `left` comes from the mailbox, if there is one. With `is_square`, `right` is `left`.
+  TRIMAT_INLINE void subtract(T* ring, Strip<T> left, Strip<T> right, bool is_square, int first, int last,
+                              const Chain& chain, Mailbox<T> mailbox) {
+    const int stored = last - bool(mailbox);
     while (first < last) {
-      const int ready = min(chain.wait_beyond(first, left.sequence, right.sequence), last);
-      subtract_chunks(ring, left, right, first * (kTile / kDepth), ready * (kTile / kDepth));
+      const bool by_mail = first == stored;
+      const int ready = by_mail ? last : min(chain.wait_beyond(first, left.sequence, right.sequence), stored);
+      subtract_chunks(ring, left, right, is_square, first * (kTile / kDepth), ready * (kTile / kDepth),
+                      mailbox.only_if(by_mail));
       first = ready;
     }
   }
 
-  // Fills shared memory with a lower triangle of order `cols`, as `solve` needs it.
+  // These fill shared memory with a lower triangle of order `cols`, as `solve` needs it.
   TRIMAT_INLINE void stage(Triangle triangle, View<const T> source, bool by_vectors, bool unit) const {
     triangle.fetch(source, by_vectors, [&](int row, int col) { return row < cols && col <= row; });
     sm80::commit_copies();
     sm80::wait_for_copies<0>();
+    invert_diagonal(triangle, unit);
+  }
+  TRIMAT_INLINE void stage(Triangle triangle, Mailbox<T> mailbox) const {
+    mailbox.template receive<8>(0, [&](int j, Block<T> block) { block.write(triangle, 8 * j); });
+    invert_diagonal(triangle, false);
+  }
+
+  // Turns into the x with x @ triangle.mT = this, and sends each block as soon as it is known. Each half is
+  // one straight run of instructions, so that the updates of later blocks fill the waits of the chain.
+  TRIMAT_INLINE void solve(Triangle triangle, Mailbox<T> mailbox) {
+    if (!warp_has_rows()) return;
+    solve_blocks<0, 4>(triangle, mailbox);
+    if (cols > kTile / 2) solve_blocks<4, 8>(triangle, mailbox);
+  }
+
+ private:
+  TRIMAT_INLINE void invert_diagonal(Triangle triangle, bool unit) const {
     __syncthreads();
     if (const int i = threadIdx.x; i < kTile) triangle(i, i) = unit || i >= cols ? 1 : 1 / triangle(i, i);
     __syncthreads();
   }
 
-  // Turns into the x with x @ triangle.mT = this. Each half is one straight run of instructions, so that the
-  // updates of later blocks fill the waits of the chain.
-  TRIMAT_INLINE void solve(Triangle triangle) {
-    if (!warp_has_rows()) return;
-    solve_blocks<0, 4>(triangle);
-    if (cols > kTile / 2) solve_blocks<4, 8>(triangle);
-  }
-
- private:
   template <int kFirst, int kLast>
-  TRIMAT_INLINE void solve_blocks(Triangle triangle) {
+  TRIMAT_INLINE void solve_blocks(Triangle triangle, Mailbox<T> mailbox) {
     blocks[kFirst] = blocks[kFirst].solved(Corner<T>::read(triangle, 8 * kFirst));
+    if constexpr (Config::kChained) mailbox.send(kFirst, blocks[kFirst]);
     if constexpr (kFirst < 7) {
       Terms<T, 1> x;
       x.set(0, blocks[kFirst]);
@@ -126,28 +139,37 @@ struct Panel {
         return Block<T>::factor(triangle, 8 * (kFirst + 1 + j), 8 * kFirst);
       });
     }
-    if constexpr (kFirst + 1 < kLast) solve_blocks<kFirst + 1, kLast>(triangle);
+    if constexpr (kFirst + 1 < kLast) solve_blocks<kFirst + 1, kLast>(triangle, mailbox);
   }
 
   // The terms of each tile are added up apart, or every one of them would be rounded at the size of the
   // result. So are those of the leading chunk, which has most of the weight of a kernel matrix.
-  TRIMAT_INLINE void subtract_chunks(T* ring, Strip<T> left, Strip<T> right, int first, int last) {
+  TRIMAT_INLINE void subtract_chunks(T* ring, Strip<T> left, Strip<T> right, bool is_square, int first,
+                                     int last, Mailbox<T> mailbox) {
     const bool takes_part = warp_has_rows();
+    const auto stage = [&](uint32 chunk) { return ring + chunk % kStages * kStageElements; };
     Block<T> pending[8] = {};
 #pragma unroll 1
     for (int chunk = first + 1 - kStages; chunk < last; ++chunk) {
-      if (const uint32 next = chunk + kStages - 1; next < last) {
-        T* const stage = ring + next % kStages * kStageElements;
-        Left{stage}.fetch(left.view.from(0, next * kDepth), left.has_vectors,
-                          [&](int row, int) { return row < rows; });
-        Right{stage + Left::kElements}.fetch(right.view.from(0, next * kDepth), right.has_vectors,
-                                             [&](int row, int) { return row < cols; });
+      if (const int next = chunk + kStages - 1; next < last) {
+        if (!mailbox)
+          Left{stage(next)}.fetch(left.view.from(0, next * kDepth), left.has_vectors,
+                                  [&](int row, int) { return row < rows; });
+        if (!is_square)
+          Right{stage(next) + Left::kElements}.fetch(right.view.from(0, next * kDepth), right.has_vectors,
+                                                     [&](int row, int) { return row < cols; });
       }
       sm80::commit_copies();
       if (chunk < first) continue;
+      if (mailbox && takes_part && chunk * kDepth % 32 == 0) {
+        mailbox.template receive<4>((chunk - first) * kDepth / 8, [&](int j, Block<T> block) {
+          block.write(Left{stage(chunk + 8 * j / kDepth)}, 8 * j % kDepth);
+        });
+      }
       sm80::wait_for_copies<kStages - 1>();
       __syncthreads();
-      if (takes_part) subtract_stage(pending, ring + uint32(chunk) % kStages * kStageElements);
+      if (takes_part)
+        subtract_stage(pending, {stage(chunk)}, {stage(chunk) + (is_square ? 0 : Left::kElements)});
       __syncthreads();
       if (chunk && (chunk + 1) * kDepth % kTile) continue;
 #pragma unroll
@@ -159,14 +181,13 @@ struct Panel {
     }
   }
 
-  static TRIMAT_INLINE void subtract_stage(Block<T> (&sums)[8], T* stage) {
+  static TRIMAT_INLINE void subtract_stage(Block<T> (&sums)[8], Left left, Right right) {
 #pragma unroll(Config::kUnroll)
-    for (int k = 0; k < kDepth; k += 16) {
-      Terms<T, 2> left;
-      left.set(0, Block<T>::read(Left{stage}, k)), left.set(1, Block<T>::read(Left{stage}, k + 8));
-      left.template subtract_from<8>(sums, [&](int j, int step) {
-        return Block<T>::factor(Right{stage + Left::kElements}, 8 * j, k + 8 * step);
-      });
+    for (int k = 0; k < kDepth; k += 16, left = left.from(0, 16), right = right.from(0, 16)) {
+      Terms<T, 2> terms;
+      terms.set(0, Block<T>::read(left, 0)), terms.set(1, Block<T>::read(left, 8));
+      terms.template subtract_from<8>(
+          sums, [&](int j, int step) { return Block<T>::factor(right, 8 * j, 8 * step); });
     }
   }
 };

@@ -31,12 +31,14 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
   T* const ring = reinterpret_cast<T*>(memory + Chain::kSharedBytes);  // and then the job's last step
   wait_for_previous_kernel();
 
-  // A sequence is a row of tiles of one matrix.
+  // Each row of tiles is a sequence up to the diagonal. The tile there is another, with these steps.
+  constexpr int kStored = 1, kReported = 2;
   const uint32 matrices = p.batch[0] * p.batch[1] * p.batch[2], ticket = chain.ticket();
   const int tiles = ceil_div<uint32>(p.n, kTile);
   const Place place = Place::of(ticket / matrices, tiles);
   const BatchIndex matrix = BatchIndex::of(ticket % matrices, p.batch);
   const uint32 own = ticket % matrices * tiles + place.row, of_diagonal = own - place.row + place.col;
+  const uint32 diagonal = matrices * tiles + of_diagonal;
   const int top = place.row * kTile, left = place.col * kTile;
   const auto l = View<T>::of(p.l, p.l_strides, matrix);
   const auto known = l.read_only();
@@ -44,17 +46,38 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
 
   Tile tile{min(p.n - top, kTile), min(p.n - left, kTile)};
   tile.load(View<const T>::of(p.a, p.a_strides, matrix).from(top, left), top == left ? 0 : kTile);
-  tile.subtract(ring, {known.from(top, 0), has_vectors, own}, {known.from(left, 0), has_vectors, of_diagonal},
-                0, place.col, chain);
-  if (top == left) {
-    const int failure = reinterpret_cast<Diagonal<T>*>(ring)->factor_in(tile);
-    if (threadIdx.x == 0) p.report(matrix, left, failure);
+  // The chain runs through the diagonal and the tiles just below it.
+  const bool on_diagonal = !Config::kChained || top == left, is_last = left + kTile >= p.n;
+  const auto mailbox = [&](int ahead) {
+    return Mailbox<T>::of(p.mail, ticket % matrices, place.row + place.col + ahead)
+        .only_if(top - left <= kTile);
+  };
+  if constexpr (Config::kChained)
+    tile.subtract(ring, {known.from(top, 0), has_vectors, own},
+                  {known.from(left, 0), has_vectors, of_diagonal}, on_diagonal, 0, place.col, chain,
+                  mailbox(0).only_if(on_diagonal));
+  int failure = 0;
+  if (on_diagonal) {
+    failure = reinterpret_cast<Diagonal<T>*>(ring)->factor_in(tile);
+#pragma unroll
+    for (int j = 0; Config::kChained && j < 8; ++j) mailbox(1).only_if(!is_last).send(j, tile.blocks[j]);
   } else {
-    chain.wait_beyond(place.col, of_diagonal, of_diagonal);
-    tile.stage({ring}, known.from(left, left), has_vectors, false);
-    tile.solve({ring});
+    if (mailbox(0)) {
+      tile.stage({ring}, mailbox(0));
+    } else {
+      chain.wait_beyond(0, diagonal, diagonal);
+      tile.stage({ring}, known.from(left, left), has_vectors, false);
+    }
+    tile.solve({ring}, mailbox(1));
   }
   tile.store(l.from(top, left), Config::kLeftRowMajor && has_vectors);
-  chain.publish(place.col + 1, own);
-  if (top != left) Tile{tile.cols, tile.rows}.store(l.from(left, top), Config::kLeftRowMajor && has_vectors);
+  if (!on_diagonal) {
+    chain.publish(place.col + 1, own);
+    Tile{tile.cols, tile.rows}.store(l.from(left, top), Config::kLeftRowMajor && has_vectors);
+    return;
+  }
+  if (!is_last) chain.publish(kStored, diagonal);
+  if (place.col) chain.wait_beyond(kStored, diagonal - 1, diagonal - 1);
+  if (threadIdx.x == 0) p.report(matrix, left, failure);
+  if (!is_last) chain.publish(kReported, diagonal);
 }

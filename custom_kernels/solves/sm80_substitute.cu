@@ -29,12 +29,16 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
     const bool has_ones = system.inverts && top == left;
     if (has_ones) tile.transform([](int row, int col, T) { return T(row == col); });
     tile.transform([&](int, int, T value) { return system.alpha * value; });
-    tile.subtract(triangle.data + Tile::Triangle::kElements,
-                  {system.x.from(top, 0).read_only(), bool(p.x_vectors), sequence},
-                  {system.a.from(left, 0), bool(p.a_vectors), sequence}, first_step, step, chain);
-    tile.solve(triangle);
+    if constexpr (Config::kChained)
+      tile.subtract(triangle.data + Tile::Triangle::kElements,
+                    {system.x.from(top, 0).read_only(), bool(p.x_vectors), sequence},
+                    {system.a.from(left, 0), bool(p.a_vectors), sequence}, false, first_step, step, chain,
+                    Mailbox<T>::of(p.mail, sequence, step));
+    tile.solve(triangle, Mailbox<T>::of(p.mail, sequence, step + 1).only_if(left + kTile < p.n));
     if (has_ones) tile.transform([&](int row, int col, T value) { return system.kept(row, col, value); });
   }
   tile.store(system.x.from(top, left), Config::kLeftRowMajor && p.x_vectors);
-  if (step >= first_step) chain.publish(step + 1, sequence);
+  if (step < first_step || left + kTile >= p.n) return;
+  if (p.mail && step > first_step) chain.wait_beyond(step - 1, sequence, sequence);  // which mail overtakes
+  chain.publish(step + 1, sequence);
 }

@@ -25,6 +25,11 @@ struct Staged {
     return kRowMajor ? in_line(row, col) : in_line(col, row);
   }
 
+  TRIMAT_INLINE Staged from(int row, int col) const {
+    const int line = kRowMajor ? row : col, along = kRowMajor ? col : row;
+    return {data + (line * kPitch + (kReversed ? -along : along))};
+  }
+
   // `col` is even.
   TRIMAT_INLINE Pair<T> pair(int row, int col) const {
     if constexpr (kRowMajor) {
@@ -32,6 +37,14 @@ struct Staged {
       return kReversed ? Pair<T>{both.second, both.first} : both;
     } else {
       return {(*this)(row, col), (*this)(row, col + 1)};
+    }
+  }
+
+  TRIMAT_INLINE void set_pair(int row, int col, Pair<T> pair) const {
+    if constexpr (kRowMajor && !kReversed) {
+      reinterpret_cast<Pair<T>&>((*this)(row, col)) = pair;
+    } else {
+      (*this)(row, col) = pair.first, (*this)(row, col + 1) = pair.second;
     }
   }
 

@@ -11,11 +11,12 @@ struct Substitution {
   const void* b;  // null for the identity
   void* x;
   void* signals;  // zeros, where blocks wait for each other
+  void* mail;     // more zeros or null: see mailbox.cuh
   double alpha;   // 1 for the identity
   Strides a_strides, b_strides, x_strides;
   uint32 batch[3];
   int n, columns, upper, unit;
-  int triangular_x;  // b, and so x, is square and has zeros outside the triangle
+  int triangular_x;          // b, and so x, is square and has zeros outside the triangle
   int a_vectors, x_vectors;  // whether its lines are made of whole, aligned vectors
 };
 
@@ -25,6 +26,7 @@ struct Factorization {
   void* l;
   int* info;
   void* signals;
+  void* mail;
   Strides a_strides, l_strides, info_strides;
   uint32 batch[3];
   int n;

@@ -7,6 +7,8 @@
 
 namespace trimat::solves {
 
+constexpr int kWarps = 4;  // that solve, at most
+
 // A value that tells by itself that it has arrived, so that passing it on needs no fence and no flag.
 template <class T>
 struct Letter {
@@ -56,36 +58,56 @@ TRIMAT_INLINE T substitute_across_lanes(Square square, T rest) {
   return rest * reciprocal;
 }
 
+// The work of one more warp in each block: it brings the entries of the `blocks` before, 32 for each barrier.
+// It looks for all of a block's at once, since a look takes longer than a warp's substitution.
+template <class T>
+TRIMAT_INLINE void bring_entries(const Letter<T>* letters, int blocks, T* known) {
+  Letter<T> seen[kWarps] = {};
+  for (int block = 0; block < blocks; ++block, letters += 32 * kWarps) {
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) {
+      while (!seen[i].has_arrived()) {
+#pragma unroll
+        for (int j = i; j < kWarps; ++j) seen[j] = letters[32 * j].look();
+      }
+      known[32 * i] = seen[i].value();
+      if (block + 1 < blocks) seen[i] = letters[32 * (kWarps + i)].look();
+      __syncwarp();
+      __syncthreads();
+    }
+  }
+}
+
 }  // namespace trimat::solves
 
-extern "C" __global__ void __launch_bounds__(128)
+extern "C" __global__ void __launch_bounds__(160)
     trimat_solve_vector(const __grid_constant__ trimat::Substitution p) {
   using namespace trimat;
   using namespace trimat::solves;
   using T = Config::T;
   using Square = Staged<T, Config::kRowMajor, Config::kReversed, 32, 32, 32>;
-  constexpr int kStages = Config::kStages, kMostWarps = 4;
+  constexpr int kStages = Config::kStages;
   static_assert(Square::kElements == Config::kSquareElements);
   extern __shared__ __align__(16) char memory[];
-  const int warps = blockDim.x / 32, warp = warp_index(), lane = lane_index();
+  const int warps = min(int(blockDim.x / 32), kWarps), warp = warp_index(), lane = lane_index();
   const Chain chain{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
   T* const known = reinterpret_cast<T*>(memory + Chain::kSharedBytes);  // 32 entries from each warp
   const auto square = [&](uint32 chunk) {
-    return Square{known + 32 * kMostWarps + (chunk % kStages * warps + warp) * Square::kElements};
+    return Square{known + 32 * kWarps + (chunk % kStages * warps + warp) * Square::kElements};
   };
   wait_for_previous_kernel();
 
-  const uint32 steps = ceil_div<uint32>(p.n, blockDim.x), sequences = gridDim.x / steps;
+  const uint32 steps = ceil_div<uint32>(p.n, 32 * kWarps), sequences = gridDim.x / steps;
   const uint32 ticket = chain.ticket(), sequence = ticket % sequences;
   const int step = ticket / sequences, column = sequence % p.columns;
   const int own = step * warps + warp, top = 32 * own, rows = min(p.n - top, 32);
   const System<T> system(p, sequence / p.columns, Config::kReversed);
   // They follow the ticket's word. The last block of a sequence sends none.
   Letter<T>* const letters =
-      static_cast<Letter<T>*>(p.signals) + 1 + uint64(sequence) * (steps - 1) * blockDim.x + lane;
+      static_cast<Letter<T>*>(p.signals) + 1 + uint64(sequence) * (steps - 1) * 32 * kWarps + lane;
+  if (warp == kWarps) return bring_entries(letters, step, known + lane);
 
   T rest = system.given(column, top + lane, lane < rows);
-  Letter<T> letter = {};
 #pragma unroll 1
   for (int chunk = 1 - kStages; chunk < own; ++chunk) {
     __syncwarp();
@@ -106,17 +128,11 @@ extern "C" __global__ void __launch_bounds__(128)
     T factors[32];
 #pragma unroll
     for (int k = 0; k < 32; ++k) factors[k] = square(chunk)(lane, k);
-    // The warps take turns to bring 32 entries: those of earlier blocks, and at last their own.
-    if (chunk % kMostWarps == warp) {
-      while (!letter.has_arrived()) letter = letters[32 * chunk].look();
-      known[threadIdx.x] = letter.value();
-      if (chunk + kMostWarps < own) letter = letters[32 * (chunk + kMostWarps)].look();
-    }
     __syncthreads();  // of the warps that have not ended
     T sums[4] = {};
 #pragma unroll
     for (int k = 0; k < 32; ++k)
-      sums[k % 4] = fma(factors[k], known[uint32(chunk) % kMostWarps * 32 + k], sums[k % 4]);
+      sums[k % 4] = fma(factors[k], known[uint32(chunk) % kWarps * 32 + k], sums[k % 4]);
     rest -= (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
   __syncwarp();

@@ -26,7 +26,7 @@ from trimat_cutlass._solves.triangular import divided_triangle
 
 F32, F64 = torch.float32, torch.float64
 ORDERS = {
-    "small": (1, 2, 4, 5, 8, 9, 16),
+    "small": (1, 2, 4, 5, 8, 9, 16, 17, 32),
     "vector": (1, 17, 32, 33, 128, 129, 260),
     "sm80": (1, 7, 9, 16, 33, 41, 64, 65, 128, 200),
     "blocked": (129, 256, 273),
@@ -86,7 +86,8 @@ def test_a_kernel_gives_the_result(card, early_halving, kernel, op, dtype):
     rng = random.Random(f"{kernel} {op.__name__} {dtype}")
     inverts_by_columns = kernel == "vector" and op in (trtri, cholesky_inverse)
     for n in (5, 33) if inverts_by_columns else ORDERS[kernel] * (3 if op is trsm else 1):
-        check(op, kernel, n, dtype, card, rng)
+        if (kernel, op) != ("small", cholesky) or n <= 16:
+            check(op, kernel, n, dtype, card, rng)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -153,9 +154,11 @@ def test_a_zero_on_the_diagonal_spoils_only_what_follows(card, kernel):
     assert_close(inverse[1], a[1].tril().inverse())
 
 
-@pytest.mark.parametrize("resident", [1, 2, 64])
-def test_blocks_finish_however_few_run_at_once(host_card, resident):
+@pytest.mark.parametrize(("resident", "multiprocessors"), [(1, 132), (2, 1), (64, 132)])
+def test_blocks_finish_however_few_run_at_once(host_card, resident, multiprocessors):
+    """With more chains than multiprocessors, tiles are handed on through the result alone."""
     host_card.resident_blocks = resident
+    host_card.card = host_card.card._replace(multiprocessors=multiprocessors)
     for op, n, columns in ((cholesky, 200, 0), (trsm, 200, 70), (trtri, 130, 0), (trsm, 390, 1)):
         tensors = operands(op, n, columns, ((2,), (2,)))[0]
         assert_close(op(*tensors), PLAIN[op](*tensors))

@@ -42,11 +42,15 @@ def first_result(op, tensors):
         (trsm, 2049, 2048, ()),
         (trsm, 8, 524_281, (2,)),
         (trsm, 20, 1, (70_000,)),
+        (trsm, 200, 70, (300,)),
+        (trtri, 4096, 0, ()),
         (trtri, 4200, 0, ()),
-        (cholesky, 4200, 0, ()),
+        (cholesky, 6200, 0, ()),
+        (cholesky, 200, 0, (300,)),
         (cholesky, 20, 0, (70_000,)),
         (cholesky_solve, 2048, 16, ()),
         (cholesky_inverse, 1000, 0, (3,)),
+        (cholesky_inverse, 4096, 0, ()),
     ],
 )
 def test_large_calls(op, n, columns, batch, dtype):

@@ -77,7 +77,7 @@ struct Thread {
   jmp_buf resume;
   bool started, done;
   const Barrier* awaited;
-  unsigned openings, exchanges;
+  unsigned openings, exchanges, looks;
   std::deque<std::vector<Copy>> groups{1};  // the last is not yet committed
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
 };
@@ -174,7 +174,7 @@ Outcome run(unsigned shared_bytes, unsigned resident) {
     }
     const auto moved = std::find_if(running.rbegin(), running.rend(), [](auto& x) { return sweep(*x); });
     idle = moved == running.rend() ? idle + 1 : 0;
-    if (idle > 8) return kDeadlock;  // a thread takes a few sweeps to poll all its words
+    if (idle > 16) return kDeadlock;  // a thread takes many sweeps to poll all its words
     for (auto& x : running) {
       if (!x->barrier.members &&
           std::count(x->shared.end() - kGuardBytes, x->shared.end(), char(0xff)) < kGuardBytes)
@@ -249,6 +249,13 @@ Word load_relaxed(const Word* word) {
 template <class Word, class Value>
 void store_relaxed(Word* word, Value value) {
   *word = value, host::progressed = true;
+}
+using Word64 = unsigned long long;
+void store_two_relaxed_if(bool wanted, Word64* words, Word64 first, Word64 second) {
+  if (wanted) store_relaxed(words, first), store_relaxed(words + 1, second);
+}
+void load_two_relaxed(const Word64* words, Word64& first, Word64& second) {
+  first = words[0], second = ++host::self().looks % 8 ? words[1] : load_relaxed(words + 1);
 }
 unsigned load_acquire(const unsigned* word) { return load_relaxed(word); }
 void store_release(unsigned* word, unsigned value) { store_relaxed(word, value), host::released = true; }

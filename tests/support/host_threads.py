@@ -16,6 +16,7 @@ from trimat_cutlass._jit.source import full_source
 _REPLACED = (
     "opaque|copy_float_async_if|copy_element_async|copy_vector_async|commit_copies|wait_for_copies|mma"
     "|store_release|load_acquire|store_relaxed|load_relaxed|load_if|store_if|store_pair_if|rough_rsqrt"
+    "|store_two_relaxed_if|load_two_relaxed"
 )
 _EDITS = {
     rf"(TRIMAT_INLINE \w+ )({_REPLACED})\(": r"\1unused_\2(",

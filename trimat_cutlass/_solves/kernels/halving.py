@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from ..._jit.spec import Value
@@ -46,6 +47,12 @@ def _block(x: Matrix, rows: _Range, cols: _Range | None = None) -> Matrix:
     return x.block(rows.start, cols.start, rows.size, cols.size)
 
 
+def _corners(x: Matrix, size: int) -> Matrix:
+    """The two on the diagonal, in place of an outermost batch dimension of 1."""
+    step = size * (x.row_stride + x.col_stride)
+    return x.block(0, 0, size, size).with_batch_strides((step, *x.batch_strides[1:]))
+
+
 @dataclass
 class Planner:
     method: Method
@@ -66,9 +73,7 @@ class Planner:
         else:
             # Multiplying by the other half's inverse would be as cheap as solving, but not backward stable.
             known, rest = _block(x, first, first), _block(x, second, first)
-            for half in (first, second):
-                corners = _block(a, half, half), b and _block(b, half, half), _block(x, half, half)
-                self.substitute(Substitution(*corners, *step[3:]))
+            self._substitute_corners(step, first, second)
             move(self.builder, None, _block(x, first, second), self.batch)
             given = b and _block(b, second, first).transposed
             turned = known.transposed, between.transposed, given, rest.transposed
@@ -112,6 +117,22 @@ class Planner:
         self._multiply(
             structure, lower.transposed, lower, None, result, 1.0, upper=lower.rows > 1, b_upper=b_upper
         )
+
+    def _substitute_corners(self, step: Substitution, *halves: _Range) -> None:
+        """Those of a triangular `x` do not depend on each other. As a batch, their chains run side by side."""
+        if halves[0].size == halves[1].size and self.batch[0] == 1:
+            planner, corner = (
+                replace(self, batch=(2, *self.batch[1:])),
+                partial(_corners, size=halves[0].size),
+            )
+            both = corner(step.a), step.b and corner(step.b), corner(step.x)
+            return planner.substitute(Substitution(*both, planner.batch, *step[4:]))
+        for half in halves:
+            corner = partial(_block, rows=half, cols=half)
+            self.substitute(
+                Substitution(corner(step.a), step.b and corner(step.b), corner(step.x), *step[3:])
+            )
+        return None
 
     @property
     def _lower_result(self) -> Structure:

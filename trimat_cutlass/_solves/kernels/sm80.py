@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from ..._jit.spec import Program
+from ..._jit.spec import Card, Program
 from ..._plan.builder import Builder
 from ..._plan.kernel import LINE_BYTES, ceil_div
 from ..problem import Factorization, Substitution
@@ -16,7 +16,10 @@ TILE = 64
 _THREADS = 128
 _STAGES = 2
 _UNROLL = 1
-_BLOCKS_PER_MULTIPROCESSOR = {torch.float32: 3, torch.float64: 2}
+# For a matrix of one tile, and of more.
+_BLOCKS_PER_MULTIPROCESSOR = {torch.float32: (4, 3), torch.float64: (3, 2)}
+# With more chains than this for each multiprocessor, others run while one waits, and mail only adds traffic.
+_MAILED_CHAINS = 1.0
 
 
 def _staged(dtype: torch.dtype, row_major: bool, depth: int) -> int:
@@ -31,7 +34,12 @@ def _diagonal_bytes(dtype: torch.dtype) -> int:
 
 @functools.cache
 def _program(
-    name: str, dtype: torch.dtype, left_row_major: bool, right_row_major: bool, upper: bool = False
+    name: str,
+    dtype: torch.dtype,
+    chained: bool,
+    left_row_major: bool,
+    right_row_major: bool,
+    upper: bool = False,
 ) -> tuple[Program, int, int]:
     """With the bytes of its triangle and of its ring."""
     depth = LINE_BYTES // dtype.itemsize
@@ -40,34 +48,37 @@ def _program(
     code = program(
         name,
         dtype,
-        "mk"[left_row_major] + "mk"[right_row_major] + " upper" * upper,
+        "mk"[left_row_major] + "mk"[right_row_major] + " upper" * upper + ", one tile" * (not chained),
         kLeftRowMajor=left_row_major,
         kRightRowMajor=right_row_major,
         kReversed=upper,
-        kStages=_STAGES,
+        kChained=chained,
         kUnroll=_UNROLL,
         kDiagonalBytes=_diagonal_bytes(dtype),
         kTriangleElements=triangle,
         kStageElements=stage,
-        kBlocksPerMultiprocessor=_BLOCKS_PER_MULTIPROCESSOR[dtype],
+        kBlocksPerMultiprocessor=_BLOCKS_PER_MULTIPROCESSOR[dtype][chained],
     )
-    return code, triangle * dtype.itemsize, _STAGES * stage * dtype.itemsize
+    return code, triangle * dtype.itemsize, chained * _STAGES * stage * dtype.itemsize
+
+
+def _mail_bytes(chains: int, dtype: torch.dtype, card: Card) -> int:
+    return chains * 2 * TILE**2 * dtype.itemsize if chains <= _MAILED_CHAINS * card.multiprocessors else 0
 
 
 def substitute(step: Substitution, builder: Builder) -> None:
     a, x = step.a, step.x
-    orientations = is_column_major(x), not is_column_major(a)
-    code, triangle, ring = _program("sm80_substitute", x.dtype, *orientations, step.upper)
     sequences, steps = math.prod(step.batch) * ceil_div(x.cols, TILE), ceil_div(x.rows, TILE)
-    shared_bytes = CHAIN_SHARED_BYTES + triangle + ring * (steps > 1)
-    launch(builder, step, code, sequences * steps, _THREADS, shared_bytes, 4 * (1 + sequences) * (steps > 1))
+    orientations = is_column_major(x), not is_column_major(a)
+    code, triangle, ring = _program("sm80_substitute", x.dtype, steps > 1, *orientations, step.upper)
+    zeros = (4 * (1 + sequences), _mail_bytes(sequences, x.dtype, builder.card)) if steps > 1 else ()
+    launch(builder, step, code, sequences * steps, _THREADS, CHAIN_SHARED_BYTES + triangle + ring, *zeros)
 
 
 def factor(step: Factorization, builder: Builder) -> None:
-    row_major = not is_column_major(step.x)
-    code, _, ring = _program("sm80_factor", step.x.dtype, row_major, row_major)
-    tiles = ceil_div(step.x.rows, TILE)
-    sequences = math.prod(step.batch) * tiles
-    shared_bytes = CHAIN_SHARED_BYTES + max(_diagonal_bytes(step.x.dtype), ring * (tiles > 1))
-    blocks = sequences * (tiles + 1) // 2
-    launch(builder, step, code, blocks, _THREADS, shared_bytes, 4 * (1 + sequences) * (tiles > 1))
+    dtype, row_major = step.x.dtype, not is_column_major(step.x)
+    matrices, tiles = math.prod(step.batch), ceil_div(step.x.rows, TILE)
+    code, _, ring = _program("sm80_factor", dtype, tiles > 1, row_major, row_major)
+    sequences, shared_bytes = matrices * tiles, CHAIN_SHARED_BYTES + max(_diagonal_bytes(dtype), ring)
+    zeros = (4 * (1 + 2 * sequences), _mail_bytes(matrices, dtype, builder.card)) if tiles > 1 else ()
+    launch(builder, step, code, sequences * (tiles + 1) // 2, _THREADS, shared_bytes, *zeros)

@@ -36,7 +36,7 @@ def substitute(step: Substitution, builder: Builder) -> None:
         step,
         program("vector", step.x.dtype, "mk"[row_major] + " upper" * step.upper, **members),
         blocks(n, step.systems),
-        32 * warps,
+        32 * (warps + (n > 32 * _MOST_WARPS)),
         CHAIN_SHARED_BYTES + elements * itemsize,
         signal_bytes(n, step.systems, itemsize),
     )

@@ -1,0 +1,66 @@
+// Hands a tile from one job's registers to the next one's, in well under half the time of a store, a fence, a
+// flag and a load.
+//
+// Every word carries the mark of its sender, so it tells by itself that it has arrived. One box serves a
+// whole chain, since a thread overwrites only words that it has received, or that nobody has sent.
+#pragma once
+#include "arch/signals.cuh"
+#include "solves/block.cuh"
+
+namespace trimat::solves {
+
+template <class T>
+struct Mailbox {
+  static constexpr int kPairs = sizeof(Block<T>) / 8;  // of words, with four bytes of a block in each
+
+  uint64* words;  // the thread's first, or null if there is no box
+  uint32 mark;
+
+  static TRIMAT_INLINE Mailbox of(void* boxes, uint32 chain, uint32 mark) {
+    const uint32 first = chain * 8 * kPairs * kTileThreads + tile_thread();
+    return {boxes ? static_cast<uint64*>(boxes) + 2 * first : nullptr, mark};
+  }
+  TRIMAT_INLINE Mailbox only_if(bool wanted) const { return {wanted ? words : nullptr, mark}; }
+  TRIMAT_INLINE explicit operator bool() const { return words; }
+
+  TRIMAT_INLINE void send(int index, const Block<T>& block) const {
+    uint32 bits[kPairs][2];
+    memcpy(bits, &block, sizeof(block));
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i)
+      store_two_relaxed_if(words, pair(index, i), uint64(mark) << 32 | bits[i][0],
+                           uint64(mark) << 32 | bits[i][1]);
+  }
+
+  // Waits for kCount blocks from `first` on, and gives each to `take(j, block)`, counting from 0.
+  template <int kCount, class Take>
+  TRIMAT_INLINE void receive(int first, Take take) const {
+    uint64 seen[kCount][kPairs][2];
+    for (uint32 others = 1; others;) {
+      others = 0;
+#pragma unroll
+      for (int i = 0; i < kCount * kPairs; ++i) {
+        uint64(&two)[2] = seen[i / kPairs][i % kPairs];
+        load_two_relaxed(pair(first, i), two[0], two[1]);
+        others |= (uint32(two[0] >> 32) ^ mark) | (uint32(two[1] >> 32) ^ mark);
+      }
+    }
+    __syncwarp();
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      uint32 bits[kPairs][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kPairs; ++i) bits[i / 2][i % 2] = seen[j][i / 2][i % 2];
+      Block<T> block;
+      memcpy(&block, bits, sizeof(block));
+      take(j, block);
+    }
+  }
+
+ private:
+  TRIMAT_INLINE uint64* pair(int block, int i) const {
+    return words + (block * kPairs + i) * 2 * kTileThreads;
+  }
+};
+
+}  // namespace trimat::solves
