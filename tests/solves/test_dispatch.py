@@ -32,10 +32,12 @@ def plan(op, batch, n, columns=1, dtype=F32, arch="sm_90", turned=(False, False)
         (trsm, (1, 4096, 64), "sm80"),
         (trsm, (4096, 64, 64), "sm80"),
         (trsm, (1, 8192, 1), "vector"),
+        (trsm, (1, 4096, 16), "vector"),
+        (trsm, (30_000, 17, 8), "small"),
         (trsm, (100_000, 256, 1), "sm80"),
         (trsm, (1, 16, 524_281), "small"),
-        (trtri, (1, 4096), "sm80"),
-        (trtri, (1, 8192), "blocked"),
+        (trtri, (1, 2048), "sm80"),
+        (trtri, (1, 4096), "blocked"),
         (cholesky, (100_000, 3), "small"),
         (cholesky, (4, 2048), "sm80"),
         (cholesky, (1, 16384), "blocked"),
@@ -65,8 +67,10 @@ def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capa
     card, launches = Card.typical(capability), {}
     layouts = list(itertools.product((False, True), repeat=2))[: 4 if capability == 90 else 1]
     for dtype in (F32, F64, torch.bfloat16):
-        calls = [(op, n, {}) for op in (trsm, cholesky) for n in (4, 8, 16, 999)]
-        calls += [(trsm, 999, {"columns": 99, "turned": turned}) for turned in layouts]
+        calls = [(op, n, {}) for op in (trsm, cholesky) for n in (4, 8, 16, 32, 64, 999)]
+        calls += [(trsm, 32, {"columns": 8}), (trsm, 64, {"columns": 64})]
+        calls += [(trsm, 999, {"columns": columns, "upper": True}) for columns in (1, 999)]
+        calls += [(trsm, 999, {"columns": 999, "turned": turned}) for turned in layouts]
         calls += [(cholesky, 999, {"upper": True}), (cholesky_inverse, 9, {"kernel": "reference"})]
         for op, n, options in calls:
             work = plan(op, 1, n, dtype=dtype, arch=card.arch, **options)._choice.work
