@@ -15,7 +15,9 @@ needs_linear_operator = pytest.mark.skipif(
 def take_small_calls(monkeypatch):
     for name, value in vars(_speed).items():
         if name.startswith("LEAST_"):
-            monkeypatch.setattr(_speed, name, dict.fromkeys(value, (1, 1)) if isinstance(value, dict) else 1)
+            monkeypatch.setattr(
+                _speed, name, dict.fromkeys(value, (1, 1, 1)) if isinstance(value, dict) else 1
+            )
     monkeypatch.setattr(_gradients, "WORTH_HALVING", 0)
     monkeypatch.setattr(_gradients, "HALVED_STEP", 2)
 

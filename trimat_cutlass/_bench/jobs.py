@@ -38,7 +38,7 @@ JOBS = {
     "J5": Job(_EXACT, programs.exact_likelihood, "float32", (200,), 0.95, "gpytorch", gains=False),
     "J6": Job("compiled a.tril() @ b", programs.masked_product, "bfloat16", (4096,), 1.8, is_compiled=True),
 }
-_BUDGET_MS = 700
+_BUDGET_MS = 500
 _OURS, _THEIRS = "accelerate", "plain"
 # Against float64, we may be this many times as far off as the plain program, or within the floor.
 _SLACK = 4
@@ -75,22 +75,23 @@ def step_of(job: Job, device: torch.device, dtype: torch.dtype) -> Step:
 
 
 def _race(step: Step, device: torch.device) -> tuple[dict[str, Timing], bool]:
-    """In turns, by the host's clock. Throwing the switch is not timed, nor is the first turn."""
+    """In turns, by the host's clock. The first step after the switch is thrown is not timed."""
     timer, results = WallTimer(device), {}
     times: dict[str, list[float]] = {_OURS: [], _THEIRS: []}
 
     def turn(side: str) -> None:
+        step()
         timer.synchronize()
         start = time.perf_counter()
         results[side] = step()
         timer.synchronize()
         times[side].append((time.perf_counter() - start) * 1e6)
 
-    while len(times[_OURS]) <= FEWEST_ROUNDS or sum(sum(x[1:]) for x in times.values()) < _BUDGET_MS * 1000:
+    while len(times[_OURS]) < FEWEST_ROUNDS or sum(map(sum, times.values())) < _BUDGET_MS * 1000:
         with accelerate() as handle:
             turn(_OURS)
         turn(_THEIRS)
-    timings = {side: Timing(statistics.median(x[1:]), results[side]) for side, x in times.items()}
+    timings = {side: Timing(statistics.median(x), results[side]) for side, x in times.items()}
     return timings, bool(handle.report().taken)
 
 

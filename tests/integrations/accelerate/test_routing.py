@@ -38,6 +38,7 @@ def solve(a, b, dtype=F32):
         (80, lambda: dense(4096, 2048, 1024), "gemm"),
         (90, lambda: dense(256, 128, 512), _report.SMALL),
         (90, lambda: dense(2**16, 4, 2**16), _report.THIN),
+        (90, lambda: _products.bmm(meta(2**16, 40, 40), meta(2**16, 40, 50)), _report.THIN),
         (90, lambda: dense(4096, 2048, 1024, F64), _report.DENSE),
         (90, lambda: dense(4096, 2048, 1024, F16), _report.DENSE),
         (89, lambda: dense(4096, 2048, 1024), _report.CARD),

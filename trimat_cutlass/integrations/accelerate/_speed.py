@@ -16,23 +16,23 @@ _FAST_TF32 = (80, 90)  # where three TF32 passes are well ahead of ordinary core
 
 # Products are counted in multiply-adds, as if dense.
 LEAST_PRODUCT = 2**30
-LEAST_SIDE = 64
-# With half of the work to skip: the least product, and the least order of its triangle.
-LEAST_HALVED = {
-    torch.bfloat16: (2**35, 1024),
-    torch.float16: (2**35, 1024),
-    "tf32": (2**34, 1024),
-    torch.float32: (2**30, 32),
-    torch.float64: (2**31, 512),
+LEAST_SIDE = 32
+LEAST_IN_A_BATCH = 2**19
+# The least product, order of the result and length of the sum.
+LEAST_SYMMETRIC = {
+    torch.bfloat16: (2**34, 1024, 512),
+    torch.float16: (2**34, 1024, 512),
+    "tf32": (2**33, 1024, 512),
+    torch.float32: (2**30, 32, 32),
+    torch.float64: (2**30, 256, 128),
 }
 # A mask costs PyTorch a pass of its own, so these gain sooner.
-LEAST_MASKED_PRODUCT, LEAST_MASKED_ENTRIES = 2**32, 2**23
+LEAST_MASKED_PRODUCT, LEAST_MASKED_ENTRIES, LEAST_MASKED_SIDE = 2**32, 2**23, 64
 
-LEAST_ORDER = 128
-LEAST_SOLVED_ENTRIES = 2**16
+LEAST_SOLVED_ENTRIES = 2**12
 # A gradient written in Python costs the host about 200 µs more than PyTorch's.
-LEAST_GRADIENT = 2**31
-LEAST_GRADIENT_ENTRIES = 2**22
+LEAST_GRADIENT = 2**30
+LEAST_GRADIENT_ENTRIES = 2**23
 
 
 def _of_card(device: torch.device) -> str | None:
@@ -57,41 +57,41 @@ def of_dense_product(a: Tensor, b: Tensor) -> str | None:
         return why.DENSE
     if tf32_allowed(torch.float32):
         return why.TF32
-    columns = b.shape[-1]
+    (*_, rows, terms), columns = a.shape, b.shape[-1]
     if a.numel() * columns < LEAST_PRODUCT:
         return why.SMALL
-    if min(*a.shape[-2:], columns) < LEAST_SIDE:
+    if min(rows, terms, columns) < LEAST_SIDE or rows * terms * columns < LEAST_IN_A_BATCH:
         return why.THIN
     return _of_product_card(a.device, dense=True)
 
 
 def of_symmetric_product(a: Tensor) -> str | None:
-    bounds = LEAST_HALVED.get("tf32" if a.dtype is torch.float32 and tf32_allowed(a.dtype) else a.dtype)
+    bounds = LEAST_SYMMETRIC.get("tf32" if a.dtype is torch.float32 and tf32_allowed(a.dtype) else a.dtype)
     if bounds is None:
         return why.DTYPE
     order, terms = a.shape[-2:]
     if a.numel() * order < bounds[0]:
         return why.SMALL
-    if order < bounds[1] or terms < LEAST_SIDE:
+    if order < bounds[1] or terms < bounds[2] or order * order * terms < LEAST_IN_A_BATCH:
         return why.THIN
     return _of_product_card(a.device, dense=False)
 
 
 def of_masked_product(result: Tensor, entries: int, triangle: Sequence[int], others: int) -> str | None:
     """`entries` counts the triangle's over the batch, and `others` is the product's third size."""
-    if result.dtype not in LEAST_HALVED:
+    if result.dtype not in LEAST_SYMMETRIC:
         return why.DTYPE
     least = LEAST_MASKED_PRODUCT if result.dtype.itemsize == 2 else LEAST_PRODUCT
     if entries * others < least and entries < LEAST_MASKED_ENTRIES:
         return why.SMALL
-    return why.THIN if min(triangle) < LEAST_SIDE else _of_product_card(result.device, dense=False)
+    return why.THIN if min(triangle) < LEAST_MASKED_SIDE else _of_product_card(result.device, dense=False)
 
 
 def of_solve(a: Tensor, b: Tensor) -> str | None:
     """`b` is `a` where there is no right-hand side."""
     if a.dim() < 2 or b.dim() < 2:
         return why.ARGUMENTS
-    if a.shape[-1] < LEAST_ORDER and _entries(a, b) < LEAST_SOLVED_ENTRIES:
+    if _entries(a, b) < LEAST_SOLVED_ENTRIES:
         return why.SMALL
     return _of_card(a.device) if a.dtype in _SOLVE_TYPES else why.DTYPE
 
