@@ -51,7 +51,7 @@ _transforms = _private("torch._C:_are_functorch_transforms_active", _maybe)
 _is_tracing = _private("torch._C:_is_tracing", torch.jit.is_tracing)
 _disable_dynamo = _private("torch:_disable_dynamo", torch.compiler.disable)
 _below_autograd = _private("torch._C:_AutoDispatchBelowAutograd")
-_below_views = _private("torch._C:_AutoDispatchBelowADInplaceOrView")
+unrecorded = _private("torch._C:_AutoDispatchBelowADInplaceOrView")
 
 any_autocast = _private("torch._C:_is_any_autocast_enabled", _maybe)
 increment_versions = _private("torch._C:_increment_version", torch.autograd.graph.increment_version)
@@ -79,6 +79,11 @@ set_forward_mode = _private("torch.autograd.forward_ad:_set_fwd_grad_enabled", c
 _graph_task = _private("torch._C:_current_graph_task_id", lambda: 0)
 has_names = _private("torch:Tensor.has_names", lambda x: False)  # named tensors are gone from newer releases
 close_library = _private("torch.library:Library._destroy")
+
+
+def has_tangents() -> bool:
+    """Whether any tensor may."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def is_in_backward() -> bool:
@@ -116,7 +121,7 @@ def _redispatch(guard: Any, keyset: str, overload: Any, keys: Any, *args: Any) -
 
 
 below_autograd = functools.partial(_redispatch, _below_autograd, "_after_autograd_keyset")
-below_views = functools.partial(_redispatch, _below_views, "_after_ADInplaceOrView_keyset")
+below_views = functools.partial(_redispatch, unrecorded, "_after_ADInplaceOrView_keyset")
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -31,6 +31,10 @@ def solve(a, b, dtype=F32):
     return _solves.linalg_solve_triangular(meta(*a, dtype=dtype), meta(*b, dtype=dtype), upper=False)
 
 
+def served(op, rules, tensors, flags, scalars, out):
+    return rules.refusal(op.call(tensors, flags, scalars, out)) or op.name
+
+
 @pytest.mark.parametrize(
     ("capability", "call", "outcome"),
     [
@@ -64,7 +68,7 @@ def solve(a, b, dtype=F32):
 def test_calls_of_real_sizes(capability, call, outcome, monkeypatch):
     monkeypatch.setattr(_speed, "card_of", lambda device: Card.typical(capability))
     for module in (_products, _solves):
-        monkeypatch.setattr(module, "serve", lambda op, *rest: op.name)
+        monkeypatch.setattr(module, "serve", served)
     assert call() == outcome
 
 

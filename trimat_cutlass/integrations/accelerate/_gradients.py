@@ -17,7 +17,6 @@ from ..._solves.cholesky import _CHOLESKY
 from ..._solves.exact import LOWER, UPPER, WHOLE, part, product, product_like
 from ..._solves.triangular import trsm
 from ..._torch.bypass import BYPASS
-from ..._torch.compat import is_watched
 from . import _report as why
 from . import _speed
 from ._plans import PLAIN_TYPES
@@ -50,9 +49,6 @@ def cholesky_inverse(factor: Tensor, upper: bool = False) -> Any:
 
 
 def _reason(a: Tensor, b: Tensor) -> str | None:
-    # These come first: asking for a size that is being traced would add a guard.
-    if is_watched():
-        return why.WATCHED
     if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES:
         return why.SPECIAL_TENSOR
     return _speed.of_gradient(a, b)

@@ -8,9 +8,9 @@ import torch
 from torch import DispatchKey, DispatchKeySet, Tensor  # type: ignore[attr-defined]
 
 from ..._torch.bypass import BYPASS
-from ..._torch.compat import close_library, has_python_kernel, never_traced
+from ..._torch.compat import close_library, has_python_kernel, has_tangents, never_traced, unrecorded
 from . import _gradients, _products, _solves
-from ._report import COUNTS, TAKEN
+from ._report import COUNTS, TAKEN, WATCHED
 
 Attempt = Callable[..., Any]
 
@@ -39,13 +39,14 @@ _KERNELS: dict[str, dict[str, Attempt]] = {
         "triangular_solve": _solves.triangular_solve,
     },
 }
-# With the position of the triangle. Unless that needs a gradient, PyTorch's formula is only a solve.
-_GRADIENTS: dict[str, tuple[Attempt, int]] = {
-    "linalg_cholesky_ex": (_gradients.linalg_cholesky_ex, 0),
-    "linalg_solve_triangular": (_gradients.linalg_solve_triangular, 0),
-    "cholesky_solve": (_gradients.cholesky_solve, 1),
-    "cholesky_inverse": (_gradients.cholesky_inverse, 0),
-    "cholesky": (_gradients.cholesky, 0),
+# With the positions of the triangle, and of the other tensor if there is one. Unless the triangle needs a
+# gradient, PyTorch's formula is only a solve.
+_GRADIENTS: dict[str, tuple[Attempt, int, int]] = {
+    "linalg_cholesky_ex": (_gradients.linalg_cholesky_ex, 0, 0),
+    "linalg_solve_triangular": (_gradients.linalg_solve_triangular, 0, 1),
+    "cholesky_solve": (_gradients.cholesky_solve, 1, 0),
+    "cholesky_inverse": (_gradients.cholesky_inverse, 0, 0),
+    "cholesky": (_gradients.cholesky, 0, 0),
 }
 
 # A thread may have entered a kernel, and be waiting for the GIL, while another removes it. PyTorch would
@@ -79,10 +80,10 @@ def _kernels(part: str, backend: str) -> Iterator[tuple[str, str, Attempt]]:
         # PyTorch finds a Python kernel by its name and key, so ours would get the other one's calls.
         if has_python_kernel(name, backend):
             yield name, "BackendSelect", _kernel_above(name, backend, attempt, counts)
-        else:
-            yield name, backend, _kernel(name, backend, attempt, counts)
-        if name in _GRADIENTS and not has_python_kernel(name, key := f"Autograd{backend}"):
-            yield name, key, _recorder(name, key, *_GRADIENTS[name])
+            continue
+        yield name, backend, (kernel := _kernel(name, backend, attempt, counts))
+        if name in _GRADIENTS and not has_python_kernel(name, f"Autograd{backend}"):
+            yield name, f"Autograd{backend}", _recorder(name, backend, kernel, *_GRADIENTS[name])
 
 
 def _kernel(name: str, backend: str, attempt: Attempt, counts: dict[str, int]) -> Attempt:
@@ -121,12 +122,22 @@ def _kernel_above(name: str, backend: str, attempt: Attempt, counts: dict[str, i
     return kernel
 
 
-def _recorder(name: str, key: str, attempt: Attempt, triangle: int) -> Attempt:
+def _recorder(
+    name: str, backend: str, below: Attempt, attempt: Attempt, triangle: int, other: int
+) -> Attempt:
+    key = getattr(DispatchKey, f"Autograd{backend}")
     original, counts = torch.library.get_kernel(f"aten::{name}", key).call_boxed, COUNTS[f"{name} gradient"]
+    # Those of a call that no mode, transform or lazy view has a part in.
+    plain = DispatchKeySet(key).add(getattr(DispatchKey, backend)).raw_repr()
 
     def kernel(keys: Any, *args: Tensor, **kwargs: Any) -> Any:
-        if args[triangle].requires_grad and torch.is_grad_enabled() and not BYPASS.depth:
-            outcome = attempt(*args, **kwargs)
+        is_plain = keys.raw_repr() == plain and not has_tangents()
+        if not (torch.is_grad_enabled() and (args[triangle].requires_grad or args[other].requires_grad)):
+            if is_plain:  # Coming back through the dispatcher would double what a small call pays.
+                with unrecorded():
+                    return below(*args, **kwargs)
+        elif args[triangle].requires_grad and not BYPASS.depth:
+            outcome: Any = attempt(*args, **kwargs) if is_plain else WATCHED
             if type(outcome) is not str:
                 node, *arguments = outcome
                 results = node.apply(lambda: original(keys, *args, **kwargs), *arguments)

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,13 +17,17 @@ from . import _report as why
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-# Gives the strides of PyTorch's result for a call of this shape, or None if PyTorch takes no such call.
-Layout = Callable[[Call, Shape], Sequence[int] | None]
+
+class Rules(NamedTuple):
+    """They are applied once to all calls with the same layouts."""
+
+    refusal: Callable[[Call], str | None]
+    strides: Callable[[Shape], Sequence[int]]  # of PyTorch's result
 
 
 def serve(
     op: KernelOperation,
-    layout: Layout,
+    rules: Rules,
     tensors: tuple[Any, ...],
     flags: tuple[Any, ...],
     scalars: tuple[Any, ...],
@@ -36,13 +40,11 @@ def serve(
     if out is not None and not out.numel():
         if (out.dtype, out.device) != (tensors[0].dtype, tensors[0].device):
             return why.OUT
-        result = serve(op, layout, tensors, flags, scalars, None)
+        result = serve(op, rules, tensors, flags, scalars, None)
         return result if isinstance(result, str) else write(out, result)
-    # In the place of a kernel's name, the layout keeps these plans apart from those of direct calls.
-    key, addresses = signature(op, tensors, flags, scalars, out, None, layout)
-    plan = PLANS.get(key) or call_cache.remember(
-        key, _plan(op, layout, op.call(tensors, flags, scalars, out))
-    )
+    # In the place of a kernel's name, the rules keep these plans apart from those of direct calls.
+    key, addresses = signature(op, tensors, flags, scalars, out, None, rules)
+    plan = PLANS.get(key) or call_cache.remember(key, _plan(op, rules, op.call(tensors, flags, scalars, out)))
     if isinstance(plan, str):
         return plan
     if verification_is_on():
@@ -58,17 +60,17 @@ def write(out: Tensor, result: Tensor) -> Tensor:
     return out.copy_(result)
 
 
-def _plan(op: KernelOperation, layout: Layout, call: Call) -> Plan | str:
+def _plan(op: KernelOperation, rules: Rules, call: Call) -> Plan | str:
     given = [x for x in (*call.tensors, call.out) if x is not None]
     if any(x.is_neg() for x in given):
         return why.SPECIAL_TENSOR
+    if reason := rules.refusal(call):
+        return reason
     try:
         shape = call_cache.check_fully(op, call._replace(out=None))
     except (TypeError, ValueError):
         return why.ARGUMENTS
-    strides, dtype = layout(call, shape), call.tensors[0].dtype
-    if strides is None:
-        return why.ARGUMENTS
+    dtype = call.tensors[0].dtype
     if 0 in shape or not all(x.numel() for x in call.tensors if x is not None):
         return why.SMALL
     if call.out is not None and (call.out.shape != shape or call.out.dtype != dtype):
@@ -79,7 +81,7 @@ def _plan(op: KernelOperation, layout: Layout, call: Call) -> Plan | str:
         return why.ARGUMENTS
     results = call_cache.blank_results(op, call, shape)
     if call.out is None:
-        results[0] = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        results[0] = torch.empty_strided(shape, rules.strides(shape), dtype=dtype, device="meta")
     try:
         return call_cache.make_plan(op, call, shape, results=results)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
@@ -92,6 +94,6 @@ def by_rows(shape: Shape) -> Sequence[int]:
     return torch.empty(shape, device="meta").stride()
 
 
-def by_columns(call: Call | None, shape: Shape) -> Sequence[int]:
+def by_columns(shape: Shape) -> Sequence[int]:
     *batch, row, column = by_rows((*shape[:-2], shape[-1], shape[-2]))
     return (*batch, column, row)

@@ -1,6 +1,5 @@
 """PyTorch's matrix products. Each function has its arguments, and gives its result or a reason."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +8,10 @@ from torch import Tensor
 from ..._products.ops import _GEMM, _SYRK
 from ..._torch.call_cache import tf32_allowed
 from ..._torch.compat import is_in_backward
-from ..._torch.operation import Call, Shape
+from ..._torch.operation import Call
 from . import _report as why
 from . import _speed
-from ._plans import by_rows, serve
+from ._plans import Rules, by_rows, serve
 
 _LARGEST_SCALAR = torch.finfo(torch.float32).max
 
@@ -59,8 +58,8 @@ def _product(rank: int, a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta
         # Some of PyTorch's gradients forbid TF32 in a way that cannot be seen from here.
         if tf32_allowed(a.dtype) and is_in_backward():
             return why.TF32
-        return _speed.of_symmetric_product(a) or serve(_SYRK, _layout, (a, c), (), (alpha, beta), out)
-    return _speed.of_dense_product(a, b) or serve(_GEMM, _layout, (a, b, c), (), (alpha, beta), out)
+        return _speed.of_symmetric_product(a) or serve(_SYRK, _RULES, (a, c), (), (alpha, beta), out)
+    return _speed.of_dense_product(a, b) or serve(_GEMM, _RULES, (a, b, c), (), (alpha, beta), out)
 
 
 def _is_ordinary(scalar: Any) -> bool:
@@ -79,7 +78,12 @@ def _is_transpose(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def _layout(call: Call, shape: Shape) -> Sequence[int] | None:
-    """PyTorch broadcasts only `c`."""
-    *operands, _ = call.tensors
-    return by_rows(shape) if all(x.shape[:-2] == shape[:-2] for x in operands) else None
+def _refusal(call: Call) -> str | None:
+    """PyTorch broadcasts only `c`, and only to the product's shape."""
+    *operands, c = call.tensors
+    batch = operands[0].shape[:-2]
+    fits = operands[-1].shape[:-2] == batch and (c is None or c.shape[:-2] in ((), batch, (1,) * len(batch)))
+    return None if fits else why.ARGUMENTS
+
+
+_RULES = Rules(_refusal, by_rows)

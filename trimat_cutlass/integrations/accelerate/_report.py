@@ -18,7 +18,7 @@ DTYPE = "unsupported dtype"
 ARGUMENTS = "arguments left to PyTorch's checks"
 SPECIAL_TENSOR = "a subclass, a named tensor or a lazily negated view"
 OUT = "out has another shape or dtype"
-WATCHED = "a mode, a transform or a tracer is active"
+WATCHED = "a mode or a transform is active"
 
 Tally = collections.Counter[tuple[str, str]]
 

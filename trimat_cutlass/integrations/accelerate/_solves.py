@@ -10,14 +10,15 @@ from ..._solves.factored import _INVERSE, _SOLVE
 from ..._solves.triangular import _TRSM
 from ..._torch.bypass import BYPASS
 from ..._torch.compat import raise_unless_factored
+from ..._torch.operation import Call, KernelOperation
 from ..._torch.overlap import overlaps_itself
 from . import _report as why
 from . import _speed
-from ._plans import by_columns, serve, write
+from ._plans import Rules, by_columns, serve, write
 
 
 def linalg_cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = False) -> Any:
-    results = _speed.of_solve(a, a) or serve(_CHOLESKY, by_columns, (a,), (upper,), (), None)
+    results = _solve(_CHOLESKY, (a,), (upper,))
     if check_errors and not isinstance(results, str):
         raise_unless_factored(results[1], "linalg.cholesky_ex", is_matrix=a.dim() == 2)
     return results
@@ -36,17 +37,15 @@ def linalg_cholesky_ex_out(a: Tensor, upper: bool = False, check_errors: bool = 
 def linalg_solve_triangular(
     a: Tensor, b: Tensor, upper: bool, left: bool = True, unitriangular: bool = False, out: Any = None
 ) -> Any:
-    return _speed.of_solve(a, b) or serve(
-        _TRSM, by_columns, (a, b), (upper, left, unitriangular), (1.0,), out
-    )
+    return _solve(_TRSM, (a, b), (upper, left, unitriangular), (1.0,), out)
 
 
 def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Any:
-    return _speed.of_solve(factor, b) or serve(_SOLVE, by_columns, (b, factor), (upper,), (), None)
+    return _solve(_SOLVE, (b, factor), (upper,))
 
 
 def cholesky_inverse(factor: Tensor, upper: bool = False, out: Tensor | None = None) -> Any:
-    return _speed.of_solve(factor, factor) or serve(_INVERSE, by_columns, (factor,), (upper,), (), out)
+    return _solve(_INVERSE, (factor,), (upper,), (), out)
 
 
 def cholesky(a: Tensor, upper: bool = False) -> Any:
@@ -61,14 +60,34 @@ def cholesky(a: Tensor, upper: bool = False) -> Any:
 def triangular_solve(
     b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> Any:
-    x = _speed.of_solve(a, b) or linalg_solve_triangular(
-        a.mT if transpose else a, b, upper != transpose, True, unitriangular
-    )
+    if a.dim() < 2:
+        return why.ARGUMENTS
+    x = linalg_solve_triangular(a.mT if transpose else a, b, upper != transpose, True, unitriangular)
     if isinstance(x, str):
         return x
     _warn_of_deprecation(torch.triangular_solve, 2)
     shape = (*x.shape[:-2], *a.shape[-2:])
-    return x, a.new_empty_strided(shape, by_columns(None, shape)).copy_(a)
+    return x, a.new_empty_strided(shape, by_columns(shape)).copy_(a)
+
+
+def _solve(
+    op: KernelOperation,
+    tensors: tuple[Tensor, ...],
+    flags: tuple[bool, ...],
+    scalars: Any = (),
+    out: Any = None,
+) -> Any:
+    for x in tensors:
+        if x.numel() >= _speed.LEAST_SOLVED_ENTRIES:
+            return serve(op, _RULES, tensors, flags, scalars, out)
+    return why.SMALL
+
+
+def _refusal(call: Call) -> str | None:
+    return why.ARGUMENTS if any(x.dim() < 2 for x in call.tensors) else _speed.of_solve(call.tensors[0])
+
+
+_RULES = Rules(_refusal, by_columns)
 
 
 def _warn_of_deprecation(function: Any, operands: int) -> None:

@@ -87,21 +87,18 @@ def of_masked_product(result: Tensor, entries: int, triangle: Sequence[int], oth
     return why.THIN if min(triangle) < LEAST_MASKED_SIDE else _of_product_card(result.device, dense=False)
 
 
-def of_solve(a: Tensor, b: Tensor) -> str | None:
-    """`b` is `a` where there is no right-hand side."""
-    if a.dim() < 2 or b.dim() < 2:
-        return why.ARGUMENTS
-    if _entries(a, b) < LEAST_SOLVED_ENTRIES:
-        return why.SMALL
+def of_solve(a: Tensor) -> str | None:
+    """Of one that has LEAST_SOLVED_ENTRIES in an operand."""
     return _of_card(a.device) if a.dtype in _SOLVE_TYPES else why.DTYPE
 
 
 def of_gradient(a: Tensor, b: Tensor) -> str | None:
+    """`b` is `a` where there is no right-hand side."""
     if a.dim() < 2 or b.dim() < 2:
         return why.ARGUMENTS
     if b.numel() * a.shape[-1] < LEAST_GRADIENT and _entries(a, b) < LEAST_GRADIENT_ENTRIES:
         return why.SMALL
-    return _of_card(a.device) if a.dtype in _SOLVE_TYPES else why.DTYPE
+    return of_solve(a)
 
 
 def _entries(a: Tensor, b: Tensor) -> int:
