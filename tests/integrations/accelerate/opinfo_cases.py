@@ -8,6 +8,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_utils import gradcheck, gradgradcheck
 
 import trimat_cutlass as tc
+from trimat_cutlass.integrations.accelerate import _speed
 
 # The name of an OpInfo, and that of its kernel in the report.
 PRODUCTS = {"mm": "mm", "bmm": "bmm", "addmm": "addmm", "baddbmm": "baddbmm", "matmul": "bmm"}
@@ -142,8 +143,8 @@ def test_gradients_are_those_of_pytorch(op, switched):
     assert handle.report().taken[f"{KERNELS[op.name]} gradient" if has_own else KERNELS[op.name]]
 
 
-def test_gradient_checks(op, switched):
-    """They need float64, in which only solves are taken over."""
+def test_gradient_checks(op, switched, monkeypatch):
+    monkeypatch.setattr(_speed, "of_dense_product", lambda a, b: None)  # the checks need float64
     samples = op.sample_inputs(switched.type, torch.float64, requires_grad=True)
     samples = [x for x in samples if any(y.requires_grad and y.numel() for y in tensors(x))]
     options = {"fast_mode": True, "nondet_tol": op.gradcheck_nondet_tol}
@@ -159,4 +160,4 @@ def test_gradient_checks(op, switched):
             forward = {"check_forward_ad": op.supports_forward_ad, "check_batched_forward_grad": False}
             assert gradcheck(function, inputs, check_batched_grad=op.check_batched_grad, **forward, **options)
             assert gradgradcheck(function, inputs, check_batched_grad=op.check_batched_gradgrad, **options)
-    assert bool(handle.report().taken.get(KERNELS[op.name])) == (op.name in SOLVES)
+    assert handle.report().taken[KERNELS[op.name]]
