@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from trimat_cutlass._jit.spec import Card
-from trimat_cutlass.integrations.accelerate import _gradients, _speed, _switch
+from trimat_cutlass.integrations.accelerate import _speed, _switch
 
 needs_linear_operator = pytest.mark.skipif(
     not hasattr(torch.jit, "script"),
@@ -18,8 +18,6 @@ def take_small_calls(monkeypatch):
             monkeypatch.setattr(
                 _speed, name, dict.fromkeys(value, (1, 1, 1)) if isinstance(value, dict) else 1
             )
-    monkeypatch.setattr(_gradients, "WORTH_HALVING", 0)
-    monkeypatch.setattr(_gradients, "HALVED_STEP", 2)
 
 
 def switch_on(device, monkeypatch, card=None):

@@ -38,7 +38,8 @@ JOBS = {
     "J5": Job(_EXACT, programs.exact_likelihood, "float32", (200,), 0.95, "gpytorch", gains=False),
     "J6": Job("compiled a.tril() @ b", programs.masked_product, "bfloat16", (4096,), 1.8, is_compiled=True),
 }
-_BUDGET_MS = 500
+_BUDGET_MS = 1000
+_STEPS = 2  # in a row, as in a training loop
 _OURS, _THEIRS = "accelerate", "plain"
 # Against float64, we may be this many times as far off as the plain program, or within the floor.
 _SLACK = 4
@@ -83,11 +84,12 @@ def _race(step: Step, device: torch.device) -> tuple[dict[str, Timing], bool]:
         step()
         timer.synchronize()
         start = time.perf_counter()
-        results[side] = step()
+        for _ in range(_STEPS):
+            results[side] = step()
         timer.synchronize()
-        times[side].append((time.perf_counter() - start) * 1e6)
+        times[side].append((time.perf_counter() - start) * 1e6 / _STEPS)
 
-    while len(times[_OURS]) < FEWEST_ROUNDS or sum(map(sum, times.values())) < _BUDGET_MS * 1000:
+    while len(times[_OURS]) < FEWEST_ROUNDS or _STEPS * sum(map(sum, times.values())) < _BUDGET_MS * 1000:
         with accelerate() as handle:
             turn(_OURS)
         turn(_THEIRS)

@@ -16,9 +16,10 @@ from .._torch.overlap import check_writable
 from .._torch.registration import OPERATIONS, register
 from . import bounds
 from .base import Gradients, SolveOperation, check_square, mirrored, widened
-from .exact import LOWER, UPPER, product
+from .cholesky_gradient import factorization_gradient, half_triangle
+from .exact import LOWER, product
 from .problem import Form, Kind
-from .triangular import divided_triangle, trsm
+from .triangular import trsm
 
 
 class _Result(NamedTuple):
@@ -143,23 +144,14 @@ class _Cholesky(SolveOperation):
 
     def gradients(self, call: Call, result: Any, grad: Any, needed: Sequence[bool]) -> Gradients:
         factor, of_factor = (widened(x[0].mT if call.flags.upper else x[0]) for x in (result, grad))
-        middle = _half_triangle(product(factor.mT, of_factor, UPPER, LOWER))
-        half = trsm(factor.mT, divided_triangle(middle, factor, 0.5), upper=True)
-        return ((half + half.mT).to(call.tensors[0].dtype),)
+        return (factorization_gradient(factor, of_factor).to(call.tensors[0].dtype),)
 
     def tangent(self, call: Call, tangents: Sequence[Any]) -> tuple[Tensor, None]:
         upper = call.flags.upper
         factor = cholesky_ex(widened(call.tensors[0].mT if upper else call.tensors[0]))[0]
         half = trsm(factor, mirrored(widened(tangents[0]), upper))
-        moved = product(factor, _half_triangle(trsm(factor.mT, half, upper=True, left=False)), LOWER, LOWER)
+        moved = product(factor, half_triangle(trsm(factor.mT, half, upper=True, left=False)), LOWER, LOWER)
         return (moved.mT if upper else moved).to(call.dtype), None
-
-
-def _half_triangle(x: Tensor) -> Tensor:
-    """The lower triangle with half of its diagonal, which with its transpose makes up a symmetric matrix."""
-    lower = x.tril()
-    lower.diagonal(dim1=-2, dim2=-1).mul_(0.5)
-    return lower
 
 
 # `explain` and `verify` know a function by its name.

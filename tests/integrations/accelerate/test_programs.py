@@ -20,7 +20,6 @@ def small_jobs(switched, monkeypatch):
     smaller = {name: job._replace(sizes=(24, 40)[: len(job.sizes)]) for name, job in jobs.JOBS.items()}
     monkeypatch.setattr(jobs, "JOBS", smaller)
     monkeypatch.setattr(jobs, "_BUDGET_MS", 1)
-    monkeypatch.setattr(_gradients, "HALVED_STEP", 8)
     monkeypatch.setattr(bench, "_gpu", lambda: torch.empty(0, device=switched).device)
 
 

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from ..._products.folding import fold_batch
+from ..._products.ops import gemmt
 from ..._solves.base import triangle
-from ..._solves.cholesky import _CHOLESKY
+from ..._solves.cholesky_gradient import factorization_gradient
 from ..._solves.exact import LOWER, UPPER, WHOLE, part, product, product_like
 from ..._solves.triangular import trsm
 from ..._torch.bypass import BYPASS
+from ..._torch.call_cache import tf32_allowed
+from ..._torch.compat import SingleLevelFunction, any_autocast
 from . import _report as why
 from . import _speed
-from ._plans import PLAIN_TYPES
 
-# n**3, over the batch. Below this, halving adds more to the chain of solves than it saves in work.
-WORTH_HALVING = 2**33
-HALVED_STEP = 128
+MOST_IN_THREE_LAUNCHES = 2**30  # n**3, over the batch
 
 
 def linalg_cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = False) -> Any:
@@ -49,12 +49,10 @@ def cholesky_inverse(factor: Tensor, upper: bool = False) -> Any:
 
 
 def _reason(a: Tensor, b: Tensor) -> str | None:
-    if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES:
-        return why.SPECIAL_TENSOR
-    return _speed.of_gradient(a, b)
+    return why.SMALL if max(a.numel(), b.numel()) < _speed.LEAST_GRADIENT_ENTRIES else None
 
 
-class _Cholesky(torch.autograd.Function):
+class _Cholesky(SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, compute: Callable[[], Any], a: Tensor, upper: bool) -> Any:
         results = compute()
@@ -72,25 +70,15 @@ class _Cholesky(torch.autograd.Function):
 
 
 def _of_factor(factor: Tensor, grad: Tensor) -> Tensor:
-    """Runs a blocked factorization backwards, in as little as a quarter of the closed formula's work."""
-    order = factor.shape[-1]
-    half = order // (2 * HALVED_STEP) * HALVED_STEP
-    if not half or factor.numel() * order <= WORTH_HALVING:
-        call = _CHOLESKY.call((factor,), (False,), ())
-        return _CHOLESKY.gradients(call, (factor, None), (grad, None), (True,))[0]  # type: ignore[return-value]
-    first, last = slice(half), slice(half, None)
-    corner, panel = factor[..., first, first], factor[..., last, first]
-    result = grad.new_empty(grad.shape)
-    result[..., last, last] = of_last = _of_factor(factor[..., last, last], grad[..., last, last])
-    moved = product(of_last, panel, alpha=-2.0).add_(grad[..., last, first])
-    result[..., last, first] = of_panel = trsm(corner, moved, left=False, alpha=0.5)
-    result[..., first, last] = of_panel.mT
-    moved = product(of_panel.mT, panel, of_result=LOWER, alpha=-2.0).add_(grad[..., first, first])
-    result[..., first, first] = _of_factor(corner, moved)
-    return result
+    """A small one is bound by its launches, and takes three. Like PyTorch's, they read all of grad."""
+    is_large = factor.numel() * factor.shape[-1] > MOST_IN_THREE_LAUNCHES
+    if is_large or any_autocast() or tf32_allowed(grad.dtype):  # gemmt would follow both
+        return factorization_gradient(factor, grad)
+    upper = factor.mT
+    return trsm(factor, trsm(upper, gemmt(upper, grad, alpha=0.5, mirror=True), upper=True), left=False)
 
 
-class _SolveTriangular(torch.autograd.Function):
+class _SolveTriangular(SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, compute: Callable[[], Tensor], a: Tensor, b: Tensor, *flags: bool) -> Tensor:
         x = compute()
@@ -104,12 +92,16 @@ class _SolveTriangular(torch.autograd.Function):
         if grad is None:
             return (None,) * 6
         (a, x), (upper, left, unit) = ctx.saved_tensors, ctx.flags
-        solved = torch.linalg.solve_triangular(a.mT, grad, upper=not upper, left=left, unitriangular=unit)
-        grad_a = product_like(a, *((solved, x.mT) if left else (x.mT, solved)), part(upper), -1.0)
+        solved = trsm(a, grad.mT, upper=upper, left=not left, unitriangular=unit).mT
+        u, v = (solved, x.mT) if left else (x.mT, solved)
+        if a.shape[:-2] == x.shape[:-2]:
+            grad_a = product(u, v, WHOLE, WHOLE, part(upper), -1.0)
+        else:
+            grad_a = product_like(a, u, v, part(upper), -1.0)
         return None, triangle(grad_a, upper, strict=True) if unit else grad_a, solved, None, None, None
 
 
-class _CholeskySolve(torch.autograd.Function):
+class _CholeskySolve(SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, compute: Callable[[], Tensor], b: Tensor, factor: Tensor, upper: bool) -> Tensor:
         x = compute()
@@ -138,7 +130,7 @@ class _CholeskySolve(torch.autograd.Function):
         return None, solved, whole.reshape(factor.shape), None
 
 
-class _CholeskyInverse(torch.autograd.Function):
+class _CholeskyInverse(SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, compute: Callable[[], Tensor], factor: Tensor, upper: bool) -> Tensor:
         inverse = compute()

@@ -1,5 +1,6 @@
 """Puts kernels of ours in front of PyTorch's, which they call for whatever they pass on."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -81,13 +82,19 @@ def _kernels(part: str, backend: str) -> Iterator[tuple[str, str, Attempt]]:
         if has_python_kernel(name, backend):
             yield name, "BackendSelect", _kernel_above(name, backend, attempt, counts)
             continue
-        yield name, backend, (kernel := _kernel(name, backend, attempt, counts))
+        original = torch.library.get_kernel(f"aten::{name}", backend).call_boxed
+        yield name, backend, _kernel(backend, attempt, counts, original)
         if name in _GRADIENTS and not has_python_kernel(name, f"Autograd{backend}"):
-            yield name, f"Autograd{backend}", _recorder(name, backend, kernel, *_GRADIENTS[name])
+            below = _kernel(backend, attempt, counts, functools.partial(_unrecorded, original))
+            yield name, f"Autograd{backend}", _recorder(name, backend, attempt, below)
 
 
-def _kernel(name: str, backend: str, attempt: Attempt, counts: dict[str, int]) -> Attempt:
-    original = torch.library.get_kernel(f"aten::{name}", backend).call_boxed
+def _unrecorded(original: Attempt, *args: Any, **kwargs: Any) -> Any:
+    with unrecorded():
+        return original(*args, **kwargs)
+
+
+def _kernel(backend: str, attempt: Attempt, counts: dict[str, int], original: Attempt) -> Attempt:
     # The last kernel of a call reads no keys, and getting the real ones would cost each call.
     keys = DispatchKeySet(getattr(DispatchKey, backend))
 
@@ -122,27 +129,26 @@ def _kernel_above(name: str, backend: str, attempt: Attempt, counts: dict[str, i
     return kernel
 
 
-def _recorder(
-    name: str, backend: str, below: Attempt, attempt: Attempt, triangle: int, other: int
-) -> Attempt:
+def _recorder(name: str, backend: str, attempt: Attempt, below: Attempt) -> Attempt:
+    node_for, triangle, other = _GRADIENTS[name]
     key = getattr(DispatchKey, f"Autograd{backend}")
-    original, counts = torch.library.get_kernel(f"aten::{name}", key).call_boxed, COUNTS[f"{name} gradient"]
-    # Those of a call that no mode, transform or lazy view has a part in.
+    original = torch.library.get_kernel(f"aten::{name}", key).call_boxed
+    counts, forward_counts = COUNTS[f"{name} gradient"], COUNTS[name]
+    # Those of a call that no mode or transform has a part in.
     plain = DispatchKeySet(key).add(getattr(DispatchKey, backend)).raw_repr()
 
     def kernel(keys: Any, *args: Tensor, **kwargs: Any) -> Any:
         is_plain = keys.raw_repr() == plain and not has_tangents()
         if not (torch.is_grad_enabled() and (args[triangle].requires_grad or args[other].requires_grad)):
             if is_plain:  # Coming back through the dispatcher would double what a small call pays.
-                with unrecorded():
-                    return below(*args, **kwargs)
+                return below(*args, **kwargs)
         elif args[triangle].requires_grad and not BYPASS.depth:
-            outcome: Any = attempt(*args, **kwargs) if is_plain else WATCHED
+            node: Any = node_for(*args, **kwargs) if is_plain else WATCHED
+            outcome = node if type(node) is str else attempt(*args, **kwargs)
             if type(outcome) is not str:
-                node, *arguments = outcome
-                results = node.apply(lambda: original(keys, *args, **kwargs), *arguments)
                 counts[TAKEN] += 1
-                return results
+                forward_counts[TAKEN] += 1
+                return node[0].apply(lambda: outcome, *node[1:])
             counts[outcome] += 1
         return original(keys, *args, **kwargs)
 

@@ -30,9 +30,7 @@ LEAST_SYMMETRIC = {
 LEAST_MASKED_PRODUCT, LEAST_MASKED_ENTRIES, LEAST_MASKED_SIDE = 2**32, 2**23, 64
 
 LEAST_SOLVED_ENTRIES = 2**12
-# A gradient written in Python costs the host about 200 µs more than PyTorch's.
-LEAST_GRADIENT = 2**30
-LEAST_GRADIENT_ENTRIES = 2**23
+LEAST_GRADIENT_ENTRIES = 2**12
 
 
 def _of_card(device: torch.device) -> str | None:
@@ -90,18 +88,3 @@ def of_masked_product(result: Tensor, entries: int, triangle: Sequence[int], oth
 def of_solve(a: Tensor) -> str | None:
     """Of one that has LEAST_SOLVED_ENTRIES in an operand."""
     return _of_card(a.device) if a.dtype in _SOLVE_TYPES else why.DTYPE
-
-
-def of_gradient(a: Tensor, b: Tensor) -> str | None:
-    """`b` is `a` where there is no right-hand side."""
-    if a.dim() < 2 or b.dim() < 2:
-        return why.ARGUMENTS
-    if b.numel() * a.shape[-1] < LEAST_GRADIENT and _entries(a, b) < LEAST_GRADIENT_ENTRIES:
-        return why.SMALL
-    return of_solve(a)
-
-
-def _entries(a: Tensor, b: Tensor) -> int:
-    """Of the larger operand. PyTorch copies a shared triangle for each matrix of `b`."""
-    entries, (*_, rows, columns) = b.numel(), b.shape
-    return entries and max(a.numel(), entries, entries // (rows * columns) * a.shape[-1] ** 2)
