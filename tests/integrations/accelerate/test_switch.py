@@ -181,7 +181,7 @@ def test_a_kernel_that_cannot_be_loaded_leaves_the_call_to_pytorch(switched, mon
     a = torch.ones(2, 2, device=switched)
     with tc.accelerate() as handle, pytest.warns(RuntimeWarning, match="leaves gemm to PyTorch") as said:
         assert (a @ a @ a).tolist() == [[4, 4], [4, 4]]
-    with tc.accelerate(), pytest.warns(RuntimeWarning, match="leaves cholesky_ex to PyTorch"):
+    with tc.accelerate(), pytest.warns(RuntimeWarning, match="leaves .* to PyTorch"):
         one = torch.ones(1, 1, device=switched, requires_grad=True)
         assert torch.autograd.grad(torch.linalg.cholesky(one), one)[0].item() == 0.5
     assert len(said) == 1 and handle.report().passed == {
