@@ -1,8 +1,9 @@
 // Hands a tile from one job's registers to the next one's, in well under half the time of a store, a fence, a
 // flag and a load.
 //
-// Every word carries the mark of its sender, so it tells by itself that it has arrived. One box serves a
-// whole chain, since a thread overwrites only words that it has received, or that nobody has sent.
+// Every word carries the mark of its sender, so it tells by itself that it has arrived. Marks count up along
+// a chain, and a box holds the last two. A thread sends only once it has received the mark before its own,
+// whose sender had by then read what is overwritten.
 #pragma once
 #include "arch/signals.cuh"
 #include "solves/block.cuh"
@@ -17,9 +18,10 @@ struct Mailbox {
   uint32 mark;
 
   static TRIMAT_INLINE Mailbox of(void* boxes, uint32 chain, uint32 mark) {
-    const uint32 first = chain * 8 * kPairs * kTileThreads + tile_thread();
+    const uint32 first = chain * 2 * 8 * kPairs * kTileThreads + tile_thread();
     return {boxes ? static_cast<uint64*>(boxes) + 2 * first : nullptr, mark};
   }
+  TRIMAT_INLINE Mailbox earlier(int marks) const { return {words, mark - marks}; }
   TRIMAT_INLINE Mailbox only_if(bool wanted) const { return {wanted ? words : nullptr, mark}; }
   TRIMAT_INLINE explicit operator bool() const { return words; }
 
@@ -59,7 +61,7 @@ struct Mailbox {
 
  private:
   TRIMAT_INLINE uint64* pair(int block, int i) const {
-    return words + (block * kPairs + i) * 2 * kTileThreads;
+    return words + ((mark % 2 * 8 + block) * kPairs + i) * 2 * kTileThreads;
   }
 };
 

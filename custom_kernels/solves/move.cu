@@ -22,6 +22,7 @@ extern "C" __global__ void __launch_bounds__(256) trimat_solve_move(const __grid
   using Out = Config::Out;
   constexpr int kRun = Config::kRun;
   wait_for_previous_kernel();
+  let_next_kernel_start();
   const uint64 index = uint64(blockIdx.x) * blockDim.x + threadIdx.x, run = index / p.cols;
   const uint64 runs = ceil_div<uint32>(p.rows, kRun), flat = run / runs;
   if (flat >= p.batch[0] * p.batch[1] * p.batch[2]) return;

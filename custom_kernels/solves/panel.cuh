@@ -88,12 +88,13 @@ struct Panel {
   TRIMAT_INLINE bool warp_has_rows() const { return first_row_of_warp() < rows; }
 
   // Subtracts left @ right.mT over the tiles [first, last) of their columns, as they are finished. The last
-  // tile of `left` comes from the mailbox, if there is one. With `is_square`, `right` is `left`.
+  // kMailed tiles of `left` come from the mailbox, if there is one. With `is_square`, `right` is `left`.
+  template <int kMailed>
   TRIMAT_INLINE void subtract(T* ring, Strip<T> left, Strip<T> right, bool is_square, int first, int last,
                               const Chain& chain, Mailbox<T> mailbox) {
-    const int stored = last - bool(mailbox);
+    const int stored = mailbox ? last - kMailed : last;
     while (first < last) {
-      const bool by_mail = first == stored;
+      const bool by_mail = first >= stored;
       const int ready = by_mail ? last : min(chain.wait_beyond(first, left.sequence, right.sequence), stored);
       subtract_chunks(ring, left, right, is_square, first * (kTile / kDepth), ready * (kTile / kDepth),
                       mailbox.only_if(by_mail));
@@ -162,7 +163,8 @@ struct Panel {
       sm80::commit_copies();
       if (chunk < first) continue;
       if (mailbox && takes_part && chunk * kDepth % 32 == 0) {
-        mailbox.template receive<4>((chunk - first) * kDepth / 8, [&](int j, Block<T> block) {
+        const Mailbox<T> own = mailbox.earlier(uint32(last - 1 - chunk) * kDepth / kTile);
+        own.template receive<4>(uint32(chunk) * kDepth % kTile / 8, [&](int j, Block<T> block) {
           block.write(Left{stage(chunk + 8 * j / kDepth)}, 8 * j % kDepth);
         });
       }
@@ -182,7 +184,7 @@ struct Panel {
   }
 
   static TRIMAT_INLINE void subtract_stage(Block<T> (&sums)[8], Left left, Right right) {
-#pragma unroll(Config::kUnroll)
+#pragma unroll
     for (int k = 0; k < kDepth; k += 16, left = left.from(0, 16), right = right.from(0, 16)) {
       Terms<T, 2> terms;
       terms.set(0, Block<T>::read(left, 0)), terms.set(1, Block<T>::read(left, 8));

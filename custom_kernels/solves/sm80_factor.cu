@@ -30,12 +30,13 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
   const Chain chain{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
   T* const ring = reinterpret_cast<T*>(memory + Chain::kSharedBytes);  // and then the job's last step
   wait_for_previous_kernel();
+  if (Config::kEarly) let_next_kernel_start();
 
   // Each row of tiles is a sequence up to the diagonal. The tile there is another, with these steps.
   constexpr int kStored = 1, kReported = 2;
   const uint32 matrices = p.batch[0] * p.batch[1] * p.batch[2], ticket = chain.ticket();
   const int tiles = ceil_div<uint32>(p.n, kTile);
-  const Place place = Place::of(ticket / matrices, tiles);
+  const Place place = Config::kChained ? Place::of(ticket / matrices, tiles) : Place{};
   const BatchIndex matrix = BatchIndex::of(ticket % matrices, p.batch);
   const uint32 own = ticket % matrices * tiles + place.row, of_diagonal = own - place.row + place.col;
   const uint32 diagonal = matrices * tiles + of_diagonal;
@@ -47,15 +48,15 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
   Tile tile{min(p.n - top, kTile), min(p.n - left, kTile)};
   tile.load(View<const T>::of(p.a, p.a_strides, matrix).from(top, left), top == left ? 0 : kTile);
   // The chain runs through the diagonal and the tiles just below it.
-  const bool on_diagonal = !Config::kChained || top == left, is_last = left + kTile >= p.n;
+  const bool on_diagonal = top == left, is_last = !Config::kChained || left + kTile >= p.n;
   const auto mailbox = [&](int ahead) {
     return Mailbox<T>::of(p.mail, ticket % matrices, place.row + place.col + ahead)
         .only_if(top - left <= kTile);
   };
   if constexpr (Config::kChained)
-    tile.subtract(ring, {known.from(top, 0), has_vectors, own},
-                  {known.from(left, 0), has_vectors, of_diagonal}, on_diagonal, 0, place.col, chain,
-                  mailbox(0).only_if(on_diagonal));
+    tile.subtract<1>(ring, {known.from(top, 0), has_vectors, own},
+                     {known.from(left, 0), has_vectors, of_diagonal}, on_diagonal, 0, place.col, chain,
+                     mailbox(0).only_if(on_diagonal));
   int failure = 0;
   if (on_diagonal) {
     failure = reinterpret_cast<Diagonal<T>*>(ring)->factor_in(tile);

@@ -13,6 +13,7 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
   const Chain chain{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
   const Tile::Triangle triangle{reinterpret_cast<T*>(memory + Chain::kSharedBytes)};
   wait_for_previous_kernel();
+  if (Config::kEarly) let_next_kernel_start();
 
   // A sequence is a strip of systems of one matrix. All of them take a step before any takes the next.
   const uint32 strips = ceil_div<uint32>(p.columns, kTile),
@@ -23,22 +24,23 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
   const int first_step = p.triangular_x ? strip : 0;
 
   Tile tile{min(p.columns - top, kTile), min(p.n - left, kTile)};
-  if (step >= first_step) {
-    if (!system.inverts) tile.load(system.b.from(top, left), kTile);
-    tile.stage(triangle, system.a.from(left, left), p.a_vectors, p.unit);
-    const bool has_ones = system.inverts && top == left;
-    if (has_ones) tile.transform([](int row, int col, T) { return T(row == col); });
-    tile.transform([&](int, int, T value) { return system.alpha * value; });
-    if constexpr (Config::kChained)
-      tile.subtract(triangle.data + Tile::Triangle::kElements,
-                    {system.x.from(top, 0).read_only(), bool(p.x_vectors), sequence},
-                    {system.a.from(left, 0), bool(p.a_vectors), sequence}, false, first_step, step, chain,
-                    Mailbox<T>::of(p.mail, sequence, step));
-    tile.solve(triangle, Mailbox<T>::of(p.mail, sequence, step + 1).only_if(left + kTile < p.n));
-    if (has_ones) tile.transform([&](int row, int col, T value) { return system.kept(row, col, value); });
-  }
-  tile.store(system.x.from(top, left), Config::kLeftRowMajor && p.x_vectors);
-  if (step < first_step || left + kTile >= p.n) return;
+  const bool by_pairs = Config::kLeftRowMajor && p.x_vectors, is_last = left + kTile >= p.n;
+  if (step < first_step) return tile.store(system.x.from(top, left), by_pairs);
+
+  if (!system.inverts) tile.load(system.b.from(top, left), kTile);
+  tile.stage(triangle, system.a.from(left, left), p.a_vectors, p.unit);
+  const bool has_ones = system.inverts && top == left;
+  if (has_ones) tile.transform([](int row, int col, T) { return T(row == col); });
+  tile.transform([&](int, int, T value) { return opaque(system.alpha * value); });  // or float64 spills
+  if constexpr (Config::kChained)
+    tile.subtract<Config::kMailed>(triangle.data + Tile::Triangle::kElements,
+                                   {system.x.from(top, 0).read_only(), bool(p.x_vectors), sequence},
+                                   {system.a.from(left, 0), bool(p.a_vectors), sequence}, false, first_step,
+                                   step, chain, Mailbox<T>::of(p.mail, sequence, step));
+  tile.solve(triangle, Mailbox<T>::of(p.mail, sequence, step + 1).only_if(!is_last));
+  if (has_ones) tile.transform([&](int row, int col, T value) { return system.kept(row, col, value); });
+  tile.store(system.x.from(top, left), by_pairs);
+  if (is_last) return;
   if (p.mail && step > first_step) chain.wait_beyond(step - 1, sequence, sequence);  // which mail overtakes
   chain.publish(step + 1, sequence);
 }

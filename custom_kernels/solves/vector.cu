@@ -1,4 +1,4 @@
-// Substitution for one system at a time, which is bound by its chain and by reading the triangle once.
+// Substitution for one or a few systems at a time, which is bound by its chain and by reading the triangle.
 // A warp owns 32 entries. It streams its rows of the triangle, and takes the earlier entries as they appear.
 #include "arch/overlap.cuh"
 #include "solves/chain.cuh"
@@ -7,71 +7,89 @@
 
 namespace trimat::solves {
 
+using T = Config::T;
 constexpr int kWarps = 4;  // that solve, at most
+constexpr int kColumns = Config::kColumns;
 
-// A value that tells by itself that it has arrived, so that passing it on needs no fence and no flag.
-template <class T>
+// One entry of each of a warp's systems.
+struct alignas(kColumns > 1 ? 16 : sizeof(T)) Entry {
+  T of[kColumns];
+};
+
+// An entry that tells by itself that it has arrived, so that passing it on needs no fence and no flag.
 struct Letter {
-  static constexpr int kWords = sizeof(T) / 4;
-  uint64 words[kWords];  // four bytes of the value each, and a mark above them
+  static constexpr int kWords = sizeof(Entry) / 4;
+  uint64 words[kWords];  // four bytes of the entry each, and a mark above them
 
-  TRIMAT_INLINE void send(T value) {
+  // The words of a warp's 32 letters take turns.
+  static TRIMAT_INLINE void send(uint64* first, Entry entry) {
     uint32 bits[kWords];
-    memcpy(bits, &value, sizeof(T));
-    for (int i = 0; i < kWords; ++i) store_relaxed(words + i, uint64(1) << 32 | bits[i]);
+    memcpy(bits, &entry, sizeof(entry));
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) store_relaxed(first + 32 * i, uint64(1) << 32 | bits[i]);
   }
 
-  TRIMAT_INLINE Letter look() const {
-    Letter seen;
-    for (int i = 0; i < kWords; ++i) seen.words[i] = load_relaxed(words + i);
-    return seen;
+  TRIMAT_INLINE void look_at(const uint64* first) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = load_relaxed(first + 32 * i);
   }
 
-  TRIMAT_INLINE bool has_arrived() const { return (words[0] & words[kWords - 1]) >> 32; }
+  TRIMAT_INLINE bool has_arrived() const {
+    uint64 common = words[0];
+#pragma unroll
+    for (int i = 1; i < kWords; ++i) common &= words[i];
+    return common >> 32;
+  }
 
-  TRIMAT_INLINE T value() const {
+  TRIMAT_INLINE Entry entry() const {
     uint32 bits[kWords];
+#pragma unroll
     for (int i = 0; i < kWords; ++i) bits[i] = words[i];
-    T result;
-    memcpy(&result, bits, sizeof(T));
+    Entry result;
+    memcpy(&result, bits, sizeof(result));
     return result;
   }
 };
+constexpr int kWarpWords = 32 * Letter::kWords;
 
 // The lane's entry, from a square on the diagonal that has reciprocals there.
-template <class Square, class T>
-TRIMAT_INLINE T substitute_across_lanes(Square square, T rest) {
+template <class Square>
+TRIMAT_INLINE Entry substitute_across_lanes(Square square, Entry rest) {
   const int lane = lane_index();
-  const T reciprocal = square(lane, lane);
-#pragma unroll
+#pragma unroll(kColumns > 1 ? 1 : 4)
   for (int first = 0; first < 32; first += 8) {
-    T x[8];
+    const Corner<T> corner = Corner<T>::read(square.from(first, first), 0);
 #pragma unroll
-    for (int k = 0; k < 8; ++k) x[k] = __shfl_sync(kAllLanes, rest, first + k);
-    Corner<T>::read(square, first).substitute(x);
+    for (T& own : rest.of) {
+      T x[8];
 #pragma unroll
-    for (int k = 0; k < 8; ++k) {
-      const T updated = fma(-x[k], square(lane, first + k), rest);
-      rest = lane > first + k ? updated : rest;
+      for (int k = 0; k < 8; ++k) x[k] = __shfl_sync(kAllLanes, own, first + k);
+      corner.substitute(x);
+#pragma unroll
+      for (int k = 0; k < 8; ++k) {
+        const T updated = fma(-x[k], square.from(lane, first)(0, k), own);
+        own = lane > first + k ? updated : own;
+      }
     }
   }
-  return rest * reciprocal;
+#pragma unroll
+  for (T& own : rest.of) own *= square(lane, lane);
+  return rest;
 }
 
 // The work of one more warp in each block: it brings the entries of the `blocks` before, 32 for each barrier.
 // It looks for all of a block's at once, since a look takes longer than a warp's substitution.
-template <class T>
-TRIMAT_INLINE void bring_entries(const Letter<T>* letters, int blocks, T* known) {
-  Letter<T> seen[kWarps] = {};
-  for (int block = 0; block < blocks; ++block, letters += 32 * kWarps) {
+TRIMAT_INLINE void bring_entries(const uint64* letters, int blocks, Entry* known) {
+  Letter seen[kWarps] = {};
+  for (int block = 0; block < blocks; ++block, letters += kWarps * kWarpWords) {
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
       while (!seen[i].has_arrived()) {
 #pragma unroll
-        for (int j = i; j < kWarps; ++j) seen[j] = letters[32 * j].look();
+        for (int j = i; j < kWarps; ++j) seen[j].look_at(letters + j * kWarpWords);
       }
-      known[32 * i] = seen[i].value();
-      if (block + 1 < blocks) seen[i] = letters[32 * (kWarps + i)].look();
+      known[32 * i] = seen[i].entry();
+      if (block + 1 < blocks) seen[i].look_at(letters + (kWarps + i) * kWarpWords);
       __syncwarp();
       __syncthreads();
     }
@@ -84,30 +102,34 @@ extern "C" __global__ void __launch_bounds__(160)
     trimat_solve_vector(const __grid_constant__ trimat::Substitution p) {
   using namespace trimat;
   using namespace trimat::solves;
-  using T = Config::T;
   using Square = Staged<T, Config::kRowMajor, Config::kReversed, 32, 32, 32>;
   constexpr int kStages = Config::kStages;
   static_assert(Square::kElements == Config::kSquareElements);
   extern __shared__ __align__(16) char memory[];
   const int warps = min(int(blockDim.x / 32), kWarps), warp = warp_index(), lane = lane_index();
   const Chain chain{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
-  T* const known = reinterpret_cast<T*>(memory + Chain::kSharedBytes);  // 32 entries from each warp
+  Entry* const known = reinterpret_cast<Entry*>(memory + Chain::kSharedBytes);  // 32 entries from each warp
   const auto square = [&](uint32 chunk) {
-    return Square{known + 32 * kWarps + (chunk % kStages * warps + warp) * Square::kElements};
+    return Square{known[32 * kWarps].of + (chunk % kStages * warps + warp) * Square::kElements};
   };
   wait_for_previous_kernel();
+  let_next_kernel_start();
 
   const uint32 steps = ceil_div<uint32>(p.n, 32 * kWarps), sequences = gridDim.x / steps;
   const uint32 ticket = chain.ticket(), sequence = ticket % sequences;
-  const int step = ticket / sequences, column = sequence % p.columns;
+  const uint32 groups = ceil_div<uint32>(p.columns, kColumns);
+  const int step = ticket / sequences, column = sequence % groups * kColumns;
   const int own = step * warps + warp, top = 32 * own, rows = min(p.n - top, 32);
-  const System<T> system(p, sequence / p.columns, Config::kReversed);
-  // They follow the ticket's word. The last block of a sequence sends none.
-  Letter<T>* const letters =
-      static_cast<Letter<T>*>(p.signals) + 1 + uint64(sequence) * (steps - 1) * 32 * kWarps + lane;
+  const System<T> system(p, sequence / groups, Config::kReversed);
+  // The last block of a sequence sends none.
+  uint64* const letters =
+      static_cast<uint64*>(p.mail) + uint64(sequence) * (steps - 1) * kWarps * kWarpWords + lane;
   if (warp == kWarps) return bring_entries(letters, step, known + lane);
 
-  T rest = system.given(column, top + lane, lane < rows);
+  const auto exists = [&](int j) { return lane < rows && column + j < p.columns; };
+  Entry rest;
+#pragma unroll
+  for (int j = 0; j < kColumns; ++j) rest.of[j] = system.given(column + j, top + lane, exists(j));
 #pragma unroll 1
   for (int chunk = 1 - kStages; chunk < own; ++chunk) {
     __syncwarp();
@@ -129,15 +151,22 @@ extern "C" __global__ void __launch_bounds__(160)
 #pragma unroll
     for (int k = 0; k < 32; ++k) factors[k] = square(chunk)(lane, k);
     __syncthreads();  // of the warps that have not ended
-    T sums[4] = {};
+    Entry sums[4] = {};
 #pragma unroll
-    for (int k = 0; k < 32; ++k)
-      sums[k % 4] = fma(factors[k], known[uint32(chunk) % kWarps * 32 + k], sums[k % 4]);
-    rest -= (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    for (int k = 0; k < 32; ++k) {
+      const Entry x = known[uint32(chunk) % kWarps * 32 + k];
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) sums[k % 4].of[j] = fma(factors[k], x.of[j], sums[k % 4].of[j]);
+    }
+#pragma unroll
+    for (int j = 0; j < kColumns; ++j)
+      rest.of[j] -= (sums[0].of[j] + sums[1].of[j]) + (sums[2].of[j] + sums[3].of[j]);
   }
   __syncwarp();
-  const T x = known[threadIdx.x] = substitute_across_lanes(square(own), rest);
-  if (step + 1 < steps) letters[top].send(x);
+  const Entry x = known[threadIdx.x] = substitute_across_lanes(square(own), rest);
+  if (step + 1 < steps) Letter::send(letters + int64(own) * kWarpWords, x);
   __syncthreads();
-  if (lane < rows) system.x(column, top + lane) = system.kept(column, top + lane, x);
+#pragma unroll
+  for (int j = 0; j < kColumns; ++j)
+    store_if(exists(j), &system.x(column + j, top + lane), system.kept(column + j, top + lane, x.of[j]));
 }

@@ -22,7 +22,9 @@ from tests.support.solve_ops import (
     trtri,
     well_conditioned,
 )
+from trimat_cutlass._solves.kernels import vector
 from trimat_cutlass._solves.triangular import divided_triangle
+from trimat_cutlass._torch import call_cache
 
 F32, F64 = torch.float32, torch.float64
 ORDERS = {
@@ -48,14 +50,14 @@ def laid_out(x, layout, device):
     return memory[..., 1:-1, margin::step].copy_(x), memory
 
 
-def check(op, kernel, n, dtype, device, rng):
+def check(op, kernel, n, dtype, device, rng, widths=None):
     options = {"upper": rng.random() < 0.5}
     if op in (trsm, trtri):
         options["unitriangular"] = rng.random() < 0.3
     masks = dict(options)
     if op is trsm:
         options |= {"left": rng.random() < 0.5, "alpha": rng.choice((1.0, -0.75))}
-    columns = rng.choice((1, 3) if kernel == "vector" else (1, 9, 20, 64, 67))
+    columns = rng.choice(widths or ((1, 3) if kernel == "vector" else (1, 9, 20, 64, 67)))
     batches = rng.choice(BATCHES if n < 100 else BATCHES[:3])
     tensors, place = operands(op, n, columns, batches, dtype, options.get("left", True))
     expected = PLAIN[op](*(x.double() for x in tensors), **options)
@@ -88,6 +90,17 @@ def test_a_kernel_gives_the_result(card, early_halving, kernel, op, dtype):
     for n in (5, 33) if inverts_by_columns else ORDERS[kernel] * (3 if op is trsm else 1):
         if (kernel, op) != ("small", cholesky) or n <= 16:
             check(op, kernel, n, dtype, card, rng)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_a_warp_of_vector_takes_four_systems(card, monkeypatch, dtype):
+    monkeypatch.delitem(vector._MICROSECONDS, 1)
+    call_cache.PLANS.clear()
+    rng = random.Random(str(dtype))
+    for n in ORDERS["vector"]:
+        check(trsm, "vector", n, dtype, card, rng, widths=(3, 4, 6))
+    check(trtri, "vector", 33, dtype, card, rng)
+    call_cache.PLANS.clear()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -159,9 +172,9 @@ def test_blocks_finish_however_few_run_at_once(host_card, resident, multiprocess
     """With more chains than multiprocessors, tiles are handed on through the result alone."""
     host_card.resident_blocks = resident
     host_card.card = host_card.card._replace(multiprocessors=multiprocessors)
-    for op, n, columns in ((cholesky, 200, 0), (trsm, 200, 70), (trtri, 130, 0), (trsm, 390, 1)):
+    for op, n, columns in ((cholesky, 200, 0), (trsm, 270, 70), (trtri, 130, 0), (trsm, 390, 1)):
         tensors = operands(op, n, columns, ((2,), (2,)))[0]
-        assert_close(op(*tensors), PLAIN[op](*tensors))
+        assert_close(op(*tensors, kernel="vector" if columns == 1 else "sm80"), PLAIN[op](*tensors))
 
 
 @pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.__name__)

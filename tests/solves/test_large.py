@@ -23,7 +23,7 @@ from tests.support.solve_ops import (
 
 pytestmark = pytest.mark.gpu
 # One for each kind of chain.
-CHAINED = [(cholesky_ex, 1500, 0), (trsm, 1500, 200), (trsm, 3000, 1), (trtri, 1000, 0)]
+CHAINED = [(cholesky_ex, 1500, 0), (trsm, 1500, 900), (trsm, 3000, 1), (trsm, 3000, 30), (trtri, 1000, 0)]
 
 
 def on_card(op, n, columns, batch=(), dtype=torch.float32):

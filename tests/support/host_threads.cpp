@@ -174,7 +174,7 @@ Outcome run(unsigned shared_bytes, unsigned resident) {
     }
     const auto moved = std::find_if(running.rbegin(), running.rend(), [](auto& x) { return sweep(*x); });
     idle = moved == running.rend() ? idle + 1 : 0;
-    if (idle > 16) return kDeadlock;  // a thread takes many sweeps to poll all its words
+    if (idle > 80) return kDeadlock;  // a thread takes many sweeps to poll all its words
     for (auto& x : running) {
       if (!x->barrier.members &&
           std::count(x->shared.end() - kGuardBytes, x->shared.end(), char(0xff)) < kGuardBytes)

@@ -12,13 +12,13 @@ import torch
 from .._jit.spec import Card
 from .._plan.family import Family
 from .._plan.given import given_limit
-from .._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div, dtype_features
+from .._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, dtype_features
 from .kernels import compose, reference, sm80, small, vector
 from .kernels.halving import Method
 from .problem import FACTORIZATION, SUBSTITUTION, Factorization, Solve, Substitution
 
 _SMALL_AREA = 512  # of x
-_VECTOR_SIGNAL_BYTES = 2**25
+_VECTOR_MAIL_BYTES = 2**25
 _ENGINE_COLUMNS = 128
 # Multiply-adds. From here on, an engine saves more on the product between two halves than its launch costs.
 _WORTH_AN_ENGINE = 2**30
@@ -27,9 +27,6 @@ _LAUNCH_ENTRIES = 512
 # n**3 over the batch, for each entry of the chain. Up to here, one launch hides it under its other tiles.
 _WORTH_HALVING = {Factorization: 2**25, Substitution: 2**23}
 _LEAST_HALVED = 512
-# In float32: a step of the chain of `sm80`, and a multiprocessor's time for a thin tile of it, or for a
-# square of `vector`.
-_STEP_MICROSECONDS, _TILE_MICROSECONDS, _SQUARE_MICROSECONDS = 4.0, 0.9, 0.14
 
 
 def _halves(step: Substitution | Factorization) -> bool:
@@ -39,27 +36,24 @@ def _halves(step: Substitution | Factorization) -> bool:
     return n >= _LEAST_HALVED and matrices * n**3 > _WORTH_HALVING[type(step)] * (n + _LAUNCH_ENTRIES)
 
 
-def _vector_beats_tiles(p: Solve, card: Card) -> bool:
-    """It has the shorter chain, but reads the triangle again for each column."""
-    steps, chunks = ceil_div(p.a.rows, sm80.TILE), ceil_div(p.a.rows, 32)
-    share = math.prod(p.batch) / card.multiprocessors * p.working_dtype.itemsize / 4
-    tiles = share * ceil_div(p.x.cols, sm80.TILE) * steps * (steps + 1) / 2
-    squares = share * p.x.cols * chunks * (chunks + 1) / 2
-    return squares * _SQUARE_MICROSECONDS < max((steps - 1) * _STEP_MICROSECONDS, tiles * _TILE_MICROSECONDS)
-
-
 def _small_limit(p: Solve, card: Card) -> str | None:
     most = small.MOST_FACTORED if p.info else small.ORDERS[-1]
     return f"it is for orders up to {most}" if p.a.rows > most else None
 
 
 def _vector_limit(p: Solve, card: Card) -> str | None:
-    n, systems = p.a.rows, math.prod(p.batch) * p.x.cols
-    if vector.blocks(n, systems) > MAX_BLOCKS:
+    shape = vector.layout(p.x, p.batch, p.working_dtype, card)
+    if shape.blocks > MAX_BLOCKS:
         return "it counts systems in 32 bits"
-    if vector.signal_bytes(n, systems, p.working_dtype.itemsize) > _VECTOR_SIGNAL_BYTES:
+    if shape.mail_bytes > _VECTOR_MAIL_BYTES:
         return "so many long systems would need too much workspace"
     return None
+
+
+def _vector_beats_tiles(p: Solve, card: Card) -> bool:
+    """It has the shorter chain, but reads the triangle again for every few columns."""
+    sizes = p.x, p.batch, p.working_dtype, card
+    return vector.layout(*sizes).microseconds < sm80.thin_microseconds(*sizes) and not _vector_limit(p, card)
 
 
 def _cutlass_limit(p: Solve, card: Card) -> str | None:
@@ -109,7 +103,7 @@ def _default(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
         step = Substitution(p.a, p.b, p.x, p.batch, triangular_b=p.triangular_b)
         if p.a.rows <= small.ORDERS[-1] and 1 < p.x.cols <= _SMALL_AREA // p.a.rows:
             return KERNELS["small"], "a few short systems would leave most of a tile empty"
-        if not step.triangular_x and _vector_beats_tiles(p, card) and not KERNELS["vector"].refusal(p, card):
+        if not step.triangular_x and _vector_beats_tiles(p, card):
             return KERNELS["vector"], "so few columns are bound by the chain of their entries"
     if _halves(step):
         return KERNELS["blocked"], "most of the work is in large products, which the engines do best"

@@ -8,6 +8,7 @@ import torch
 from ..._jit.spec import Card, Program
 from ..._plan.builder import Builder
 from ..._plan.kernel import LINE_BYTES, ceil_div
+from ..._plan.matrix import Matrix
 from ..problem import Factorization, Substitution
 from .launches import CHAIN_SHARED_BYTES, launch, program
 from .move import is_column_major
@@ -15,11 +16,14 @@ from .move import is_column_major
 TILE = 64
 _THREADS = 128
 _STAGES = 2
-_UNROLL = 1
+_MAILED = 2
+_EARLY = True
 # For a matrix of one tile, and of more.
-_BLOCKS_PER_MULTIPROCESSOR = {torch.float32: (4, 3), torch.float64: (3, 2)}
+_BLOCKS_PER_MULTIPROCESSOR = {torch.float32: (5, 2), torch.float64: (3, 2)}
 # With more chains than this for each multiprocessor, others run while one waits, and mail only adds traffic.
 _MAILED_CHAINS = 1.0
+# A step of the chain, and a multiprocessor's time for a thin tile.
+_MICROSECONDS = {torch.float32: (4.0, 1.5), torch.float64: (5.0, 2.2)}
 
 
 def _staged(dtype: torch.dtype, row_major: bool, depth: int) -> int:
@@ -53,7 +57,8 @@ def _program(
         kRightRowMajor=right_row_major,
         kReversed=upper,
         kChained=chained,
-        kUnroll=_UNROLL,
+        kMailed=_MAILED,
+        kEarly=_EARLY,
         kDiagonalBytes=_diagonal_bytes(dtype),
         kTriangleElements=triangle,
         kStageElements=stage,
@@ -62,8 +67,16 @@ def _program(
     return code, triangle * dtype.itemsize, chained * _STAGES * stage * dtype.itemsize
 
 
+def thin_microseconds(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) -> float:
+    """Of a substitution with few columns: the longer of its chain and its tiles."""
+    steps = ceil_div(x.rows, TILE)
+    tiles = math.prod(batch) * ceil_div(x.cols, TILE) * steps * (steps + 1) / 2 / card.multiprocessors
+    step, tile = _MICROSECONDS[dtype]
+    return max(steps * step, tiles * tile)
+
+
 def _mail_bytes(chains: int, dtype: torch.dtype, card: Card) -> int:
-    return chains * 2 * TILE**2 * dtype.itemsize if chains <= _MAILED_CHAINS * card.multiprocessors else 0
+    return chains * 4 * TILE**2 * dtype.itemsize if chains <= _MAILED_CHAINS * card.multiprocessors else 0
 
 
 def substitute(step: Substitution, builder: Builder) -> None:

@@ -1,42 +1,63 @@
-"""`vector`: one system at a time on ordinary cores, by custom_kernels/solves/vector.cu."""
+"""`vector`: one or four systems at a time on ordinary cores, by custom_kernels/solves/vector.cu."""
 
+import math
+from typing import NamedTuple
+
+import torch
+
+from ..._jit.spec import Card
 from ..._plan.builder import Builder
 from ..._plan.kernel import ceil_div
-from ..._plan.matrix import VECTOR_BYTES
+from ..._plan.matrix import VECTOR_BYTES, Matrix
 from ..problem import Substitution
 from .launches import CHAIN_SHARED_BYTES, launch, program
 from .move import is_column_major
 
-_MOST_WARPS = 4
+_MOST_WARPS = 4  # that solve
 _RING_BYTES = 16  # for each element of a square
+# By the systems of a warp, in float32: its step of the chain, and a multiprocessor's time for a square of
+# 32 x 32 and for solving one.
+_MICROSECONDS = {1: (0.55, 0.14, 0.0), 4: (0.95, 0.15, 0.12)}
 
 
-def _warps(n: int) -> int:
-    return min(ceil_div(n, 32), _MOST_WARPS)
+class Layout(NamedTuple):
+    microseconds: float
+    columns: int  # of a warp
+    blocks: int
+    mail_bytes: int
 
 
-def blocks(n: int, systems: int) -> int:
-    return systems * ceil_div(n, 32 * _MOST_WARPS)
+def layout(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) -> Layout:
+    chunks, steps = ceil_div(x.rows, 32), ceil_div(x.rows, 32 * _MOST_WARPS)
 
+    def with_columns(columns: int) -> Layout:
+        sequences, (step, square, solve) = (
+            math.prod(batch) * ceil_div(x.cols, columns),
+            _MICROSECONDS[columns],
+        )
+        busy = sequences / card.multiprocessors * chunks * ((chunks + 1) / 2 * square + solve)
+        # Every entry that one block hands to the next takes twice its own size.
+        mail_bytes = sequences * (steps - 1) * 32 * _MOST_WARPS * columns * 2 * dtype.itemsize
+        return Layout(max(chunks * step, busy) * dtype.itemsize / 4, columns, sequences * steps, mail_bytes)
 
-def signal_bytes(n: int, systems: int, itemsize: int) -> int:
-    """Every entry that one block hands to the next takes twice its own size."""
-    handed_on = (blocks(n, systems) - systems) * 32 * _MOST_WARPS
-    return handed_on and 2 * itemsize * (1 + handed_on)
+    return min(map(with_columns, _MICROSECONDS))
 
 
 def substitute(step: Substitution, builder: Builder) -> None:
-    n, itemsize = step.a.rows, step.x.dtype.itemsize
-    warps, stages = _warps(n), _RING_BYTES // itemsize
-    row_major, square = not is_column_major(step.a), 32 * (32 + VECTOR_BYTES // itemsize)
-    elements = 32 * _MOST_WARPS + warps * min(stages, ceil_div(n, 32)) * square
-    members = {"kStages": stages, "kRowMajor": row_major, "kReversed": step.upper, "kSquareElements": square}
-    launch(
-        builder,
-        step,
-        program("vector", step.x.dtype, "mk"[row_major] + " upper" * step.upper, **members),
-        blocks(n, step.systems),
-        32 * (warps + (n > 32 * _MOST_WARPS)),
-        CHAIN_SHARED_BYTES + elements * itemsize,
-        signal_bytes(n, step.systems, itemsize),
+    chunks, dtype = ceil_div(step.a.rows, 32), step.x.dtype
+    _, columns, blocks, mail_bytes = layout(step.x, step.batch, dtype, builder.card)
+    warps, stages = min(chunks, _MOST_WARPS), _RING_BYTES // dtype.itemsize
+    row_major, square = not is_column_major(step.a), 32 * (32 + VECTOR_BYTES // dtype.itemsize)
+    elements = 32 * _MOST_WARPS * columns + warps * min(stages, chunks) * square
+    code = program(
+        "vector",
+        dtype,
+        f"{'mk'[row_major]}{' upper' * step.upper} by {columns}",
+        kColumns=columns,
+        kStages=stages,
+        kRowMajor=row_major,
+        kReversed=step.upper,
+        kSquareElements=square,
     )
+    threads, zeros = 32 * (warps + bool(mail_bytes)), (4, mail_bytes) if mail_bytes else ()
+    launch(builder, step, code, blocks, threads, CHAIN_SHARED_BYTES + elements * dtype.itemsize, *zeros)
