@@ -177,6 +177,10 @@ def general_cases(dtype):
                 add_two_triangles(layouts)
     if dtype in (torch.float16, torch.bfloat16):
         add_variant("rcr", wide=True)
+        for few, wide, k in itertools.product((1, 3, 8), (8, 72, 1032), (5, 33, 600)):
+            rest = {"c": rng.choice((None, "d", "row")), "batches": rng.choice((((), ()), ((3,), (3,))))}
+            cases.append(Case(dtype, DENSE, few, wide, k, rng.choice("rc") + "rr", **rest))
+            cases.append(Case(dtype, DENSE, wide, few, k, "c" + rng.choice("rc") + "r", wide=few == 3))
     if dtype == torch.float32:
         add_variant("rcr", tf32=True)
         for layouts in ("crr", "rrr", "ccc"):  # the first is copied, and all go through registers

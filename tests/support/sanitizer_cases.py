@@ -26,6 +26,11 @@ def product_calls(dtype):
             yield tc.syrk, (b.mT,), {}
 
 
+def few_row_calls(dtype):
+    for rows, k in ((3, 5), (8, 601)):
+        yield tc.gemm, (random(dtype, 2, rows, k), random(dtype, 2, k, 72)), {}
+
+
 def large_form_calls(dtype):
     """The forms for calls with much data, on little."""
     sm90.comes_from_memory = scores._outgrows_cache = lambda p: True
@@ -69,6 +74,7 @@ FAMILIES = {
     "sm90_large_forms": (large_form_calls, (BF16,), ("sm90_64x64", "sm90_scores", "sm80_small")),
     "sm80": (product_calls, (BF16, F32, F64), ("sm80_64x64", "sm80_small")),
     "no_copy": (product_calls, (BF16, F64), ("dots", "direct", "sm80_strided_32x32", "sm80_small_16x64")),
+    "few_rows": (few_row_calls, (BF16,), ("few_rows",)),
     "cutlass_sm80": (product_calls, (F64, torch.complex64), ("cutlass_sm80",)),
     "cutlass_sm90": (product_calls, (F64,), ("cutlass_sm90",)),
     "simt": (product_calls, (F32,), ("simt_128x128", "simt_64x64", "vector", "tiled", "reference")),

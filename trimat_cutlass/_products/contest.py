@@ -20,6 +20,7 @@ _LARGE_SCORES = 2**22  # results
 _FEW_COLUMNS = 4
 _SMALL_RESULT, _SMALL_OPERAND = 32 * 32, 2**20  # elements
 _LONG_K, _VERY_LONG_K = 256, 2**14
+_REREAD_SUMS = ((8, 4096), (16, 1024))  # the result's shorter side, and k
 _ENGINE_MICROSECONDS = 2.0  # no estimate of an engine is less
 
 
@@ -77,7 +78,10 @@ def is_open(p: Product) -> bool:
 
 def entrants(p: Product, card: Card) -> Iterator[Entrant]:
     """Those that are accurate enough, the quickest to estimate first."""
-    yield from _ON_ORDINARY_CORES
+    # Each patch of `dots` reads its own rows and columns, and on long ones L2 bounds that.
+    side = min(p.m, p.n)
+    rereads = not p.dtype.is_complex and any(side > least and p.k >= k for least, k in _REREAD_SUMS)
+    yield from (x for x in _ON_ORDINARY_CORES if not (rereads and x.name == "dots"))
     is_long_float32 = p.dtype in (torch.float32, torch.complex64) and not p.tf32 and p.k >= _LONG_K
     if not is_long_float32:  # these add it up in one chain
         yield from _WITHOUT_PIPELINE
