@@ -3,7 +3,7 @@
 #include "arch/roots.cuh"
 #include "solves/system.cuh"
 
-extern "C" __global__ void __launch_bounds__(128)
+extern "C" __global__ void __launch_bounds__(128, 4)
     trimat_solve_small_factor(const __grid_constant__ trimat::Factorization p) {
   using namespace trimat;
   using T = Config::T;
