@@ -98,7 +98,7 @@ TRIMAT_INLINE void bring_entries(const uint64* letters, int blocks, Entry* known
 
 }  // namespace trimat::solves
 
-extern "C" __global__ void __launch_bounds__(160, sizeof(trimat::solves::Entry) == 4 ? 6 : 2)
+extern "C" __global__ void __launch_bounds__(160, sizeof(trimat::solves::Entry) == 4 ? 5 : 2)
     trimat_solve_vector(const __grid_constant__ trimat::Substitution p) {
   using namespace trimat;
   using namespace trimat::solves;
