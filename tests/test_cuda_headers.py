@@ -19,7 +19,7 @@ BELOW = {
     "products": {"arch", "tile"},
     "attention": {"arch", "tile"},
     "solves": {"arch", "tile"},
-    "optim": {"arch"},
+    "optim": {"arch", "tile", "products"},
     "cutlass": {"arch", "tile", "products"},
 }
 

@@ -19,6 +19,7 @@ from trimat_cutlass._products.kernels import plain as plain_products
 from trimat_cutlass._products.kernels.arguments import ProductArguments
 from trimat_cutlass._products.kernels.engine import EngineArguments
 from trimat_cutlass._products.problem import Structure
+from trimat_cutlass.optim._hopper import Symmetric
 
 NAN, INF = math.nan, math.inf
 _CONSTANTS = {name: dtype for dtype, name in CUDA_TYPES.items()} | {"true": True, "false": False}
@@ -250,15 +251,25 @@ def _attention_reference(seen, config):
     _attend(q, k, v, _given(p, "key_mask", torch.bool), _given(p, "out", config["Out"]), p.diagonal, p.scale)
 
 
+def _muon_symmetric(seen, config):
+    args = seen.parameter(0, Symmetric)
+    a, b, d = (_mapped(seen, index, torch.float16) for index in (1, 2, 3))
+    d.fill_(NAN)  # so that an aliased operand shows
+    a, b = (x.double() if config["kAKMajor"] else x.double().mT for x in (a, b))
+    value = args.engine.product.alpha * (a @ b.mT + (args.addend * a if args.addend else 0))
+    d.copy_(torch.where(_offsets(d) <= 0, value, value.mT) + args.diagonal * (_offsets(d) == 0))
+
+
 @torch.no_grad()
 def run_on_host(seen, workspace):
     config, name = config_of(seen.program), seen.program.entry.removeprefix("trimat_")
-    if name.startswith("muon"):  # these need no stand-in
+    if name.startswith("muon") and "sm90" not in name:  # these need no stand-in
         return run_threads(seen)
     if name in ("sm90", "sm80", "sm90_scores", "sm80_small", "sm80_strided"):
         return _engine(seen, config, workspace)
     own = {
         "pack": _pack,
+        "muon_sm90_symmetric": _muon_symmetric,
         "vector": _in_parts,
         "dots": _in_parts,
         "simt": _in_parts,

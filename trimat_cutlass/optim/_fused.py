@@ -15,8 +15,9 @@ from .._torch import call_cache
 from .._torch.compat import increment_versions
 from .._torch.overlap import overlaps_itself
 from . import _passes
-from ._newton_schulz import SCALE, iterate_scaled, padded
+from ._newton_schulz import iterate_scaled, padded
 from ._passes import Matrices
+from ._polynomials import SCALE
 from ._rule import Rule, Weight
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)

@@ -70,9 +70,11 @@ class Muon(torch.optim.Optimizer):
 
     def _step_groups(self) -> None:
         # Groups can be edited or loaded. All are checked first, so that an error leaves no half-made step.
-        checked = [(Rule.of(group), _with_gradients(group)) for group in self.param_groups]
-        for rule, params in checked:
-            _step_group([self._weight(param) for param in params], rule)
+        checked = [(Rule.of(group), _by_shape(group)) for group in self.param_groups]
+        # The rest is done shape by shape, so that the card starts early.
+        for rule, shapes in checked:
+            for params in shapes:
+                _step([self._weight(param) for param in params], rule)
 
     def _weight(self, param: Any) -> Weight:
         state = self.state[param]
@@ -81,7 +83,7 @@ class Muon(torch.optim.Optimizer):
         return Weight(param, param.grad, state["momentum_buffer"])
 
 
-def _step_group(weights: list[Weight], rule: Rule) -> None:
+def _step(weights: list[Weight], rule: Rule) -> None:
     is_observed = is_compiling() or is_watched()
     for alike in _alike(weights):
         layout = None if is_observed else _fused_layout(alike[0], rule.flattened)
@@ -95,7 +97,7 @@ def _step_group(weights: list[Weight], rule: Rule) -> None:
             most = max(most, param.device_mesh.size())
         if not most:
             for weight in alike:
-                _step_group(_halves(weight), rule)
+                _step(_halves(weight), rule)
             continue
         share = even_share(len(alike), most)
         for start in range(0, len(alike), share):
@@ -130,8 +132,9 @@ def _check_signs(group: Group) -> None:
             raise ValueError(f"{name} is {group[name]}; expected 0 or more")
 
 
-def _with_gradients(group: Group) -> list[Tensor]:
-    params = []
+def _by_shape(group: Group) -> list[list[Tensor]]:
+    """The parameters that have a gradient."""
+    lists = defaultdict(list)
     for param in group["params"]:
         if (grad := param.grad) is None:
             continue
@@ -142,6 +145,5 @@ def _with_gradients(group: Group) -> list[Tensor]:
             )
         if not (grad.is_cuda or grad.is_cpu or grad.is_meta):
             raise RuntimeError(f"a gradient is on {grad.device}; expected a CUDA or CPU tensor")
-        if param.numel():
-            params.append(param)
-    return params
+        lists[param.shape].append(param)
+    return [params for shape, params in lists.items() if 0 not in shape]

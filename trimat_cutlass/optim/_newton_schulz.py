@@ -1,30 +1,26 @@
-"""The Newton-Schulz iteration: each step maps a singular value s to a s + b s^3 + c s^5."""
+"""`orthogonalize`, and the iteration on a stack of matrices."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from .._jit.spec import Card
 from .._products.ops import gemm, gemmt, syrk
+from .._torch import call_cache
+from .._torch.compat import hidden_from_dynamo, is_watched
 from .._torch.entry import is_distributed
+from ._polynomials import GRAM, SCALE, SQUARES, Step, Term, runs
 
-Step = tuple[float, float, float]
 Coefficients = Sequence[float] | Sequence[Sequence[float]]
 
 COEFFICIENTS = (3.4445, -4.775, 2.0315)  # Keller Jordan's
 WORKSPACE_BYTES = 1_750_000_000
-
-# The iteration runs in float16, for its three more bits. Every matrix is kept this many times too large,
-# which lifts the entries of a large one out of the subnormals.
-SCALE = 256.0
-# Two steps can share one Gram matrix and one product with x. Their factor is then rounded at the size of the
-# product of their `a`. Up to this size that loses no more than bfloat16 does; three steps (41) lose more.
-_MOST_GAIN = 13.0
-# On a square matrix, sharing saves no work and takes more launches.
-_LEAST_ASPECT = 1.5
+_MOST_PLANNED = 2**30  # of a side, which the Hopper kernels count in 32 bits
 
 
 @torch.no_grad()
@@ -84,7 +80,7 @@ def padded(size: int) -> int:
 def most_matrices(rows: int, cols: int, copies: int = 0) -> int:
     """How many fit in the workspace, beside the caller's own 16-bit `copies` of them."""
     short, long = sorted((padded(rows), padded(cols)))
-    return max(WORKSPACE_BYTES // (2 * short * ((2 + copies) * long + 4 * short)), 1)
+    return max(WORKSPACE_BYTES // (2 * short * ((2 + copies) * long + SQUARES * short)), 1)
 
 
 def iterate(x: Tensor, steps: Sequence[Step], eps: float, dtype: torch.dtype = torch.float16) -> Tensor:
@@ -110,53 +106,46 @@ def _stacked(x: Tensor, eps: float) -> Tensor:
 
 
 def iterate_scaled(x: Tensor, steps: Sequence[Step]) -> Tensor:
-    """Takes and returns a float16 stack that is SCALE times too large. It overwrites x."""
+    """Takes and returns a contiguous float16 stack that is SCALE times too large. It overwrites x."""
+    if not is_compiling() and not is_watched() and type(x) is Tensor:
+        card = call_cache.card_of(x.device)
+        if card and card.capability == 90 and max(x.shape) < _MOST_PLANNED:
+            return _by_plan(x, steps, card)
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        return _by_calls(x, steps)
+
+
+@hidden_from_dynamo
+def _by_plan(x: Tensor, steps: Sequence[Step], card: Card) -> Tensor:
+    from ._hopper import executable
+
+    execute, result_index = executable(call_cache.loader(x.device), card, x.shape, tuple(steps))
+    stacks = x, torch.empty_like(x)
+    execute(stacks[0].data_ptr(), stacks[1].data_ptr())
+    return stacks[result_index]
+
+
+def _by_calls(x: Tensor, steps: Sequence[Step]) -> Tensor:
     _, rows, cols = x.shape
     spare = torch.empty_like(x)
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        for run in _runs(steps, in_pairs=max(rows, cols) >= _LEAST_ASPECT * min(rows, cols)):
-            if rows > cols:
-                gemm(x, _factor(x.mT, run), alpha=1 / SCALE, out=spare)
-            else:
-                gemm(_factor(x, run), x, alpha=1 / SCALE, out=spare)
-            x, spare = spare, x
+    for run in runs(steps, rows, cols):
+        if rows > cols:
+            gemm(x, _factor(x.mT, run), alpha=1 / SCALE, out=spare)
+        else:
+            gemm(_factor(x, run), x, alpha=1 / SCALE, out=spare)
+        x, spare = spare, x
     return x
 
 
-def _runs(steps: Sequence[Step], in_pairs: bool) -> Iterator[Sequence[Step]]:
-    """The steps in pairs or alone. Before the last pair, an odd one leaves the least error at low ranks."""
-    while steps:
-        pairs = in_pairs and len(steps) not in (1, 3) and abs(steps[0][0] * steps[1][0]) <= _MOST_GAIN
-        count = 2 if pairs else 1
-        yield steps[:count]
-        steps = steps[count:]
-
-
-def _factor(x: Tensor, run: Sequence[Step]) -> Tensor:
-    """The steps of `run` take a wide x to `factor @ x`.
-
-    All matrices here are polynomials in `x @ x.mT`. They commute, so each product is symmetric.
-    """
-    gram = syrk(x, alpha=1 / SCALE)
-    terms = _higher_terms(gram, run[0])
-    if len(run) == 1:
-        return _with_constant(terms, run[0])
-    # Here `a` goes in exactly. On the rounded diagonal, it would nearly double the error at low ranks.
-    gram = gemmt(gram, terms.mT, gram, alpha=1 / SCALE, beta=run[0][0], mirror=True)
-    first = _with_constant(terms, run[0])
-    gram = _times(gram, first)
-    return _times(first, _with_constant(_higher_terms(gram, run[1]), run[1]))
-
-
-def _higher_terms(gram: Tensor, step: Step) -> Tensor:
-    return syrk(gram, gram, alpha=step[2] / SCALE, beta=step[1])
-
-
-def _with_constant(terms: Tensor, step: Step) -> Tensor:
-    """In place. Products with it then need no addend, which is slow to read."""
-    terms.diagonal(dim1=1, dim2=2).add_(step[0] * SCALE)
-    return terms
-
-
-def _times(x: Tensor, y: Tensor) -> Tensor:
-    return gemmt(x, y.mT, alpha=1 / SCALE, mirror=True)
+def _factor(x: Tensor, run: Sequence[Term]) -> Tensor:
+    squares = {GRAM: syrk(x, alpha=1 / SCALE)}
+    for target, left, right, alpha, beta, diagonal in run:
+        squares.pop(target, None)
+        a = squares[left]
+        if left == right:
+            squares[target] = syrk(a, a, alpha=alpha, beta=beta)
+        else:
+            squares[target] = gemmt(a, squares[right].mT, a, alpha=alpha, beta=beta, mirror=True)
+        if diagonal:
+            squares[target].diagonal(dim1=1, dim2=2).add_(diagonal)
+    return squares[run[-1].target]

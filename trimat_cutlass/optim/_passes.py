@@ -9,7 +9,8 @@ import torch
 from .._jit.spec import Card, Launch, Pointer, Program, Value, Work, layout_checks
 from .._plan.builder import Builder
 from .._plan.kernel import ceil_div, config_struct, dtype_name
-from ._newton_schulz import SCALE, padded
+from ._newton_schulz import padded
+from ._polynomials import SCALE
 
 # As in stack.cuh.
 _MOST_TENSORS, _THREADS, _CHUNK = 32, 256, 4096

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ._newton_schulz import Step, schedule
+from ._newton_schulz import schedule
+from ._polynomials import Step
 
 Group = dict[str, Any]
 

@@ -1,0 +1,112 @@
+"""The symmetric product of Hopper's plan, tile by tile, and the plan itself."""
+
+import re
+
+import pytest
+import torch
+
+from tests.support.host_card import execute
+from tests.support.muon_cases import QUINTIC, exact_iteration
+from trimat_cutlass._jit.spec import Card
+from trimat_cutlass._jit.toolchain import compile_program
+from trimat_cutlass._plan.builder import Builder
+from trimat_cutlass._plan.matrix import Matrix
+from trimat_cutlass._plan.validator import validate
+from trimat_cutlass._products.problem import Product, Structure
+from trimat_cutlass._torch import call_cache
+from trimat_cutlass.optim import _hopper, _newton_schulz, orthogonalize
+
+ALPHA = 0.25
+each_tile = pytest.mark.parametrize("tile", _hopper.TILES, ids=lambda tile: str(tile.side))
+
+
+@pytest.fixture(params=["host_card", pytest.param("cuda", marks=pytest.mark.gpu)])
+def hopper(request):
+    if request.param == "host_card":
+        request.getfixturevalue("host_card")
+        return torch.device("cpu")
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def work_of(card, tile, a, b, d, addend=0.0, diagonal=0.0):
+    left, right, result = (Matrix.of(slot, x[None, None]) for slot, x in zip("abd", (a, b, d), strict=True))
+    scalars = ALPHA, 0.0, 0.0, 0.0, 0.0
+    p = Product(Structure.MIRRORED, left, right, None, result, (1, 1, len(d)), scalars=scalars)
+    builder = Builder(card, ("a", "b", "d"), ())
+    builder.launch(_hopper.launch(p, card, tile, addend, diagonal))
+    return builder.finish()
+
+
+def check_product(tile, a, b, addend=0.0, diagonal=0.0):
+    """Small integers make every sum exact, so the result must be the reference's, bit for bit."""
+    count, n, _ = a.shape
+    guarded = torch.full((count + 2, n, n), torch.nan, dtype=torch.float16, device=a.device)
+    d = guarded[1:-1]
+    execute(work_of(call_cache.card_of(a.device), tile, a, b, d, addend, diagonal), {"a": a, "b": b, "d": d})
+    exact = ALPHA * (a.double() @ b.double() + (addend * a.double() if addend else 0))
+    exact = exact.tril() + exact.tril(-1).mT + diagonal * torch.eye(n, device=a.device)
+    torch.testing.assert_close(d, exact.half(), rtol=0, atol=0)
+    assert guarded[0].isnan().all() and guarded[-1].isnan().all()
+
+
+def integers(*shape, device):
+    return torch.randint(-3, 4, (2, *shape), device=device, dtype=torch.float16)
+
+
+def sizes_around(tile, device):
+    """Counts and sides. On the GPU, some give each block more tiles than it plans at once."""
+    sides = [8, 56, 72, tile.side, tile.side + 8, 2 * tile.side - 56]
+    many = [(3, 1032), (2, 3136), (100, 2 * tile.side + 8), (9000, 24)] if device.type == "cuda" else []
+    return [(1 + index % 3, side) for index, side in enumerate(sides)] + many
+
+
+@each_tile
+def test_the_addend_and_the_diagonal(tile, hopper):
+    for count, n in sizes_around(tile, hopper):
+        a, b = integers(count, n, n, device=hopper)
+        check_product(tile, a, b.mT, addend=-2.5, diagonal=7.0)
+
+
+@each_tile
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_long_sums_in_both_layouts(tile, is_tall, hopper):
+    for count, n in sizes_around(tile, hopper):
+        k = 1096 if count < 100 else 40
+        a, b = integers(count, k, n, device=hopper).mT if is_tall else integers(count, n, k, device=hopper)
+        check_product(tile, a, b.mT)
+
+
+@each_tile
+@pytest.mark.parametrize(("is_tall", "addend"), [(False, 1.0), (True, 0.0)])
+def test_it_compiles_to_fast_code_that_fits(tile, is_tall, addend):
+    card, x = Card.typical(90), torch.empty(1, 512, 512, dtype=torch.float16, device="meta")
+    a = x.mT if is_tall else x
+    launch = work_of(card, tile, a, a.mT, x, addend).main
+    log = compile_program(launch.program, card.arch).log
+    assert not re.search(r"\b[1-9]\d* bytes spill|instructions are serialized|setmaxnreg.*ignored", log), log
+    # The warpgroups trade registers, and would wait forever for more than the block has.
+    (producer, consumer), warpgroups = tile.registers, launch.threads // 128
+    assert producer + consumer * (warpgroups - 1) <= warpgroups * int(re.search(r"Used (\d+) reg", log)[1])
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 8, 8), (1, 768, 50304), (12, 768, 768), (16, 8192, 2048), (5000, 72, 16)]
+)
+def test_the_plan_is_valid(shape):
+    card, size = Card.typical(90), 2 * shape[0] * shape[1] * shape[2]
+    work = _hopper.plan(card, shape, [QUINTIC] * 5)
+    validate(work, card, dict.fromkeys(work.pointers, size), work.pointers)
+    assert work.workspace_bytes + 2 * size < 2e9
+
+
+@pytest.mark.parametrize("shape", [(3, 24, 80), (3, 80, 24), (300, 16, 16), (1, 32, 96)])
+@pytest.mark.parametrize("step", [QUINTIC, (1.5, -0.5, 0.0), (1.0, 0.0, 0.0), (1.0, 0.0, -0.25)])
+def test_the_plan_takes_any_coefficients(shape, step, hopper, monkeypatch):
+    monkeypatch.delattr(_newton_schulz, "_by_calls")
+    monkeypatch.setattr(_hopper, "_BLOCK", (8, 16))
+    x = torch.randn(shape, device=hopper)
+    exact = exact_iteration(x, [step] * 4)
+    found = orthogonalize(x, steps=4, coefficients=step).double()
+    torch.testing.assert_close(found, exact, rtol=0, atol=0.02 * exact.abs().max().item())
