@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.support.muon_cases import exact_iteration
+from tests.support.muon_cases import exact_iteration, update_of
 from trimat_cutlass._jit.spec import Card
 from trimat_cutlass._jit.toolchain import compile_program
 from trimat_cutlass._plan.validator import validate
@@ -160,6 +160,19 @@ def test_a_bad_gradient_spoils_only_its_own_matrix(card, only_fused):
     Muon([{"params": [param], "matrices": "stacked"}], lr=1).step()
     assert param[1:3].isnan().all() and param[3].eq(0).all()
     torch.testing.assert_close(-param[::4].double(), exact, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("capability", [80, 120])
+def test_other_cards_call_the_general_products(capability, host_card, only_fused):
+    host_card.card, grad = Card.typical(capability), torch.randn(3, 70, 20)
+    found = update_of(Muon, grad, {"matrices": "stacked"})
+    torch.testing.assert_close(found.double(), exact_iteration(grad), rtol=0, atol=0.01)
+    assert len(host_card.launched) == 17
+
+
+def test_inference_mode_changes_nothing(card, only_fused):
+    with torch.inference_mode():
+        check_step(weights_of(1, *LAYOUTS["dense"], F32, card))
 
 
 def test_a_rate_on_the_card_counts(card, only_fused):

@@ -85,7 +85,7 @@ def test_matrices_do_not_see_each_other(target, monkeypatch):
 
 
 def test_autocast_changes_nothing(device):
-    x = torch.randn(8, 24, device=device)
+    x = torch.randn(9, 20, device=device)
     with torch.autocast(device.type, torch.bfloat16):
         found = orthogonalize(x)
     assert torch.equal(found, orthogonalize(x))

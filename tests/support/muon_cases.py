@@ -1,8 +1,12 @@
 """Muon by its definition, in float64 and through singular values, and matrices that are hard for it."""
 
 import math
+from unittest import mock
 
 import torch
+
+from trimat_cutlass.optim import _fused, _hopper
+from trimat_cutlass.optim._rule import Rule, Weight
 
 QUINTIC = (3.4445, -4.775, 2.0315)
 
@@ -37,6 +41,16 @@ def update_of(optimizer, grad, group=None, **options):
 
 def error(found, exact):
     return ((found.double() - exact).norm() / exact.norm()).item()
+
+
+def take_muon_steps(dtype, device="cuda"):
+    """For compute-sanitizer: every tile, on whole and ragged vectors. No call is left for it to force."""
+    rule = Rule(0.1, 0.1, 0.9, True, 1e-7, [QUINTIC] * 2, max, flattened=False)
+    for tile, shape in zip(_hopper.TILES, [(264, 400), (301, 197), (136, 136), (67, 131)], strict=True):
+        weights = [Weight(*(torch.randn(shape, dtype=dtype).to(device) for _ in range(3))) for _ in range(2)]
+        with mock.patch.multiple(_hopper, TILES=(tile,), _LEAST_FILL=0):
+            _fused.step(weights, _fused.layout_of(weights[0], flattened=False), rule, 1.0)
+    return ()
 
 
 def _with_spectrum(rows, cols, spectrum):

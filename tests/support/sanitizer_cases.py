@@ -6,6 +6,7 @@ import torch
 
 import trimat_cutlass as tc
 from tests.support import solve_ops as solves
+from tests.support.muon_cases import take_muon_steps
 from trimat_cutlass._products.kernels import scores, sm90
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
@@ -67,6 +68,7 @@ def solve_calls(dtype):
 
 
 FAMILIES = {
+    "muon_sm90": (take_muon_steps, (F32,), ()),
     "sm90": (product_calls, (BF16, F32), ("sm90_256x256", "sm90_128x256", "sm90_128x128", "sm90_64x64")),
     "sm90_tf32": (tf32_calls, (F32,), ("sm90_256x256", "sm90_64x64")),
     "sm90_float64": (product_calls, (F64,), ("sm90_128x128", "sm90_32x32")),
