@@ -29,7 +29,7 @@ SLOW_CODE = re.compile(r"\b[1-9]\d* bytes spill|instructions are serialized|setm
 
 
 def is_tuned(kernel):
-    return kernel.startswith(("sm80", "sm90", "simt", "tri_shared"))
+    return kernel.startswith(("sm80", "sm90", "simt", "tri_shared", "decode"))
 
 
 @functools.cache

@@ -38,7 +38,7 @@ struct AttentionConfig {
   using In = trimat::Half;
   using Out = trimat::Half;
   static constexpr int kKind = trimat::kAttention, kPieces = 1, kHead = kSize, kValue = kSize;
-  static constexpr int kQueryTile = 128, kKeyTile = 64, kStages = 2, kQueryStages = 1;
+  static constexpr int kQueryTile = 128, kKeyTile = 64, kStages = 2, kQueryStages = 1, kOptions = 0;
 };
 
 using namespace trimat;

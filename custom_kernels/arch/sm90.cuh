@@ -117,6 +117,14 @@ TRIMAT_INLINE void load_box(uint32 shared, const TensorMap& map, int along, int 
       : "memory");
 }
 
+// Contiguous bytes. Both addresses and the count are multiples of 16.
+TRIMAT_INLINE void load_bytes(uint32 shared, const void* global, int bytes, Barrier done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared),
+      "l"(global), "r"(bytes), "r"(done.address)
+      : "memory");
+}
+
 TRIMAT_INLINE void prefetch_box(const TensorMap& map, int along, int line, MapIndex batch) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
                "r"(along), "r"(line), "r"(batch.inner), "r"(batch.middle), "r"(batch.outer)

@@ -15,8 +15,8 @@ TRIMAT_INLINE uint32 matrix_address(uint32 tile, int piece, int step, int row, i
 
 // Adds a product to `sum`, 16 columns and 16 of the inner dimension at a time.
 // fetch_left(step) fills that step of `left`, and right_address(piece, step, group of columns) points
-// ldmatrix.
-template <bool kTransposed, int kSize, class Piece, int kPieces, int kInner, class FetchLeft,
+// ldmatrix. kSwapped takes the terms in the order of the transposed product, and so gives its bits.
+template <bool kTransposed, bool kSwapped, int kSize, class Piece, int kPieces, int kInner, class FetchLeft,
           class RightAddress>
 TRIMAT_INLINE void multiply(Tile<float, 2, kSize, 2>& sum, const LeftOperand<Piece, kPieces, kInner>& left,
                             FetchLeft fetch_left, RightAddress right_address) {
@@ -34,7 +34,8 @@ TRIMAT_INLINE void multiply(Tile<float, 2, kSize, 2>& sum, const LeftOperand<Pie
         load_matrices<kTransposed>(right_address(i, step, group), right[i][0][0], right[i][0][1],
                                    right[i][1][0], right[i][1][1]);
       }
-      for_each_term<kPieces>([&](int left_piece, int right_piece, bool) {
+      for_each_term<kPieces>([&](int one, int other, bool) {
+        const int left_piece = kSwapped ? other : one, right_piece = kSwapped ? one : other;
         float* to = (kPieces == 1 ? sum : left_piece || right_piece ? small : large).x + 8 * group;
         mma<Piece>(reinterpret_cast<float (&)[4]>(to[0]), left.x[left_piece][step], right[right_piece][0]);
         mma<Piece>(reinterpret_cast<float (&)[4]>(to[4]), left.x[left_piece][step], right[right_piece][1]);
@@ -44,6 +45,61 @@ TRIMAT_INLINE void multiply(Tile<float, 2, kSize, 2>& sum, const LeftOperand<Pie
   if (kPieces > 1) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) sum.x[i] += small.x[i] + large.x[i];
+  }
+}
+
+// For Loader::load_rows: asks `wanted` about all of this thread's rows at once, since it may read memory.
+template <int kRows, int kThreads, class Wanted>
+TRIMAT_INLINE auto wanted_rows(int first, Wanted wanted) {
+  constexpr uint32 kRowsAtOnce = kThreads / 8;
+  uint32 bits = 0;
+#pragma unroll
+  for (int i = 0; i < kRows / kRowsAtOnce; ++i)
+    bits |= uint32(wanted(first + i * kRowsAtOnce + threadIdx.x / 8)) << i;
+  return [=](int row) { return bool(bits >> (row - first) / kRowsAtOnce & 1); };
+}
+
+// Fills one step of `left` from the 16 rows at `slab`, in a tile of kRows rows.
+template <int kRows, class Piece, int kPieces, int kCols>
+TRIMAT_INLINE void read_slab(LeftOperand<Piece, kPieces, kCols>& left, uint32 slab, int step) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int piece = 0; piece < kPieces; ++piece) {
+    uint32(&a)[4] = left.x[piece][step];
+    load_matrices<false>(matrix_address<kRows, kCols / 64>(slab, piece, step, lane % 16, lane / 16), a[0],
+                         a[1], a[2], a[3]);
+  }
+}
+
+// sum += left @ rows.mT, for some rows of a tile of kRows.
+template <int kRows, int kPanels, bool kSwapped = false, int kSize, class Left, class FetchLeft>
+TRIMAT_INLINE void multiply_transposed(Tile<float, 2, kSize, 2>& sum, const Left& left, uint32 rows,
+                                       FetchLeft fetch_left) {
+  const int lane = lane_index(), row = lane % 8 + lane / 16 * 8;
+  multiply<false, kSwapped>(sum, left, fetch_left, [&](int piece, int step, int group) {
+    return matrix_address<kRows, kPanels>(rows, piece, step, row, lane / 8 % 2) + group * 16 * kLineBytes;
+  });
+}
+
+// total += weights @ tile, of `size` columns. Pieces need two more sets of accumulators, so they take few
+// columns at a time.
+template <int kSize, class Piece, int kPieces, int kRows>
+TRIMAT_INLINE void add_weighted_rows(Tile<float, 2, kSize, 2>& total,
+                                     const LeftOperand<Piece, kPieces, kRows>& weights, uint32 tile,
+                                     int size) {
+  constexpr int kWidth = 2 * kSize, kCols = kPieces == 1 ? kWidth : 32;
+  const int lane = lane_index();
+#pragma unroll
+  for (int left = 0; left < kWidth; left += kCols) {
+    // Besides skipping the padding, the branch keeps ptxas from loading so far ahead that it spills.
+    if (left > 0 && left >= size) break;
+    auto& columns = reinterpret_cast<Fragment<kCols>&>(total.x[left / 2]);
+    multiply<true, false>(
+        columns, weights, [](int) {},
+        [&](int piece, int step, int group) {
+          return matrix_address<kRows, kWidth / 64>(tile, piece, left / 16 + group, lane % 16, lane / 16) +
+                 step * kPieceStep * kLineBytes;
+        });
   }
 }
 
@@ -66,11 +122,11 @@ struct AttentionBlock {
   typename Warp::Queries queries;
 
   TRIMAT_INLINE AttentionBlock(const Attention& p, uint32 shared) : p(p), shared(shared), warp(warp_index()) {
-    const QueryTile tile = visible().tile_of_block(blockIdx.x);
+    const BatchTile tile = typename Warp::Visible{p}.tile_of_block(blockIdx.x);
     query_tile = tile.index, batch = tile.batch;
   }
 
-  TRIMAT_INLINE typename Warp::Visible visible() const { return {p}; }
+  TRIMAT_INLINE typename Warp::Visible visible() const { return {p, batch}; }
   TRIMAT_INLINE Range key_tiles() const { return visible().key_tiles(query_tile); }
 
   // The warp's own rows of the queries, which no other warp reads.
@@ -110,26 +166,12 @@ struct AttentionBlock {
     }
   }
 
-  TRIMAT_INLINE void read_queries(int step) {
-    const int lane = lane_index();
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const uint32 address =
-          matrix_address<kQueryTile, kHeadPanels>(staging(), piece, step, lane % 16, lane / 16);
-      uint32(&a)[4] = queries.x[piece][step];
-      load_matrices<false>(address, a[0], a[1], a[2], a[3]);
-    }
-  }
+  TRIMAT_INLINE void read_queries(int step) { read_slab<kQueryTile>(queries, staging(), step); }
 
   TRIMAT_INLINE void multiply_keys(typename Warp::Scores& scores, uint32 keys) {
-    const int lane = lane_index(), row = lane % 8 + lane / 16 * 8;
-    const auto fetch_queries = [&](int step) {
-      if (!kKeepsQueries) read_queries(step);
-    };
     scores = {};
-    multiply<false>(scores, queries, fetch_queries, [&](int piece, int step, int group) {
-      return matrix_address<kKeyTile, kHeadPanels>(keys, piece, step, row, lane / 8 % 2) +
-             group * 16 * kLineBytes;
+    multiply_transposed<kKeyTile, kHeadPanels>(scores, queries, keys, [&](int step) {
+      if (!kKeepsQueries) read_queries(step);
     });
   }
 };

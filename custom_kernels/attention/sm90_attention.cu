@@ -2,6 +2,7 @@
 // tile before, and computes the softmax while the values, and then the other consumer's products, are under
 // way.
 #include "attention/sm90_pipeline.cuh"
+#include "attention/sm90_roles.cuh"
 
 namespace trimat::sm90 {
 
@@ -15,7 +16,7 @@ constexpr int kPieces = Warp::kPieces, kKeyTile = Warp::kKeyTile, kValue = Warp:
 TRIMAT_INLINE void produce(const Attention& p, Pipeline& pipeline, const TensorMap& q_map,
                            const TensorMap& k_map, const TensorMap& v_map) {
   Pipeline::for_each_query_tile(p, [&](BatchIndex batch, int query_tile) {
-    const Range tiles = Visible{p}.key_tiles(query_tile);
+    const Range tiles = Visible{p, batch}.key_tiles(query_tile);
     pipeline.keys.fetch(k_map, tiles.begin, map_index(batch, p.k_strides));
     if (!Pipeline::kQueriesInRegisters)
       pipeline.queries.fetch(q_map, query_tile, map_index(batch, p.q_strides));
@@ -27,43 +28,23 @@ TRIMAT_INLINE void produce(const Attention& p, Pipeline& pipeline, const TensorM
 }
 
 // A weight of zero is not enough to hide a value: it may be NaN. Values past the last query's diagonal lie
-// outside their tensor map and arrive as zeros. One warp clears those that the key mask hides.
+// outside their tensor map and arrive as zeros. One warp clears the others that no query sees.
 TRIMAT_INLINE void clear_hidden_values(const Attention& p, Pipeline::ValueStream& values) {
   Pipeline::for_each_query_tile(p, [&](BatchIndex batch, int query_tile) {
-    const Range tiles = Visible{p}.key_tiles(query_tile);
+    const Range tiles = Visible{p, batch}.key_tiles(query_tile);
     const int end = tiles.end * kKeyTile, lane = lane_index();
-    const bool* key_mask = p.key_mask + p.key_mask_strides.start(batch);
     for (int first = tiles.begin * kKeyTile; first < end; first += kKeyTile) {
       uint32 hidden = 0;
 #pragma unroll
       for (int i = 0; i < kKeyTile / 32; ++i) {
         const int key = first + 32 * i + lane;
-        hidden |= uint32(key < p.keys && !key_mask[key * p.key_mask_strides.col]) << i;
+        hidden |= uint32(key < p.keys && Visible{p, batch}.hides(key)) << i;
       }
       values.wait();
-      for (int line = lane; hidden; hidden >>= 1, line += 32) {
-#pragma unroll 1
-        for (int i = 0; hidden & 1 && i < values.kPanels * 8; ++i) {
-          store_shared(values.panel(i / 8) + HopperSwizzle::offset(line, i % 8 * kVectorBytes), uint4{});
-        }
-      }
-      publish_to_async();
-      values.mark_prepared();
+      clear_rows(values, hidden);
     }
   });
 }
-
-// The two consumers start their products in turn, so that one's softmax falls under the other's products.
-struct Turns {
-  int consumer;
-
-  TRIMAT_INLINE void wait() const {
-    if (Config::kTakesTurns) sync_threads(1 + consumer, 2 * kWarpgroup);
-  }
-  TRIMAT_INLINE void pass() const {
-    if (Config::kTakesTurns) arrive_at<2 * kWarpgroup>(2 - consumer);
-  }
-};
 
 // The running sum of weights @ values.
 struct WeightedValues {
@@ -81,7 +62,7 @@ struct WeightedValues {
 
   TRIMAT_INLINE void start(const Attention& p, const Pipeline::ValueStream& values) {
     values.wait();
-    if (p.key_mask) values.wait_until_prepared();
+    if (Visible{p}.may_hide()) values.wait_until_prepared();
     const auto first_values = SharedOperand<false, Pipeline::ValueStream::kPanelBytes>::at(values.panel(0));
     begin_wgmma();
     for_each_term<kPieces>([&](int weight_piece, int value_piece, bool first) {
@@ -107,13 +88,12 @@ struct WeightedValues {
 };
 
 TRIMAT_INLINE void consume(const Attention& p, Pipeline& pipeline, int warp) {
-  const Turns turns{warp / 4};
-  if (turns.consumer == 1) turns.pass();
+  const Turns<Config::kTakesTurns> turns{warp / 4};
+  turns.begin();
   Pipeline::for_each_query_tile(p, [&](BatchIndex batch, int query_tile) {
     const int top = Warp::first_query(query_tile, warp);
-    const Range tiles = Visible{p}.key_tiles(query_tile);
-    Warp::Softmax softmax(p.scale);
-    const Warp::Mask mask(p, batch, top, softmax.sign);
+    const Range tiles = Visible{p, batch}.key_tiles(query_tile);
+    Warp::Softmax softmax(p, batch, top);
     Pipeline::Queries queries{pipeline.queries, warp};
     WeightedValues sum;
     Scores scores;
@@ -121,8 +101,7 @@ TRIMAT_INLINE void consume(const Attention& p, Pipeline& pipeline, int warp) {
       pin(scores.x);
       pipeline.keys.release();
       if (j + 1 == tiles.end) queries.release();
-      mask.apply(scores, j * kKeyTile, softmax.sign, minus_infinity<float>());
-      softmax.absorb(scores, fragment_lanes());
+      softmax.weigh(scores, j * kKeyTile);
       pin(scores.x);
       // Waiting here, in a branch, keeps ptxas from moving the wait for the values ahead of the softmax.
       if (j + 1 < tiles.end) pipeline.keys.wait();
@@ -148,10 +127,10 @@ TRIMAT_INLINE void consume(const Attention& p, Pipeline& pipeline, int warp) {
     sum.start(p, pipeline.values);
     join_row_sums(softmax.sum, fragment_lanes());
     sum.finish(pipeline.values);
-    divide_by_sum(sum.total, softmax.sum);
+    softmax.finish(sum.total, batch);
     Warp::result_rows(p, batch, top).store(sum.total, 0, pipeline.staging(warp));
   });
-  if (turns.consumer == 0) turns.wait();
+  turns.end();
 }
 
 }  // namespace trimat::sm90
@@ -170,7 +149,7 @@ extern "C" __global__ void __launch_bounds__(trimat::sm90::Pipeline::kThreads, 1
     give_up_registers<Pipeline::kProducerRegisters>();
     const int warp = warp_index();
     if (warp == 0 && elect_one()) produce(p, pipeline, q_map, k_map, v_map);
-    if (warp == 1 && p.key_mask) clear_hidden_values(p, pipeline.values);
+    if (warp == 1 && Visible{p}.may_hide()) clear_hidden_values(p, pipeline.values);
   } else {
     take_registers<Pipeline::kConsumerRegisters>();
     consume(p, pipeline, warp_index() - 4);

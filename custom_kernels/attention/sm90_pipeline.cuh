@@ -31,7 +31,7 @@ struct AttentionPipeline {
                                  kPieces * Warp::kValuePanels>;
   QueryStream queries;
   KeyStream keys;
-  ValueStream values;  // under a key mask, one warp prepares them
+  ValueStream values;  // where keys are hidden, one warp prepares them
   uint32 first_staging;
 
   // The whole block must call.

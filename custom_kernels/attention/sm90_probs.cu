@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(trimat::sm90::Pipeline::kThreads, 1
     give_up_registers<Pipeline::kProducerRegisters>();
     if (warp == -4 && elect_one()) {
       Pipeline::for_each_query_tile(p, [&](BatchIndex batch, int query_tile) {
-        const Range range = Warp::Visible{p}.key_tiles(query_tile);
+        const Range range = Warp::Visible{p, batch}.key_tiles(query_tile);
         const int tiles = range.end - range.begin;
         for (int j = 0; j < 2 * tiles; ++j) {
           pipeline.keys.fetch(k_map, range.begin + (j < tiles ? j : j - tiles),

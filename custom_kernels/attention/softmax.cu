@@ -50,7 +50,7 @@ struct Window {
   Out* out;
   int first, seen_end, end;  // of the first key, and of the ends of the visible part and of the row
 
-  static TRIMAT_INLINE constexpr int position(int v) { return v * 32 * kVector; }
+  static TRIMAT_INLINE constexpr int position(int v) { return v * Config::kRowLanes * kVector; }
   static TRIMAT_INLINE int64 offset(int64 at, const Strides& strides) {
     return kContiguous ? at : at * strides.col;
   }

@@ -1,7 +1,7 @@
 // Probabilities and attention in plain IEEE arithmetic, for any type, stride and head size.
 // A block takes 64 queries and 64 keys at a time. Thread (y, x) holds rows 4y to 4y + 3, at columns x + 16j.
 #include "attention/visibility.cuh"
-#include "tile/row_ops.cuh"
+#include "attention/weighing.cuh"
 
 namespace trimat {
 
@@ -9,7 +9,8 @@ using In = Config::In;
 using Out = Config::Out;
 using Sum = Accumulator<In>;
 constexpr int kSide = 16, kRows = 4, kTile = kSide * kRows, kValueTile = Config::kValueTile;
-using Visible = Visibility<kTile, kTile>;
+constexpr int kOptions = Config::kOptions;
+using Visible = Visibility<kTile, kTile, kOptions>;
 using Scores = RegisterTile<Sum, kRows, kTile / kSide>;
 using Values = RegisterTile<Sum, kRows, kValueTile / kSide>;
 
@@ -56,7 +57,17 @@ struct Block {
       }
       add_product(sum);
     }
+    if constexpr (kOptions & kCapped) cap_scores<In>(sum, Sum(p.inner_scale));
     return sum;
+  }
+
+  TRIMAT_INLINE void drop(Scores& weights, int64 first_key) const {
+    const Dropout dropout(p);
+#pragma unroll
+    for (int i = 0; i < kRows * kRows; ++i) {
+      const uint32 seed = Dropout::seed(p, batch, top + kRows * y + weights.row(i));
+      weights.x[i] *= dropout.keeps(seed, first_key + x + i % kRows * kSide) ? Sum(p.kept_factor) : 0;
+    }
   }
 
   // Multiplies the visible entries by `sign`, and replaces the others.
@@ -64,7 +75,7 @@ struct Block {
 #pragma unroll
     for (int i = 0; i < kRows * kRows; ++i) {
       const int64 key = first_key + x + i % kRows * kSide;
-      const bool visible = Visible{p}.sees(batch, top + kRows * y + tile.row(i), key);
+      const bool visible = Visible{p, batch}.sees(top + kRows * y + tile.row(i), key);
       tile.x[i] = visible ? sign * tile.x[i] : hidden;
     }
   }
@@ -75,7 +86,7 @@ struct Block {
 #pragma unroll
     for (int j = 0; j < kRows; ++j) {
       const int64 key = first_key + j * kSide + y;
-      const bool seen = Visible{p}.any_sees(batch, top, kTile, key);
+      const bool seen = Visible{p, batch}.needs(top, kTile, key);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) slices.left[x][kRows * y + r] = weights.x[r * kRows + j];
 #pragma unroll
@@ -101,14 +112,20 @@ struct Block {
 
   // `left` is the first of the columns of v that this block computes.
   TRIMAT_INLINE void run(int64 left) const {
-    const int64 end = Visible{p}.keys_of_any(top, kTile).end;
+    const Range keys = Visible{p, batch}.keys_of_any(top, kTile);
+    const int64 begin = keys.begin / kTile * kTile, end = keys.end;
     OnlineSoftmax<Sum, kRows> softmax(p.scale);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      if (kOptions & kSinks) start_with_sink<In>(softmax, r, x == 0, p, batch, top + kRows * y + r);
+    }
     Values total{};
-    for (int64 first_key = 0; first_key < end; first_key += kTile) {
+    for (int64 first_key = begin; first_key < end; first_key += kTile) {
       Scores tile = scores(first_key);
       mask(tile, first_key, softmax.sign, minus_infinity<Sum>());
       softmax.absorb(tile, Lanes{kSide});
       if (Config::kKind == kAttention) {
+        if (kOptions & kDropout) drop(tile, first_key);
         const Values part = weighted_values(tile, first_key, left);
         scale_rows(total, softmax.shrink.x);
 #pragma unroll
@@ -117,17 +134,23 @@ struct Block {
     }
     join_row_sums(softmax.sum, Lanes{kSide});
     if (Config::kKind == kAttention) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        if (kOptions & kStatistics && left == 0 && x == 0)
+          store_statistics(softmax, r, p, batch, top + kRows * y + r);
+      }
       divide_by_sum(total, softmax.sum);
       store(total, left, p.value_size);
     } else {
-      store_probabilities(softmax, end);
+      store_probabilities(softmax, begin, end);
     }
   }
 
-  TRIMAT_INLINE void store_probabilities(const OnlineSoftmax<Sum, kRows>& softmax, int64 end) const {
+  TRIMAT_INLINE void store_probabilities(const OnlineSoftmax<Sum, kRows>& softmax, int64 begin,
+                                         int64 end) const {
     for (int64 first_key = 0; first_key < p.keys; first_key += kTile) {
       Scores tile{};
-      if (first_key < end) {
+      if (begin <= first_key && first_key < end) {
         tile = scores(first_key);
         mask(tile, first_key, softmax.sign, minus_infinity<Sum>());
         softmax.normalise(tile);

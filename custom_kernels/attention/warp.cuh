@@ -2,11 +2,106 @@
 // scores and stores their results. Operand tiles are panels of 64 columns, and each piece has its own panels.
 #pragma once
 #include "attention/visibility.cuh"
+#include "attention/weighing.cuh"
 #include "tile/pieces.cuh"
-#include "tile/row_ops.cuh"
 #include "tile/row_writer.cuh"
 
 namespace trimat {
+
+// Hides from the 16 queries at `top` the keys that they do not see.
+template <int kKeyTile, int kOptions>
+struct KeyMask {
+  using Visible = Visibility<kSlabRows, kKeyTile, kOptions>;
+  static constexpr int kWords = ceil_div(kKeyTile, 32), kPerWord = kKeyTile / 2 / kWords;
+  static_assert(kKeyTile == 16 || kKeyTile % 32 == 0);
+
+  Visible visible;
+  const bool* key_mask;
+  int top;
+  Range plain;  // these keys are seen by all of the queries, with scores that need no change of sign
+
+  TRIMAT_INLINE KeyMask(const Attention& p, BatchIndex batch, int top, float sign)
+      : visible{p, batch},
+        key_mask(p.key_mask + p.key_mask_strides.start(batch)),
+        top(top),
+        plain(p.key_mask || sign != 1 ? Range{0, 0} : visible.keys_of_all(top, kSlabRows)) {}
+
+  // Multiplies the visible entries by `sign`, and replaces the others.
+  TRIMAT_INLINE void apply(Fragment<kKeyTile>& tile, int first_key, float sign, float hidden) const {
+    if ((!Visible::kIsLocal || first_key >= plain.begin) && first_key + kKeyTile <= plain.end) return;
+    const Attention& p = visible.p;
+    const int lane = late_lane_index(), row = top + lane / 4;
+    bool counts[kWords];
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      const int key = first_key + 32 * word + lane;
+      counts[word] = key < p.keys && (!p.key_mask || key_mask[key * p.key_mask_strides.col]);
+    }
+    const typename Visible::Bits bits[2] = {visible.bits_from(row, first_key),
+                                            visible.bits_from(row + 8, first_key)};
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      const uint32 counting = __ballot_sync(kAllLanes, counts[word]);
+#pragma unroll
+      for (int i = 0; i < kPerWord; ++i) {
+        const uint32 seen = (counting & bits[tile.row(i)].word(32 * word)) >> lane % 4 * 2;
+        float& x = tile.x[16 * word + i];
+        x = seen >> fragment_column(i) & 1 ? sign * x : hidden;
+      }
+    }
+  }
+};
+
+// Turns the raw scores of the 16 queries at `top` into weights, a tile at a time.
+template <class In, int kKeyTile, int kOptions>
+struct SlabSoftmax : OnlineSoftmax<float, 2> {
+  const Attention& p;
+  KeyMask<kKeyTile, kOptions> mask;
+  uint32 seeds[2];
+
+  // Where several warps share the keys of a row, only one takes its sink.
+  TRIMAT_INLINE SlabSoftmax(const Attention& p, BatchIndex batch, int top, bool takes_sink = true)
+      : OnlineSoftmax(p.scale), p(p), mask(p, batch, top, sign) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = top + lane_index() / 4 + 8 * r;
+      if (kOptions & kSinks && takes_sink)
+        start_with_sink<In>(*this, r, lane_index() % 4 == 0, p, batch, row);
+      if (kOptions & kDropout) seeds[r] = Dropout::seed(p, batch, row);
+    }
+  }
+
+  TRIMAT_INLINE void cap(Fragment<kKeyTile>& tile) const {
+    if constexpr (kOptions & kCapped) cap_scores<In>(tile, float(p.inner_scale));
+  }
+
+  TRIMAT_INLINE void weigh(Fragment<kKeyTile>& tile, int first_key) {
+    cap(tile);
+    mask.apply(tile, first_key, sign, minus_infinity<float>());
+    absorb(tile, fragment_lanes());
+    if constexpr (kOptions & kDropout) {
+      const Dropout dropout(p);
+      const uint32 key = first_key + late_lane_index() % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < kKeyTile / 2; ++i)
+        tile.x[i] = dropout.keeps(seeds[tile.row(i)], key + fragment_column(i)) ? tile.x[i] : 0;
+    }
+  }
+
+  // Once the sums are joined, turns the weighted values into results.
+  template <class Values>
+  TRIMAT_INLINE void finish(Values& total, BatchIndex batch) const {
+    if constexpr (kOptions & kStatistics) {
+      const int lane = late_lane_index();
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        if (lane % 4 == 0) store_statistics(*this, r, p, batch, mask.top + lane / 4 + 8 * r);
+      }
+    }
+    divide_by_sum(total, sum);
+    if (kOptions & kDropout) scale_rows(total, {float(p.kept_factor), float(p.kept_factor)});
+  }
+};
 
 template <class Config>
 struct AttentionWarp {
@@ -20,10 +115,10 @@ struct AttentionWarp {
   static constexpr int kPanel = kLineBytes / sizeof(Piece), kHeadPanels = kHead / kPanel,
                        kValuePanels = kValue / kPanel;
   static constexpr int kStagingBytes = LineWriter<Out>::kStagingBytes;
-  static_assert(kHead % kPanel == 0 && kValue % kPanel == 0 && kKeyTile % 32 == 0);
+  static_assert(kHead % kPanel == 0 && kValue % kPanel == 0);
 
-  using Visible = Visibility<kQueryTile, kKeyTile>;
-  using Softmax = OnlineSoftmax<float, 2>;
+  using Visible = Visibility<kQueryTile, kKeyTile, Config::kOptions>;
+  using Softmax = SlabSoftmax<typename Config::In, kKeyTile, Config::kOptions>;
   using Scores = Fragment<kKeyTile>;
   using Queries = LeftOperand<Piece, kPieces, kHead>;
   using Weights = LeftOperand<Piece, kPieces, kKeyTile>;
@@ -31,43 +126,6 @@ struct AttentionWarp {
   static TRIMAT_INLINE int first_query(int query_tile, int warp) {
     return query_tile * kQueryTile + warp * kSlabRows;
   }
-
-  // Hides from the queries at `top` the keys that they do not see.
-  struct Mask {
-    const Attention& p;
-    const bool* key_mask;
-    int top;
-    int plain_keys;  // so many keys are seen by all of the queries, with scores that need no change of sign
-
-    TRIMAT_INLINE Mask(const Attention& p, BatchIndex batch, int top, float sign)
-        : p(p),
-          key_mask(p.key_mask + p.key_mask_strides.start(batch)),
-          top(top),
-          plain_keys(p.key_mask || sign != 1 ? 0 : Visible{p}.keys_of_all(top, kSlabRows).end) {}
-
-    // Multiplies the visible entries by `sign`, and replaces the others.
-    TRIMAT_INLINE void apply(Scores& tile, int first_key, float sign, float hidden) const {
-      if (first_key + kKeyTile <= plain_keys) return;
-      const int lane = late_lane_index();
-      bool counts[kKeyTile / 32];
-#pragma unroll
-      for (int word = 0; word < kKeyTile / 32; ++word) {
-        const int key = first_key + 32 * word + lane;
-        counts[word] = key < p.keys && (!p.key_mask || key_mask[key * p.key_mask_strides.col]);
-      }
-      const auto bits = Visible{p}.bits_from(top + lane / 4, first_key);
-#pragma unroll
-      for (int word = 0; word < kKeyTile / 32; ++word) {
-        const uint32 counting = __ballot_sync(kAllLanes, counts[word]);
-#pragma unroll
-        for (int i = 0; i < 16; ++i) {
-          const uint32 visible = (counting & bits.word(8 * tile.row(i), 32 * word)) >> lane % 4 * 2;
-          float& x = tile.x[16 * word + i];
-          x = visible >> fragment_column(i) & 1 ? sign * x : hidden;
-        }
-      }
-    }
-  };
 
   static TRIMAT_INLINE LineWriter<Out> result_rows(const Attention& p, BatchIndex batch, int top) {
     return {static_cast<Out*>(p.out) + p.out_strides.start(batch) + top * p.out_strides.row, p.out_strides,
@@ -81,11 +139,10 @@ struct AttentionWarp {
   template <class ScoresOf>
   static TRIMAT_INLINE void store_probabilities(const Attention& p, BatchIndex batch, int query_tile,
                                                 int warp, uint32 staging, ScoresOf scores_of) {
-    const Visible visible{p};
+    const Visible visible{p, batch};
     const int top = first_query(query_tile, warp);
     const Range tiles = visible.key_tiles(query_tile);
-    Softmax softmax(p.scale);
-    const Mask mask(p, batch, top, softmax.sign);
+    Softmax softmax(p, batch, top);
 
     // The first pass has nothing of its own to store. It writes the zeros of the queries at the other end of
     // the matrix, which have about as many hidden tiles as these have visible ones, and so memory is always
@@ -96,19 +153,20 @@ struct AttentionWarp {
     for (int j = tiles.begin; j < tiles.end; ++j, zeros_from += kKeyTile) {
       Scores tile;
       scores_of(tile, j, [&] { opposite_rows.store_zeros(zeros_from, min(zeros_from + kKeyTile, p.keys)); });
-      mask.apply(tile, j * kKeyTile, softmax.sign, minus_infinity<float>());
-      softmax.absorb(tile, fragment_lanes());
+      softmax.weigh(tile, j * kKeyTile);
     }
     opposite_rows.store_zeros(zeros_from, p.keys);
     join_row_sums(softmax.sum, fragment_lanes());
 
     const auto rows = result_rows(p, batch, top);
+    if (Visible::kIsLocal) rows.store_zeros(0, tiles.begin * kKeyTile);
     for (int j = tiles.begin; j < tiles.end; ++j) {
       Scores tile;
       scores_of(tile, j, [] {});
+      softmax.cap(tile);
       if (softmax.sign != 1) scale_rows(tile, {softmax.sign, softmax.sign});
       softmax.normalise(tile);
-      mask.apply(tile, j * kKeyTile, 1, 0);
+      softmax.mask.apply(tile, j * kKeyTile, 1, 0);
       rows.store(tile, j * kKeyTile, staging);
     }
   }

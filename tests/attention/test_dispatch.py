@@ -24,9 +24,8 @@ def problem(kind, dtype=torch.bfloat16, head=64, value=None, queries=1024, keys=
     k = None if kind is Kind.SOFTMAX else tensor(1, keys, head)
     v = tensor(1, keys, value or head) if kind is Kind.ATTENTION else None
     q = tensor(3, queries, keys if k is None else head)
-    return describe_attention(
-        kind, q, k, v, None, tensor(3, queries, keys if v is None else v.shape[-1]), **options
-    )
+    tensors = {"q": q, "k": k, "v": v, "out": tensor(3, queries, keys if v is None else v.shape[-1])}
+    return describe_attention(kind, {slot: x for slot, x in tensors.items() if x is not None}, **options)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -44,8 +43,8 @@ def test_the_default_is_the_cards_tensor_core_kernel(kind, capability):
     ("options", "reason"),
     [
         ({"dtype": torch.float64}, "float64"),
-        ({"head": 257}, "1 to 256"),
-        ({"head": 64, "value": 300}, "1 to 256"),
+        ({"head": 577}, "1 to 576"),
+        ({"head": 64, "value": 600}, "1 to 576"),
         ({"dtype": torch.float32, "head": 256}, "1 to 128"),
         ({"keys": 0}, "no query sees any key"),
         ({"diagonal": -5000}, "no query sees any key"),
@@ -59,6 +58,15 @@ def test_what_tensor_cores_cannot_serve_goes_to_tiled_with_the_reason(options, r
         ATTENTION.choose(p, HOPPER, "sm80")
 
 
+def test_wide_heads_and_short_sequences_go_to_sm80_on_hopper_too():
+    wide = ATTENTION.choose(problem(Kind.ATTENTION, head=512), HOPPER)
+    assert (wide.kernel, len(wide.work.launches)) == ("sm80", 2)
+    assert [ATTENTION.choose(problem(Kind.PROBS, queries=n, keys=n), HOPPER).kernel for n in (64, 65)] == [
+        "sm80",
+        "sm90",
+    ]
+
+
 def test_stored_scores_have_a_kernel_of_their_own():
     assert ATTENTION.candidates(problem(Kind.SOFTMAX), HOPPER) == ("softmax", "reference")
     assert ATTENTION.choose(problem(Kind.SOFTMAX, torch.float64), HOPPER).kernel == "softmax"
@@ -66,7 +74,7 @@ def test_stored_scores_have_a_kernel_of_their_own():
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_candidate_fits_in_shared_memory(capability):
-    card, sizes = Card.typical(capability), (8, 128, 192, 256)
+    card, sizes = Card.typical(capability), (8, 128, 192, 256, 576)
     types = ((torch.half, False), (torch.float32, False), (torch.float32, True))
     for kind, (dtype, tf32), head, value in itertools.product(FUSED, types, sizes, sizes):
         p = problem(kind, dtype, head, value, tf32=tf32)
@@ -90,7 +98,7 @@ def test_extra_memory_is_none_or_at_most_three_times_the_operands(head, capabili
 
 @pytest.mark.parametrize("kind", Kind)
 def test_a_new_length_needs_no_new_program(kind):
-    lengths = ((1, 5), (2, 77), (1023, 1023), (4096, 4096), (300, 70000))
+    lengths = ((200, 150), (777, 777), (1023, 1023), (4096, 4096), (300, 70000))
     programs = {
         ATTENTION.choose(problem(kind, queries=n, keys=m), HOPPER).work.main.program for n, m in lengths
     }

@@ -173,6 +173,22 @@ def test_a_kernel_matches_float64(kernel, dtype):
         check_extremes(kernel, kind, dtype)
         if dtype in (BF16, FLOAT):
             check_many_matrices(kernel, kind, dtype)
+    if (kernel, dtype) == (
+        "sm80",
+        BF16,
+    ) and torch.cuda.get_device_properties().shared_memory_per_block_optin > 200_000:
+        wide = [
+            (Kind.PROBS, 512, 1, "tight"),
+            (Kind.ATTENTION, 512, 512, "tight"),
+            (Kind.ATTENTION, 570, 301, "odd"),
+        ]
+        check(
+            kernel,
+            (
+                Case(kind, dtype, 130, 200, *sizes, mask="left", inputs=laid, output=laid)
+                for kind, *sizes, laid in wide
+            ),
+        )
     if kernel in ("tiled", "reference"):
         check_empty_sizes(kernel, dtype)
     if dtype == BF16 and kernel != "reference":

@@ -21,13 +21,16 @@ def _fresh_compiler():
 def test_opcheck(op, shapes, options):
     inputs, options = make(shapes, options)
     operation, call = bind(op, inputs, options)
-    rest = (*call.flags, *call.scalars, None, None)
-    torch.library.opcheck(operation.functional, (*call.tensors, *rest))
-    result, tensors = op(*inputs, **options).detach(), [x.detach() for x in call.tensors]
-    torch.library.opcheck(operation.mutating, (result, *tensors, *rest))
+    torch.library.opcheck(operation.functional, operation.flatten(call))
+    result = op(*inputs, **options).detach()
+    detached = call._replace(tensors=tuple(x if x is None else x.detach() for x in call.tensors))
+    torch.library.opcheck(operation.mutating, (result, *operation.flatten(detached)))
     if op is tc.causal_attention:
-        backward = torch.ops.trimat_cutlass.causal_attention_backward.default
-        torch.library.opcheck(backward, (result, *tensors, *rest[:-2]))
+        ops = torch.ops.trimat_cutlass
+        torch.library.opcheck(ops._causal_attention_saving.default, operation.flatten(call))
+        torch.library.opcheck(
+            ops.causal_attention_backward.default, (result, *operation.flatten(detached)[:6])
+        )
 
 
 @every_case
@@ -196,7 +199,9 @@ def cut_to_tf32(x):
 FAULTS = {
     "tf32": lambda call: call._replace(tensors=(cut_to_tf32(call.tensors[0]), *call.tensors[1:])),
     "one key too many": lambda call: call._replace(flags=call.flags._replace(diagonal=1)),
-    "no key mask": lambda call: call._replace(tensors=(*call.tensors[:-1], None)),
+    "no key mask": lambda call: call._replace(
+        tensors=tuple(None if x is None or x.dtype == torch.bool else x for x in call.tensors)
+    ),
     "nan": lambda call: call._replace(tensors=(call.tensors[0] * NAN, *call.tensors[1:])),
 }
 
@@ -205,8 +210,8 @@ FAULTS = {
 def test_verification_catches_a_wrong_kernel(fault, monkeypatch):
     right = AttentionOperation.compute
 
-    def wrong(self, call, result):
-        right(self, call if result.dtype == torch.float64 else FAULTS[fault](call), result)
+    def wrong(self, call, result, *others):
+        right(self, call if result.dtype == torch.float64 else FAULTS[fault](call), result, *others)
 
     q, k, v = torch.randn(3, 256, 64)
     calls = (tc.causal_softmax, q @ k.mT / 8), (tc.causal_probs, q, k), (tc.causal_attention, q, k, v)

@@ -26,21 +26,29 @@ class Range(ctypes.Structure):
         return list(range(self.begin, self.end))
 
 
-@pytest.fixture(scope="module", params=[(128, 128), (128, 32), (64, 64)], ids=str)
-def header(request, tmp_path_factory):
+def compiled(tmp_path_factory, query_tile, key_tile, options):
     if not shutil.which("g++"):
         pytest.skip("needs g++")
-    query_tile, key_tile = request.param
     library = tmp_path_factory.mktemp("visibility") / "visibility.so"
     source = Path(__file__).with_name("visibility_on_host.cpp")
-    options = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", f"-I{KERNEL_ROOT}"]
-    tiles = [f"-DQUERY_TILE={query_tile}", f"-DKEY_TILE={key_tile}"]
-    subprocess.run(["g++", *options, *tiles, source, "-o", library], check=True)
+    flags = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", f"-I{KERNEL_ROOT}"]
+    flags += [f"-DQUERY_TILE={query_tile}", f"-DKEY_TILE={key_tile}", f"-DOPTIONS={options}"]
+    subprocess.run(["g++", *flags, source, "-o", library], check=True)
     loaded = ctypes.CDLL(str(library))
-    for name in ("keys_of_query", "keys_of_any", "keys_of_all", "key_tiles", "query_tiles"):
+    for name in ("keys_of_query", "keys_of_any", "keys_of_all", "queries_of_key", "key_tiles", "query_tiles"):
         getattr(loaded, name).restype = Range
-    loaded.query_tile, loaded.key_tile = request.param
+    loaded.query_tile, loaded.key_tile = query_tile, key_tile
     return loaded
+
+
+@pytest.fixture(scope="module", params=[(128, 128), (128, 32), (64, 64)], ids=str)
+def header(request, tmp_path_factory):
+    return compiled(tmp_path_factory, *request.param, 0)
+
+
+@pytest.fixture(scope="module")
+def local_header(tmp_path_factory):
+    return compiled(tmp_path_factory, 64, 32, 1)
 
 
 def near_tile_edges(low, high):
@@ -107,7 +115,7 @@ def test_a_tile_is_visited_exactly_when_it_holds_something_seen(header, p):
     for query_tile, row in enumerate(needed):
         assert header.key_tiles(ctypes.byref(p), query_tile).indices() == (where(row) or [0])
     for key_tile, column in enumerate(needed.T):
-        assert header.query_tiles(ctypes.byref(p), key_tile).indices() == where(column)
+        assert header.query_tiles(ctypes.byref(p), key_tile).indices() == (where(column) or [len(needed) - 1])
 
 
 @seeded
@@ -130,6 +138,48 @@ def test_the_mask_of_elements_is_the_triangle_and_the_key_mask(header, p, masked
     for top in range(0, p.queries, header.query_tile):
         by_tile = expected[:, top : top + header.query_tile].any(1)
         assert np.array_equal(written(header.seen_by_tile, p, by_tile.shape, top), by_tile)
+
+
+@seeded
+@given(problems(), near_tile_edges(1, 400) | st.just(2**62), st.sampled_from([None, 3, 100]))
+def test_windows_and_documents(local_header, p, window, document):
+    header, p.window, at = local_header, window, ctypes.byref(p)
+    if document:
+        p.keys, p.diagonal = p.queries, min(p.diagonal, p.queries - 1)
+    mask = causal(p) & (np.arange(p.keys) - np.arange(p.queries)[:, None] > p.diagonal - window)
+    if document:
+        runs = np.cumsum(np.random.default_rng(0).random(p.keys) * document < 1)
+        ranges = np.stack([runs.searchsorted(runs), runs.searchsorted(runs, "right")], 1).astype(np.int32)
+        p.documents, mask = ranges.ctypes.data, mask & (runs == runs[:, None])
+    for function in (header.seen, header.seen_in_words):
+        assert np.array_equal(written(function, p, mask.shape), mask)
+    assert [header.queries_of_key(at, key).indices() for key in range(p.keys)] == [*map(where, mask.T)]
+    assert header.may_hide(at) or mask.any(0)[: p.queries + p.diagonal].all()
+    for index, top in enumerate(range(0, p.queries, header.query_tile)):
+        rows, needed = mask[top : top + header.query_tile], written(header.seen_by_tile, p, p.keys, top)
+        assert (rows.any(0) <= needed).all() and (needed <= mask.any(0)).all()
+        assert header.keys_of_all(at, top, header.query_tile).indices() == where(rows.all(0))
+        check_tiles(header.key_tiles(at, index), rows, header.key_tile)
+    for index, left in enumerate(range(0, p.keys, header.key_tile)):
+        check_tiles(header.query_tiles(at, index), mask.T[left : left + header.key_tile], header.query_tile)
+
+
+def check_tiles(tiles, rows, size):
+    """There is at least one, and they hold all that is seen. Where every row sees something, no more."""
+    needed = sorted({index // size for index in where(rows.any(0))})
+    assert set(needed) <= set(tiles.indices()) and 0 <= tiles.begin < tiles.end <= math.ceil(
+        rows.shape[1] / size
+    )
+    assert tiles.indices() == needed or not rows.any(1).all() or len(rows) < 32
+
+
+@seeded
+@given(batches(), st.sampled_from([1, 7, 132]))
+def test_every_key_tile_is_taken_once_for_its_group(header, p, workers):
+    p.keys = p.queries
+    tiles = list(itertools.product(*map(range, (*p.batch[:2], 1, math.ceil(p.keys / header.key_tile), 1))))
+    assert sorted(x for i in range(workers) for x in visits(header.for_each_key_tile, p, i, workers)) == tiles
+    assert sorted(x for i in range(len(tiles)) for x in visits(header.key_tile_of_block, p, i)) == tiles
 
 
 def test_a_range_does_not_overflow_at_the_largest_size(header):

@@ -14,7 +14,7 @@ from scipy.linalg import blas
 
 import trimat_cutlass as tc
 from tests.bench.support import CPU, H100, H100_RATES, command
-from trimat_cutlass._bench import cublas, floors, gpt2, groups, host, muon
+from trimat_cutlass._bench import cublas, floors, gpt2, groups, host, llama, muon
 from trimat_cutlass._bench.case import Case, matmul_precision
 from trimat_cutlass._bench.reference import TOLERANCES, errors
 from trimat_cutlass._bench.report import Figure, Report, Row
@@ -318,6 +318,12 @@ def test_the_cache_grows_by_one_token_a_call(bursts):
     ] * 2
     assert [k.is_contiguous() for _, k, _ in growing] == [False] * 500 + [True] * 500
     assert all(len({k.shape for _, k, _ in burst.calls}) == 1 for burst in bursts[1::2])
+
+
+def test_llama_rows():
+    sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2}
+    ((row, _),) = llama.rows(CPU, [(2, 16)], **sizes)
+    assert not row.failures and row.ratio and row.errors["trimat"] > 0
 
 
 def test_gpt2_rows():

@@ -98,14 +98,12 @@ TOKENS = torch.arange(1, 7)[None]
 @pytest.mark.parametrize(
     ("architecture", "config", "inputs", "message"),
     [
-        ("mistral", {"sliding_window": 3}, {}, "sliding window"),
-        ("gpt2", {}, {"position_ids": torch.arange(6)[None] % 3, "use_cache": False}, "packed sequences"),
-        ("llama", {}, {"position_ids": torch.arange(6)[None] % 3, "use_cache": False}, "packed sequences"),
         ("llama", {}, {"cu_seq_lens_q": torch.tensor([0, 3, 6])}, "packed sequences"),
         ("llama", {}, {"attention_mask": torch.ones(1, 1, 6, 6, dtype=torch.bool)}, "ready-made"),
         ("llama", {}, {"attention_mask": torch.ones(1, 6, 6)}, "attention_mask of shape"),
         ("llama", {}, {"is_causal": False}, "bidirectional"),
-        ("llama", {}, {"softcap": 30.0}, "soft-capped"),
+        ("llama", {}, {"position_bias": torch.ones(6, 6)}, "a bias on the scores"),
+        ("llama4_text", {"attention_chunk_size": 3}, {}, "chunks of 3 keys"),
         ("llama", {}, {"head_mask": torch.ones(4)}, "the option head_mask"),
         ("gpt2", {"add_cross_attention": True}, {"encoder_hidden_states": torch.ones(1, 6, 256)}, "bidirect"),
     ],
@@ -114,14 +112,6 @@ def test_what_it_cannot_honour_raises(architecture, config, inputs, message):
     model = build(architecture, **config)
     with pytest.raises(ValueError, match=f"'trimat' cannot honour .*{message}"):
         model(TOKENS, **inputs)
-
-
-def test_dropout_raises_in_training_only():
-    model = build("gpt2", attn_pdrop=0.1)
-    assert model(TOKENS).logits.isfinite().all()
-    with pytest.raises(ValueError, match="attention dropout"):
-        model.train()(TOKENS)
-    assert build("gpt2", attn_pdrop=0.0).train()(TOKENS, labels=TOKENS).loss.isfinite()
 
 
 def test_importing_the_package_does_not_import_transformers():

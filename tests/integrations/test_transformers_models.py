@@ -103,7 +103,6 @@ def test_a_model_that_looks_up_its_layers_by_our_name_is_refused():
     [
         ("doge", {}, "changes the attention mask"),
         *((name, {"alibi": True}, "changes the attention mask") for name in falcon),
-        ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 3}, "sliding window"),
     ],
 )
 def test_a_mask_that_cannot_be_honoured_is_refused_where_it_is_used(architecture, options, cause):

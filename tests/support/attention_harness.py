@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
+from tests.support.attention_ops import is_kept, masked_softmax, same_document
 from tests.support.host_card import execute
 from trimat_cutlass._attention.dispatch import ATTENTION
+from trimat_cutlass._attention.form import Weighing
 from trimat_cutlass._attention.problem import Kind, describe_attention
 from trimat_cutlass._plan.validator import validate
 from trimat_cutlass._torch import call_cache
@@ -32,6 +35,11 @@ class Case:
     output: str = "tight"
     wide: bool = False  # float32 out of 16 bits
     tf32: bool = False
+    window: int | None = None
+    softcap: float | None = None
+    sinks: bool = False
+    document: int | None = None  # their mean length
+    dropout_p: float = 0.0
 
 
 def allocate(shape, dtype, placement, device):
@@ -70,24 +78,80 @@ def visible_of(queries, keys, diagonal, key_mask, device):
     return visible if key_mask is None else visible & key_mask
 
 
-def eager(kind, q, k, v, visible, scale):
+class Setting:
+    """All of a case but its operands: the other tensors by slot, and the numbers."""
+
+    def __init__(self, case, device):
+        self.diagonal = case.keys - case.queries if case.diagonal is None else case.diagonal
+        self.scale = case.head**-0.5 if case.scale is None else case.scale
+        self.tensors = {"key_mask": key_mask_of(case, device)}
+        self.visible = visible_of(case.queries, case.keys, self.diagonal, self.tensors["key_mask"], device)
+        if case.window is not None:
+            self.visible = self.visible.triu(self.diagonal - case.window + 1)
+        if case.document:  # ids that come back are other documents
+            starts = (
+                torch.rand(case.batch[0], *[1] * len(case.batch), case.keys, device=device) * case.document
+                < 1
+            )
+            self.tensors["documents"] = starts.cumsum(-1) % 2
+            self.visible = self.visible & same_document(self.tensors["documents"])
+        if case.sinks:
+            sinks = 3 * torch.randn(case.batch[-1], 1, 1, device=device)
+            self.tensors["sinks"] = sinks.to(case.dtype).expand(-1, case.queries, 1)
+        self.kept = None
+        if case.dropout_p:
+            seeds = torch.randint(-(2**31), 2**31, (*case.batch, case.queries, 1), device=device).int()
+            self.tensors["seeds"], self.kept = (
+                seeds,
+                is_kept(seeds, case.keys, case.dropout_p).double() / (1 - case.dropout_p),
+            )
+        numbers = {name: getattr(case, name) for name in ("window", "softcap", "dropout_p", "tf32")}
+        self.options = {"diagonal": self.diagonal, "scale": self.scale, **numbers}
+        self.case = case
+
+    def eager(self, *operands):
+        case, sinks = self.case, self.tensors.get("sinks")
+        return eager(case.kind, *operands, self.visible, self.scale, case.softcap, sinks, self.kept)
+
+
+def eager(kind, q, k, v, visible, scale, softcap=None, sinks=None, kept=None):
     """PyTorch's own attention, in the dtype of the operands."""
     scores = q if kind is Kind.SOFTMAX else q @ k.mT * scale
-    scores = scores.masked_fill(~visible, -math.inf)
-    empty = (scores == -math.inf).all(-1, keepdim=True)
-    probs = scores.softmax(-1).masked_fill(empty | ~visible, 0)
+    probs = masked_softmax(
+        scores if softcap is None else softcap * (scores / softcap).tanh(), visible, sinks
+    )[0]
     if kind is not Kind.ATTENTION:
         return probs
+    probs = probs if kept is None else probs * (kept != 0) * kept.max().item()
     return probs @ torch.where(visible.any(-2).unsqueeze(-1), v, 0)
 
 
-def run(kernel, kind, q, k, v, key_mask, out, *, diagonal, scale=1.0, tf32=False):
-    problem = describe_attention(kind, q, k, v, key_mask, out, diagonal=diagonal, tf32=tf32)
-    tensors = dict(zip(problem.POINTERS, (q, k, v, key_mask, out), strict=True))
-    card = call_cache.card_of(out.device)
-    work = ATTENTION.choose(problem, card, kernel).work
-    validate(work, card, {slot: extent(x) for slot, x in tensors.items() if x is not None}, ["out"])
-    execute(work, tensors, scale)
+def launch(
+    family,
+    describe,
+    kernel,
+    tensors,
+    results,
+    *,
+    diagonal,
+    scale=1.0,
+    window=None,
+    softcap=None,
+    dropout_p=0.0,
+    tf32=False,
+):
+    """Plans, validates and runs a kernel on tensors by slot, which may be None."""
+    tensors = {slot: x for slot, x in tensors.items() if x is not None}
+    problem = describe(tensors, diagonal, window, softcap is not None, tf32)
+    card = call_cache.card_of(tensors["out"].device)
+    work = family.choose(problem, card, kernel).work
+    validate(work, card, {slot: extent(x) for slot, x in tensors.items()}, tensors.keys() & results)
+    execute(work, tensors, *Weighing.of(0, scale, softcap, dropout_p))
+
+
+def run(kernel, kind, q, k, v, others, out, **options):
+    tensors = {"q": q, "k": k, "v": v, **(others or {}), "out": out}
+    launch(ATTENTION, partial(describe_attention, kind), kernel, tensors, ("statistics", "out"), **options)
     return out
 
 
@@ -107,7 +171,7 @@ def operands_of(case, visible, device):
     return operand(case.batch, case.queries, case.head), operand(shared, case.keys, case.head, unseen), v
 
 
-def allowed_error(case, operands, visible, scale, expected):
+def allowed_error(case, operands, setting, expected):
     """Twice PyTorch's own error, or a few roundings: in a small case it may have none by luck."""
     largest = expected.abs().max()
     if case.dtype == torch.float64:
@@ -116,24 +180,22 @@ def allowed_error(case, operands, visible, scale, expected):
         return 2**-16 * largest
     if case.tf32:  # float16 has the precision of TF32
         operands = [x if x is None else x.half().float() for x in operands]
-    peer = (eager(case.kind, *operands, visible, scale) - expected).abs().max()
+    peer = (setting.eager(*operands) - expected).abs().max()
     rounding = torch.finfo(case.dtype).eps * (4 if case.dtype == torch.float32 else 0.5)
     return torch.maximum(2 * peer, rounding * largest)
 
 
 def fault_of(kernel, case, device):
     """What is wrong with the kernel's result, or None."""
-    diagonal = case.keys - case.queries if case.diagonal is None else case.diagonal
-    scale = case.head**-0.5 if case.scale is None else case.scale
-    key_mask = key_mask_of(case, device)
-    visible = visible_of(case.queries, case.keys, diagonal, key_mask, device)
+    setting = Setting(case, device)
+    visible = setting.visible
     operands = operands_of(case, visible, device)
     shape = (*case.batch, case.queries, case.value if case.kind is Kind.ATTENTION else case.keys)
     out = allocate(shape, torch.float32 if case.wide else case.dtype, case.output, device)
-    run(kernel, case.kind, *operands, key_mask, out, diagonal=diagonal, scale=scale, tf32=case.tf32)
+    run(kernel, case.kind, *operands, setting.tensors, out, **setting.options)
 
-    expected = eager(case.kind, *(x if x is None else x.double() for x in operands), visible, scale)
-    allowed = allowed_error(case, operands, visible, scale, expected)
+    expected = setting.eager(*(x if x is None else x.double() for x in operands))
+    allowed = allowed_error(case, operands, setting, expected)
     exact = ~visible.any(-1, keepdim=True) if case.kind is Kind.ATTENTION else ~visible
     error = (out - expected).abs()
     wrong = ~(error <= torch.where(exact, 0, allowed))

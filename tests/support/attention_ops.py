@@ -1,33 +1,78 @@
 """Shared by the tests of the public attention functions: plain definitions and cases."""
 
+import numpy as np
 import pytest
 import torch
 
 import trimat_cutlass as tc
-from tests.support.product_ops import INF
+
+INF = float("inf")
 
 
-def causal_softmax(scores, diagonal=None, key_mask=None):
+def is_kept(seeds, keys, dropout_p):
+    """Dropout's choice for each query and key, in NumPy's wrapping arithmetic. `seeds` are a column."""
+    x = seeds.cpu().numpy().astype(np.uint32) + np.arange(keys, dtype=np.uint32) * np.uint32(0x9E3779B9)
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return torch.from_numpy(x.astype(np.int64) >= int(dropout_p * 2**32)).to(seeds.device)
+
+
+def same_document(ids):
+    """From a row of segment ids, a square mask."""
+    runs = (ids.diff(prepend=ids[..., :1]) != 0).cumsum(-1)
+    return runs == runs.mT
+
+
+def masked_softmax(scores, visible, sinks=None):
+    """The probabilities and the log-sum-exp. `sinks` are a column."""
+    masked = torch.where(visible, scores, -INF)
+    column = masked.new_full((*masked.shape[:-1], 1), -INF) if sinks is None else sinks.to(scores.dtype)
+    rows = torch.broadcast_shapes(masked.shape[:-1], column.shape[:-1])
+    masked = torch.cat([masked.expand(*rows, -1), column.expand(*rows, 1)], -1)
+    empty = masked.isneginf().all(-1, keepdim=True)
+    masked = torch.where(empty, 0, masked)
+    probs = torch.where(visible & ~empty, masked.softmax(-1)[..., :-1], 0)
+    return probs, torch.where(empty[..., 0], -INF, masked.logsumexp(-1))
+
+
+def _softmax(scores, diagonal=None, key_mask=None, window=None, sinks=None, segment_ids=None):
     queries, keys = scores.shape[-2:]
-    visible = torch.ones(queries, keys, dtype=torch.bool, device=scores.device)
-    visible = visible.tril(keys - queries if diagonal is None else diagonal)
+    diagonal = keys - queries if diagonal is None else diagonal
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=scores.device).tril(diagonal)
+    if window is not None:
+        visible = visible.triu(diagonal - window + 1)
     if key_mask is not None:
         visible = visible & (key_mask[..., None, None, :] if key_mask.dim() > 1 else key_mask)
-    empty = ~visible.any(-1, keepdim=True)
-    return torch.where(visible, torch.where(visible | empty, scores, -INF).softmax(-1), 0)
+    if segment_ids is not None:
+        visible = visible & same_document(
+            segment_ids[..., None, None, :] if segment_ids.dim() > 1 else segment_ids[None]
+        )
+    if sinks is not None:
+        sinks = sinks[..., None, None] if scores.dim() > 2 else sinks[:, None]
+    return masked_softmax(scores, visible, sinks)
+
+
+def causal_softmax(scores, **masks):
+    return _softmax(scores, **masks)[0]
 
 
 def _per_query_head(x, q):
     return x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) if min(q.dim(), x.dim()) > 2 else x
 
 
-def causal_probs(q, k, scale=None, **masks):
-    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-    return causal_softmax(q @ _per_query_head(k, q).mT * scale, **masks)
+def _probs(q, k, scale=None, softcap=None, **masks):
+    scores = q @ _per_query_head(k, q).mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+    return _softmax(scores if softcap is None else softcap * (scores / softcap).tanh(), **masks)
 
 
-def causal_attention(q, k, v, **options):
-    return causal_probs(q, k, **options) @ _per_query_head(v, q)
+def causal_probs(q, k, **options):
+    return _probs(q, k, **options)[0]
+
+
+def causal_attention(q, k, v, return_lse=False, **options):
+    probs, log_sums = _probs(q, k, **options)
+    result = probs @ _per_query_head(v, q)
+    return (result, log_sums.expand(result.shape[:-1])) if return_lse else result
 
 
 def plain(op):

@@ -114,6 +114,22 @@ def check_attention(line):
         )
 
 
+def check_attention_options(line):
+    inputs = attention.make([(4, 8, 5, 2), (4, 4, 5, 2), (4, 4, 5, 3), (8,)], {})[0]
+    ids, options = torch.arange(20).view(4, 5) // 3, {"window": 2, "softcap": 1.0, "return_lse": True}
+    expected = attention.causal_attention(*inputs[:3], sinks=inputs[3], segment_ids=ids, **options)
+    gradients = torch.autograd.grad(sum(x.square().sum() for x in expected), inputs)
+    for placements in ([S(0), S(0), S(0), R, S(0)], [S(1), S(1), S(1), S(0), R]):
+        *sharded, own_ids = spread(line, [*(x.detach() for x in inputs), ids], [[p] for p in placements])
+        q, k, v, sinks = (x.requires_grad_() for x in sharded)
+        found = [
+            x.full_tensor() for x in tc.causal_attention(q, k, v, sinks=sinks, segment_ids=own_ids, **options)
+        ]
+        sum(x.square().sum() for x in found).backward()
+        attention.assert_close([*found, *(x.grad.full_tensor() for x in sharded)], [*expected, *gradients])
+        assert not tc.causal_attention(q, k, v, dropout_p=1.0).full_tensor().any()
+
+
 def check_solves(line):
     for op, plain_op in solves.PLAIN.items():
         inputs, place = solves.operands(op, 3, 4, ((4,), (4,)))
@@ -151,6 +167,7 @@ if __name__ == "__main__":
     check_other_placements(line)
     check_out_and_rounding(line)
     check_attention(line)
+    check_attention_options(line)
     check_solves(line)
     check_compile(line)
     dist.barrier()

@@ -7,9 +7,10 @@ import re
 
 import torch
 
+from tests.support.attention_ops import is_kept, masked_softmax, same_document
 from tests.support.fake_driver import FakeMap
 from tests.support.host_threads import run_threads
-from trimat_cutlass._attention.kernels import operands
+from trimat_cutlass._attention.kernels import backward, decode, documents, group_parts, operands
 from trimat_cutlass._attention.kernels import plain as plain_attention
 from trimat_cutlass._attention.kernels.arguments import AttentionArguments
 from trimat_cutlass._plan import pack
@@ -22,6 +23,7 @@ from trimat_cutlass._products.problem import Structure
 from trimat_cutlass.optim._hopper import Symmetric
 
 NAN, INF = math.nan, math.inf
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CONSTANTS = {name: dtype for dtype, name in CUDA_TYPES.items()} | {"true": True, "false": False}
 
 
@@ -211,44 +213,135 @@ def _split(seen, config):
         rest = rest - target[:, piece, : p.cols]
 
 
-def _attend(q, k, v, mask, out, diagonal, scale):
-    out.fill_(NAN)  # so that an aliased operand shows
-    scores = q.double() if k is None else scale * (q.double() @ k.double().mT)
-    visible = _offsets(scores) <= diagonal
-    visible = visible if mask is None else visible & mask
-    scores = torch.where(visible, scores, -INF)
-    probs = torch.where(visible & ~scores.isneginf().all(-1, keepdim=True), scores.softmax(-1), 0)
-    if v is not None:
-        seen = v.shape[-2]
-        probs = probs[..., :seen] @ torch.where(visible.any(-2)[..., :seen, None], v.double(), 0)
-    out.copy_(probs)
+def _documents(seen, config):
+    p, dtype = seen.parameter(0, documents.DocumentsArguments), _INTEGERS[config["kBytes"]]
+    same = same_document(_strided(p.ids, dtype, p.batch, 1, p.length, p.strides)).flatten(0, -2).int()
+    begins = same.argmax(-1)
+    at(p.ranges, torch.int32, (len(same), 2), (2, 1)).copy_(torch.stack([begins, begins + same.sum(-1)], -1))
 
 
-def _attention(seen, config):
-    p, kind, pieces = seen.parameter(0, AttentionArguments), config["kKind"], config.get("kPieces", 1)
-    on_hopper, stages_queries = "sm90" in seen.program.entry, config.get("kQueryStages", 1)
+class _Weights:
+    """Probabilities in float64, from a launch's numbers and its tensors by slot. `documents` are any ids."""
 
-    def operand(name, index, rows, cols, prepared=True):
-        split, width = pieces > 1 and prepared, -(-cols // 64) * 64
-        dtype = torch.bfloat16 if split else config["In"]
-        if on_hopper and prepared:
-            x = _mapped(seen, index, dtype)
-        else:
-            x = _matrices(p, name, dtype, rows, pieces * width if split else cols)
-        return x.double().unflatten(-1, (pieces, width)).sum(-2)[..., :cols] if split else x
+    def __init__(self, p, products, is_capped, key_mask, documents, sinks, seeds, one_position=False):
+        keys, offsets = products.shape[-1], _offsets(products)
+        in_window = (offsets[:1] if one_position else offsets) > p.diagonal - p.window
+        self.visible = (
+            (offsets <= p.diagonal) & in_window & (True if key_mask is None else key_mask[..., :keys])
+        )
+        if documents is not None:
+            self.visible = self.visible & same_document(documents)[..., :keys]
+        self.scores = (p.inner_scale * products).tanh() if is_capped else products
+        self.probs, self.log_sums = masked_softmax(p.scale * self.scores, self.visible, sinks)
+        self.factors = 1 if seeds is None else is_kept(seeds, keys, p.dropout_p).double() * p.kept_factor
 
-    q = operand("q", 1, p.queries, p.head_size if kind else p.keys, stages_queries)
+    @classmethod
+    def of_launch(cls, p, config, products):
+        wide = torch.promote_types(config["In"], torch.float32)
+        shapes = {
+            "key_mask": (torch.bool, 1, p.keys),
+            "documents": (torch.int64, 1, p.keys),
+            "sinks": (config["In"] if p.narrow_sinks else wide, p.queries, 1),
+            "seeds": (torch.int32, p.queries, 1),
+        }
+        others = [_matrices(p, name, *shape) if getattr(p, name) else None for name, shape in shapes.items()]
+        options = config["kOptions"]
+        needed = (p.documents or p.window < 2**62, None, p.sinks if "kKind" in config else None, p.seeds)
+        assert all(x is None or bool(options >> bit & 1) == bool(x) for bit, x in enumerate(needed))
+        return cls(p, products, options & 2, *others, p.one_position)
+
+    def store(self, p, v, statistics, out):
+        out.fill_(NAN)  # so that an aliased operand shows
+        if statistics is not None:  # any score may stand for the top one
+            top = (self.log_sums.nan_to_num(neginf=0) / p.scale if p.scale else 0 * self.probs.sum(-1)).to(
+                statistics.dtype
+            )
+            statistics[..., 0], statistics[..., 1] = top, (self.log_sums - p.scale * top.double()).exp()
+        if v is None:
+            return out.copy_(self.probs)
+        seen = self.visible.any(-2)[..., : v.shape[-2], None]
+        return out.copy_((self.probs * self.factors)[..., : v.shape[-2]] @ torch.where(seen, v.double(), 0))
+
+
+def _products(q, k):
+    return q.double() if k is None else q.double() @ k.double().mT
+
+
+def _attention_operand(seen, config, p, name, index, rows, cols, prepared=True):
+    pieces = config.get("kPieces", 1)
+    split, width = pieces > 1 and prepared, config.get("kWidth", -(-cols // 64) * 64)
+    dtype = torch.bfloat16 if split else config["In"]
+    if "sm90" in seen.program.entry and prepared:
+        x = _mapped(seen, index, dtype)
+    else:
+        x = _matrices(p, name, dtype, rows, pieces * width if split else cols)
+    return x.double().unflatten(-1, (pieces, width)).sum(-2)[..., :cols] if split else x
+
+
+def _attention(seen, config, p=None):
+    p, kind = p or seen.parameter(0, AttentionArguments), config["kKind"]
+    operand = functools.partial(_attention_operand, seen, config, p)
+    q = operand("q", 1, p.queries, p.head_size if kind else p.keys, config.get("kQueryStages", 1))
     k = operand("k", 2, p.keys, p.head_size) if kind else None
     v = operand("v", 3, min(p.keys, p.queries + p.diagonal), p.value_size) if kind == 2 else None
-    mask = _matrices(p, "key_mask", torch.bool, 1, p.keys) if p.key_mask else None
+    statistics = _matrices(p, "statistics", torch.promote_types(config["Out"], torch.float32), p.queries, 2)
     out = _matrices(p, "out", config["Out"], p.queries, p.value_size if kind == 2 else p.keys)
-    _attend(q, k, v, mask, out, p.diagonal, p.scale)
+    _Weights.of_launch(p, config, _products(q, k)).store(p, v, statistics, out)
+
+
+def _attention_backward(seen, config):
+    g = seen.parameter(0, backward.BackwardArguments)
+    p, keys = g.forward, min(g.forward.keys, g.forward.queries + g.forward.diagonal)
+    g.batch, operand = p.batch, functools.partial(_attention_operand, seen, config)
+    q, grad = operand(p, "q", 1, p.queries, p.head_size), operand(g, "grad_out", 2, p.queries, p.value_size)
+    k, v = operand(p, "k", 3, keys, p.head_size), operand(p, "v", 4, keys, p.value_size)
+    q, k, v, grad = (x.double().expand(*p.batch, -1, -1) for x in (q, k, v, grad))
+    weights = _Weights.of_launch(p, config, q @ k.mT)
+    probs, visible = weights.probs, weights.visible
+    q, grad = (torch.where((probs != 0).any(-1, keepdim=True), x, 0) for x in (q, grad))
+    k, v = (torch.where(visible.any(-2)[..., None], x, 0) for x in (k, v))
+    slopes = grad @ v.mT * weights.factors
+    slopes = slopes - (probs * slopes).sum(-1, keepdim=True)
+    if g.grad_statistics:
+        sums, of_sums = (
+            _matrices(x, name, torch.float32, p.queries, 2)[..., 1:]
+            for x, name in ((p, "statistics"), (g, "grad_statistics"))
+        )
+        slopes += torch.where(sums == 0, 0, sums * of_sums)
+    slopes *= p.scale * p.inner_scale * probs
+    if config["kOptions"] & 2:
+        slopes *= 1 - weights.scores.nan_to_num().square()
+    for name, total in (("q", slopes @ k), ("k", slopes.mT @ q), ("v", (probs * weights.factors).mT @ grad)):
+        if config[f"kGrad{name.upper()}"]:
+            heads, rows = (1, p.queries) if name == "q" else (g.summed_heads, p.keys)
+            total = total.unflatten(2, (-1, heads)).sum(3)
+            place = getattr(g, f"grad_{name}"), config["Out"], total.shape[:3], rows, total.shape[-1]
+            _strided(*place, getattr(g, f"grad_{name}_strides")).zero_()[..., : total.shape[-2], :] = total
+
+
+def _group_parts(seen, config):
+    p = seen.parameter(0, group_parts.GroupPartsArguments)
+    for source, total, strides, cols in zip(p.parts, p.totals, p.strides, p.cols, strict=True):
+        shape = (*p.batch, p.keys, cols)
+        sums = at(source, torch.float32, (math.prod(shape),), (1,)).view(shape).sum(2, keepdim=True)
+        _strided(total, config["In"], sums.shape[:3], p.keys, cols, strides).copy_(sums)
 
 
 def _attention_reference(seen, config):
     p = seen.parameter(0, plain_attention._ReferenceArguments)
     q, k, v = (_given(p, name, config["In"]) for name in "qkv")
-    _attend(q, k, v, _given(p, "key_mask", torch.bool), _given(p, "out", config["Out"]), p.diagonal, p.scale)
+    statistics = _given(p, "statistics", torch.promote_types(config["Out"], torch.float32))
+    sink_type = config["In"] if p.narrow_sinks else torch.promote_types(config["In"], torch.float32)
+    types = {
+        "key_mask": torch.bool,
+        "documents": _INTEGERS.get(p.id_bytes),
+        "sinks": sink_type,
+        "seeds": torch.int32,
+    }
+    others = [_given(p, name, dtype) for name, dtype in types.items()]
+    _Weights(p, _products(q, k), p.is_capped, *others).store(
+        p, v, statistics, _given(p, "out", config["Out"])
+    )
 
 
 def _muon_symmetric(seen, config):
@@ -277,7 +370,16 @@ def run_on_host(seen, workspace):
         "add_parts": _add_parts,
         "add_partials": lambda *_: None,  # the engine's stand-in has stored the whole result
         "reference": _product_reference,
+        "attention_documents": _documents,
         "attention_split": _split,
+        "attention_decode": lambda *_: _attention(
+            seen, config, seen.parameter(0, decode.DecodeArguments).attention
+        ),
+        "attention_decode_merge": lambda *_: None,  # as with add_partials
+        "attention_backward_rows": lambda *_: None,
+        "attention_backward_parts": _group_parts,
+        "attention_backward_sm90": _attention_backward,
+        "attention_backward_sm80": _attention_backward,
         "attention_reference": _attention_reference,
     }
     return own.get(name, _attention if "kKind" in config else _product)(seen, config)

@@ -7,6 +7,8 @@ import torch
 import trimat_cutlass as tc
 from tests.support import solve_ops as solves
 from tests.support.muon_cases import take_muon_steps
+from trimat_cutlass._attention.backward import _causal_attention_gradients
+from trimat_cutlass._attention.ops import _causal_attention_saving
 from trimat_cutlass._products.kernels import scores, sm90
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
@@ -55,7 +57,32 @@ def attention_calls(dtype):
         options = {"key_mask": (torch.rand(1, keys) < 0.8).cuda()}
         yield tc.causal_attention, (q, k, k), options
         yield tc.causal_probs, (q, k), options
+        yield (
+            _causal_attention_gradients,
+            (q, q, k, k, *_causal_attention_saving(q, k, k, **options)),
+            options,
+        )
         yield tc.causal_softmax, (random(dtype, 1, 2, queries, keys),), options
+    yield tc.causal_probs, (random(dtype, 3, 9, 64),) * 2, {}
+    yield tc.causal_attention, (random(dtype, 3, 9, 64),) * 3, {}
+    yield tc.causal_softmax, (random(dtype, 3, 9, 9),), {}
+    if dtype == BF16:
+        q = random(dtype, 2, 1, 600, 128)  # enough steps for every stage to be used again
+        yield _causal_attention_gradients, (q, q, q, q, *_causal_attention_saving(q, q, q)), {}
+        q, k, ids = random(dtype, 2, 200, 64), random(dtype, 1, 200, 64), (torch.arange(200) // 70).cuda()
+        options = {
+            "window": 50,
+            "softcap": 3.0,
+            "sinks": random(dtype, 2),
+            "segment_ids": ids,
+            "diagonal": -2,
+        }
+        yield _causal_attention_saving, (q, k, k), options
+        yield (
+            _causal_attention_gradients,
+            (q, q, k, k, *_causal_attention_saving(q, k, k, **options)),
+            options,
+        )
 
 
 def solve_calls(dtype):
@@ -82,8 +109,8 @@ FAMILIES = {
     "simt": (product_calls, (F32,), ("simt_128x128", "simt_64x64", "vector", "tiled", "reference")),
     "steps": (product_calls, (F32,), ("tri_naive", "tri_registers", "tri_vectorized", "tri_shared")),
     "attention_sm90": (attention_calls, (BF16, F32), ("sm90",)),
-    "attention_sm80": (attention_calls, (BF16, F32), ("sm80",)),
-    "attention_simt": (attention_calls, (F32,), ("softmax", "tiled", "reference")),
+    "attention_sm80": (attention_calls, (BF16, F32), ("sm80", "decode")),
+    "attention_simt": (attention_calls, (BF16,), ("softmax", "tiled", "reference")),
     "solves": (solve_calls, (BF16, F64), ("small", "vector", "sm80")),
 }
 

@@ -8,38 +8,57 @@ from torch import Tensor
 
 from .._torch.call_cache import tf32_allowed
 from .._torch.checks import HALF_TYPES
-from .._torch.operation import Call
-from .form import Form, finite
+from .form import Form, Weighing, finite
 
 
-def error_bound(call: Call, form: Form, scale: float, reference: Callable[[Call], Tensor]) -> Tensor:
-    """`form.out` is the exact result."""
-    dtype, keys = form.q.dtype, form.key_count
-    accumulator, result = torch.finfo(torch.promote_types(dtype, torch.float32)), torch.finfo(call.dtype)
+def _unit(dtype: torch.dtype) -> float:
     # Against float64 inputs the reference errs as much as the kernel does.
-    unit = accumulator.eps if dtype == torch.float64 else accumulator.eps / 2
-    tf32 = 2**-9 if tf32_allowed(dtype) else 0
+    return torch.finfo(dtype).eps if dtype == torch.float64 else 2**-24
 
+
+def probability_error(form: Form, weighing: Weighing) -> Tensor:
+    """The relative error of the probabilities. Without keys, `form.out` holds the exact ones."""
+    dtype, unit = form.q.dtype, _unit(form.q.dtype)
     if form.k is None:  # the exponent's rounding error grows with the distance from the row's maximum
-        relative = -4 * unit * form.out.clamp(min=accumulator.tiny).log()
+        tiny = torch.finfo(torch.promote_types(dtype, torch.float32)).tiny
+        relative = -4 * unit * form.out.clamp(min=tiny).log()
     else:
         size = form.q.shape[-1]
-        per_score = (20 + 2 * math.sqrt(size) + size / 2) * unit + tf32
-        largest = abs(scale) * _norms(form.q) * _over_seen(form, _norms(form.k), _cummax)
+        per_score = (20 + 2 * math.sqrt(size) + size / 2) * unit + 2**-9 * tf32_allowed(dtype)
+        if form.is_capped:  # the relative error of tanh
+            per_score += 2**-10 if dtype in HALF_TYPES else 8 * unit
+        largest = abs(weighing.scale * weighing.inner_scale) * _norms(form.q)
+        largest = largest * _over_seen(form, _norms(form.k), _cummax)
         relative = (2 * per_score * largest).nan_to_num_().clamp_(max=64).expm1_()
-    relative += (64 + 4 * math.sqrt(keys)) * unit
+        if form.sinks is not None:
+            relative = relative + 16 * unit * finite(form.sinks).abs().double()
+    return relative + (64 + 4 * math.sqrt(form.key_count)) * unit
 
-    if form.v is None:
+
+def log_sum_error(form: Form, weighing: Weighing, exact: Tensor, splits: bool) -> tuple[Tensor, Tensor]:
+    """The bound of each row's log-sum-exp, and where it may be NaN."""
+    exact = exact.view(*form.out.shape[:-1], 1)
+    bound = probability_error(form, weighing) + 8 * _unit(form.q.dtype) * (finite(exact).abs() + 16)
+    return bound, (_splits_nan(form) & splits).expand(exact.shape)
+
+
+def error_bound(form: Form, weighing: Weighing, result_type: torch.dtype, magnitude: Tensor | None) -> Tensor:
+    """`form.out` is the exact result, and `magnitude` that for the absolute values of `v`."""
+    dtype, keys = form.q.dtype, form.key_count
+    accumulator, result = torch.finfo(torch.promote_types(dtype, torch.float32)), torch.finfo(result_type)
+    unit, tf32, relative = _unit(dtype), 2**-9 * tf32_allowed(dtype), probability_error(form, weighing)
+
+    if magnitude is None:
         bound = relative * form.out + accumulator.tiny
         counts = form.visible(form.whole)
     else:
-        q, k, v, key_mask = call.tensors
-        magnitude = reference(call._replace(tensors=(q, k, v.abs(), key_mask))).view(form.out.shape)
         weights = torch.finfo(dtype)  # tensor cores take the weights in the operands' type
         relative += weights.eps if dtype in HALF_TYPES else tf32
         underflow = max(weights.tiny * weights.eps, accumulator.tiny)
         bound = relative * magnitude + keys * (unit / 2 * form.out.abs() + accumulator.tiny)
-        bound += underflow * _over_seen(form, finite(form.v).double().abs(), torch.cumsum)
+        bound += (
+            underflow * weighing.kept_factor * _over_seen(form, finite(form.v).double().abs(), torch.cumsum)
+        )
         counts = magnitude != 0
     bound += result.eps / 2 * (form.out.abs() + bound) + result.tiny * result.eps
     return bound.masked_fill_(~counts, 0)
@@ -50,15 +69,20 @@ def may_be_nan(form: Form, splits: bool) -> Tensor:
     allowed = torch.zeros_like(form.out, dtype=torch.bool)
     if form.k is None:
         return allowed
-    bad_keys = ~form.k.isfinite().all(-1, keepdim=True)
-    sees_a_key = _over_seen(form, torch.ones_like(bad_keys), torch.cumsum) > 0
+    sees_a_key = _over_seen(form, form.k.new_ones(form.key_count, 1, dtype=torch.bool), torch.cumsum) > 0
     if splits:
-        allowed |= ~form.q.isfinite().all(-1, keepdim=True) | (_over_seen(form, bad_keys, torch.cumsum) > 0)
+        allowed |= _splits_nan(form)
     if form.v is None:
         allowed &= form.visible(form.whole)
-    else:  # the last query sees every value that any query sees
+    else:  # up to the last query's diagonal lies every value that any query sees
         allowed |= _over_seen(form, ~form.v.isfinite(), torch.cumsum)[..., -1:, :] > 0
     return allowed & sees_a_key
+
+
+def _splits_nan(form: Form) -> Tensor:
+    """The rows in which Inf becomes NaN when it is cut into pieces."""
+    bad_queries, bad_keys = (~x.isfinite().all(-1, keepdim=True) for x in (form.q, form.k))
+    return bad_queries | (_over_seen(form, bad_keys, torch.cumsum) > 0)
 
 
 def _norms(x: Tensor) -> Tensor:
@@ -70,7 +94,7 @@ def _cummax(x: Tensor, dim: int) -> Tensor:
 
 
 def _over_seen(form: Form, per_key: Tensor, scan: Callable[[Tensor, int], Tensor]) -> Tensor:
-    """For each query, the sum or maximum of the rows of `per_key` that it sees."""
+    """For each query, the sum or maximum of the rows of `per_key` up to its diagonal that any query sees."""
     scanned = scan(torch.nn.functional.pad(form.without_masked(per_key), (0, 0, 1, 0)), -2)
     seen = torch.arange(form.q.shape[-2], device=per_key.device) + (form.diagonal + 1)
     return scanned.index_select(-2, seen.clamp_(0, form.key_count))

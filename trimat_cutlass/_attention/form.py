@@ -1,6 +1,7 @@
-"""Softmax and attention in views of a call's own tensors."""
+"""Softmax and attention in views of a call's own tensors, and their plain definitions."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,39 +9,88 @@ from torch import Tensor
 
 from .._products.heads import default_scale, in_groups, is_grouped
 
-# Plain PyTorch and the backward pass hold this many rows of the attention matrix at a time.
+# Plain PyTorch holds this many rows of the attention matrix at a time.
 BLOCK_ROWS = 256
 
 
 class Block(NamedTuple):
     rows: slice
-    keys: slice  # up to the last one that these rows see
-    diagonal: int  # counted from the block's first row
+    keys: slice  # from the first that these rows may see to the last
+    diagonal: int  # counted from the block's first row and key
+
+
+class Weighing(NamedTuple):
+    """The scalars of a call, as kernels take them. attention/attention.cuh describes them."""
+
+    scale: float = 1.0
+    inner_scale: float = 1.0
+    dropout_p: float = 0.0
+    kept_factor: float = 1.0
+
+    @classmethod
+    def of(
+        cls, head_size: int, scale: float | None, softcap: float | None, dropout_p: float = 0.0
+    ) -> "Weighing":
+        scale = default_scale(head_size) if scale is None else scale
+        scales = (scale, 1.0) if softcap is None else (softcap, scale / softcap)
+        return cls(*scales, dropout_p, 1 / (1 - dropout_p) if dropout_p < 1 else 0.0)
 
 
 class Form(NamedTuple):
     """A call in views of its tensors, between which plain broadcasting pairs the heads."""
 
     q: Tensor  # or the scores
-    k: Any  # None where the operation has none, like v
-    v: Any
-    key_mask: Tensor | None  # (..., 1, Tk)
     out: Tensor
     diagonal: int
+    k: Any = None  # where the operation has none, like v
+    v: Any = None
+    key_mask: Tensor | None = None  # (..., 1, Tk)
+    documents: Tensor | None = None  # the segment ids, (..., 1, Tk)
+    sinks: Tensor | None = None  # (..., Tq, 1)
+    seeds: Tensor | None = None  # (..., Tq, 1)
+    window: int | None = None
+    is_capped: bool = False
 
     @classmethod
-    def of(
-        cls, q: Tensor, k: Any, v: Any, key_mask: Tensor | None, out: Tensor, diagonal: int | None
-    ) -> "Form":
+    def of(cls, given: Mapping[str, Any], out: Tensor, always_grouped: bool = False) -> "Form":
+        """`given` has a call's arguments by name."""
+        q, k, diagonal = given["q"] if "q" in given else given["scores"], given.get("k"), given["diagonal"]
         if diagonal is None:
             diagonal = (q.shape[-1] if k is None else k.shape[-2]) - q.shape[-2]
-        core = min(out.dim(), 3)
-        if k is not None and is_grouped(q, k):
-            q, out, core = in_groups(q, k), in_groups(out, k), 4
-            k, v = k.unsqueeze(-3), v if v is None else v.unsqueeze(-3)
-        if key_mask is not None:
-            key_mask = key_mask.view(*key_mask.shape[:-1], *[1] * (core - 1), key_mask.shape[-1])
-        return cls(q, k, v, key_mask, out, diagonal)
+        grouped = k is not None and (always_grouped or is_grouped(q, k))
+        core = min(out.dim(), 3) + grouped
+
+        def per_query(x: Any) -> Any:
+            return in_groups(x, given["k"]) if grouped and x is not None else x
+
+        def per_key(x: Any) -> Any:
+            return x.unsqueeze(-3) if grouped and x is not None else x
+
+        def per_sequence(x: Any) -> Any:
+            return x if x is None else x.view(*x.shape[:-1], *[1] * (core - 1), x.shape[-1])
+
+        sinks, seeds = given.get("sinks"), given.get("seeds")
+        if sinks is not None:
+            sinks = sinks[..., None, None] if core > 2 else sinks[:, None]
+            sinks = sinks.expand(*sinks.shape[:-2], q.shape[-2], 1)
+        return cls(
+            per_query(q),
+            per_query(out),
+            diagonal,
+            per_key(k),
+            per_key(given.get("v")),
+            per_sequence(given["key_mask"]),
+            per_sequence(given.get("segment_ids")),
+            per_query(sinks),
+            per_query(None if seeds is None else seeds[..., None]),
+            given.get("window"),
+            given.get("softcap") is not None,
+        )
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """By slot, without those that are absent."""
+        return {slot: x for slot, x in zip(self._fields, self, strict=True) if isinstance(x, Tensor)}
 
     @property
     def key_count(self) -> int:
@@ -51,21 +101,75 @@ class Form(NamedTuple):
         return Block(slice(0, self.q.shape[-2]), slice(0, self.key_count), self.diagonal)
 
     def blocks(self) -> Iterator[Block]:
-        """Covers all the entries on or below the diagonal."""
+        """Covers all the entries on or below the diagonal that lie in the window."""
         queries = self.q.shape[-2]
-        for start in range(max(0, -self.diagonal), queries if self.key_count else 0, BLOCK_ROWS):
+        for start in range(max(0, -self.diagonal), queries, BLOCK_ROWS):
             stop = min(start + BLOCK_ROWS, queries)
-            keys = min(self.key_count, stop + self.diagonal)
-            yield Block(slice(start, stop), slice(0, keys), min(start + self.diagonal, keys))
+            first = 0 if self.window is None else max(0, start + self.diagonal + 1 - self.window)
+            if first < (end := min(self.key_count, stop + self.diagonal)):
+                yield Block(slice(start, stop), slice(first, end), min(start + self.diagonal, end) - first)
+
+    def positions(self, span: slice) -> Tensor:
+        return torch.arange(span.start, span.stop, device=self.q.device)
 
     def visible(self, block: Block) -> Tensor:
-        shape = block.rows.stop - block.rows.start, block.keys.stop
-        causal = torch.ones(shape, dtype=torch.bool, device=self.q.device).tril_(block.diagonal)
-        return causal if self.key_mask is None else causal & self.key_mask[..., block.keys]
+        behind = self.positions(block.rows)[:, None] + self.diagonal - self.positions(block.keys)
+        visible = behind >= 0 if self.window is None else (behind >= 0) & (behind < self.window)
+        if self.documents is not None:
+            begins = self._document_ranges()[0]
+            visible = visible & (begins[..., block.rows].mT == begins[..., block.keys])
+        return visible if self.key_mask is None else visible & self.key_mask[..., block.keys]
+
+    def _document_ranges(self) -> tuple[Tensor, Tensor]:
+        ids, keys = self.documents, self.positions(self.whole.keys)
+        assert ids is not None
+        begins = torch.where(ids != ids.roll(1, -1), keys, 0).cummax(-1).values
+        ends = torch.where(ids != ids.roll(-1, -1), keys + 1, len(keys)).flip(-1).cummin(-1).values.flip(-1)
+        return begins, ends
 
     def without_masked(self, per_key: Tensor) -> Tensor:
-        """Zeros in the rows of masked keys. They may hold NaN, so they must never be multiplied."""
-        return per_key if self.key_mask is None else torch.where(self.key_mask.mT, per_key, 0)
+        """Zeros in the rows of keys that no query sees. They may hold NaN, so they must never be multiplied.
+
+        Those after the last query's diagonal may stay, since they lie in no block.
+        """
+        seen = self.key_mask
+        if self.window is not None or self.documents is not None:
+            first = self.positions(self.whole.keys)[None] - self.diagonal
+            begin, end = first.clamp(min=0), torch.full_like(first, self.q.shape[-2])
+            end = end if self.window is None else end.minimum(first + self.window)
+            if self.documents is not None:
+                begins, ends = self._document_ranges()
+                begin, end = begin.maximum(begins), end.minimum(ends)
+            seen = begin < end if seen is None else (begin < end) & seen
+        return per_key if seen is None else torch.where(seen.mT, per_key, 0)
+
+    def scores(self, products: Tensor, weighing: Weighing) -> Tensor:
+        """From the products of queries and keys."""
+        return weighing.scale * ((weighing.inner_scale * products).tanh_() if self.is_capped else products)
+
+    def with_sinks(self, scores: Tensor, rows: slice) -> Tensor:
+        if self.sinks is None:
+            return scores
+        sinks = self.sinks[..., rows, :].to(scores.dtype)
+        shape = torch.broadcast_shapes(scores.shape[:-1], sinks.shape[:-1])
+        return torch.cat([scores.expand(*shape, -1), sinks.expand(*shape, 1)], -1)
+
+    def softmax(self, scores: Tensor, block: Block) -> tuple[Tensor, Tensor]:
+        """The probabilities, and the masked scores with a last column of any sinks."""
+        visible = self.visible(block)
+        masked = self.with_sinks(torch.where(visible, scores, -math.inf), block.rows)
+        empty = masked.isneginf().all(-1, keepdim=True)
+        return masked.softmax(-1)[..., : visible.shape[-1]].masked_fill_(empty | ~visible, 0), masked
+
+    def dropped(self, weights: Tensor, block: Block, weighing: Weighing) -> Tensor:
+        """By the hash of attention/weighing.cuh."""
+        if self.seeds is None:
+            return weights
+        word = 2**32 - 1
+        x = (self.seeds[..., block.rows, :] + self.positions(block.keys) * 0x9E3779B9) & word
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+            x = ((x ^ (x >> shift)) * (factor - 2**32)) & word  # the negative factor keeps it within 64 bits
+        return weights * (x >= math.floor(weighing.dropout_p * 2**32)) * weighing.kept_factor
 
 
 def finite(x: Tensor) -> Tensor:
@@ -77,5 +181,16 @@ def finite(x: Tensor) -> Tensor:
     return x.nan_to_num(0.0, 0.0, 0.0)
 
 
-def scale_of(q: Tensor, scale: float | None) -> float:
-    return default_scale(q.shape[-1]) if scale is None else scale
+def log_sum_exp(statistics: Tensor, weighing: Weighing) -> Tensor:
+    """Its gradient goes through the sums alone, since any other top score would do as well."""
+    return weighing.scale * statistics[..., 0].detach() + statistics[..., 1].log()
+
+
+def log_sum_gradient(statistics: Tensor, grad_statistics: Tensor) -> Tensor:
+    """That of each row's log-sum-exp, as a column."""
+    return torch.where(statistics[..., 1:] == 0, 0, statistics[..., 1:] * grad_statistics[..., 1:])
+
+
+def by_token_shape(shape: Sequence[int], by_token: bool) -> tuple[int, ...]:
+    """With `by_token`, the heads come after the positions, as a model's projections have them."""
+    return (*shape[:-3], shape[-2], shape[-3], shape[-1]) if by_token else tuple(shape)

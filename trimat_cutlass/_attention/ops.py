@@ -1,25 +1,31 @@
 """`causal_softmax`, `causal_probs` and `causal_attention`."""
 
-from collections.abc import Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._products.heads import head_count, scores_shape
-from .._products.ops import Gradients, gemmt_gradients
-from .._torch.checks import broadcast, check_rank
+from .._products.ops import Gradients, gemmt, gemmt_gradients
+from .._torch.autograd import refuse_gradients
+from .._torch.checks import broadcast, check, check_rank
 from .._torch.compat import softmax_gradient
-from .._torch.entry import apply
-from .._torch.operation import RESULT_OPTIONS, Call, Shape
+from .._torch.entry import apply, prepare
+from .._torch.operation import RESULT_OPTIONS, Axes, Call, Expectation, Output, Shape
 from .._torch.registration import register
-from .backward import CAUSAL_ATTENTION_BACKWARD
+from .backward import attention_gradients
 from .base import AttentionOperation
-from .form import finite
+from .blocks import score_derivative
+from .bounds import log_sum_error
+from .checks import with_options
+from .form import Form, Weighing, by_token_shape, finite, log_sum_exp
 from .problem import Kind
 
 # A call with more queries takes far longer than its planning, and tensor cores take no more keys.
 _DECODING_QUERIES, _MAX_GROWN_KEYS = 128, 2**29
+_OPTIONS = "SymInt? window=None, Scalar? softcap=None, Tensor? sinks=None, Tensor? segment_ids=None"
 
 
 def causal_softmax(
@@ -47,6 +53,10 @@ def causal_probs(
     scale: float | None = None,
     diagonal: int | None = None,
     key_mask: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    segment_ids: Tensor | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
@@ -55,8 +65,13 @@ def causal_probs(
 
     `q` is `(..., H, Tq, D)` and `k` is `(..., Hk, Tk, D)`, where `Hk` divides `H`. By default `scale` is
     `D ** -0.5` and `diagonal` is `Tk - Tq`. `key_mask` is a bool `(..., Tk)`, true for the keys that count.
+
+    A query sees only the last `window` keys up to its diagonal, and only those in its own run of equal
+    `segment_ids`, an integer `(..., Tk)`. A scaled score `s` becomes `softcap * tanh(s / softcap)`. `sinks`
+    is `(H,)`: one more score in each row's softmax, which has no column.
     """
-    return apply(_CAUSAL_PROBS, (q, k, key_mask), (diagonal,), (scale,), out, out_dtype, kernel)
+    tensors = q, k, key_mask, sinks, segment_ids
+    return apply(_CAUSAL_PROBS, tensors, (diagonal, window), (scale, softcap), out, out_dtype, kernel)
 
 
 def causal_attention(
@@ -67,32 +82,100 @@ def causal_attention(
     scale: float | None = None,
     diagonal: int | None = None,
     key_mask: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    segment_ids: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
-) -> Tensor:
+) -> Any:
     """`causal_probs(q, k) @ v` for `v` of `(..., Hk, Tk, Dv)`, in memory linear in the length, backward too.
 
     The default `diagonal`, `Tk - Tq`, lets the last query see every key. `diagonal=0` is the alignment of
-    `is_causal=True` in PyTorch.
+    `is_causal=True` in PyTorch. `dropout_p` drops probabilities, following PyTorch's generator. With
+    `return_lse`, it returns a pair: the result, and the log-sum-exp of each row's scores, `(..., H, Tq)`.
     """
-    return apply(_CAUSAL_ATTENTION, (q, k, v, key_mask), (diagonal,), (scale,), out, out_dtype, kernel)
+    tensors, flags, scalars = (
+        (q, k, v, key_mask, sinks, segment_ids, None),
+        (diagonal, window),
+        (scale, softcap, dropout_p),
+    )
+    if dropout_p != 0:
+        tensors = _with_seeds(tensors, flags)
+    if return_lse is not False:
+        return _with_lse(_CAUSAL_ATTENTION.call(tensors, flags, scalars, out, out_dtype, kernel), return_lse)
+    if out is None and _wants_gradients(q, k, v, sinks):
+        return apply(_SAVING, tensors, (diagonal, window, False), scalars, None, out_dtype, kernel)[0]
+    return apply(_CAUSAL_ATTENTION, tensors, flags, scalars, out, out_dtype, kernel)
 
 
-def _with_key_mask(shape: Shape, key_mask: Tensor | None, keys: int) -> Shape:
-    """Checks the mask, and returns the result's shape once it is broadcast with it."""
-    if key_mask is None:
-        return shape
-    if key_mask.dtype != torch.bool:
-        raise TypeError(f"key_mask has dtype {key_mask.dtype}; expected torch.bool")
-    batch = shape[:-3]
-    # More dimensions would broadcast, but are far more likely meant for the heads or the queries.
-    if not 1 <= key_mask.dim() <= len(batch) + 1 or key_mask.shape[-1] != keys:
-        raise ValueError(
-            f"key_mask has shape {tuple(key_mask.shape)}; expected {(*batch, keys)}: "
-            "the dimensions before the heads, then the keys"
+def attention_by_token(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """`causal_attention` as a contiguous `(..., Tq, H, Dv)`, which the next layer saves without a copy."""
+    if _wants_gradients(q, k, v, options.get("sinks")):
+        return _causal_attention_saving(q, k, v, by_token=True, **options)[0]
+    return causal_attention(q, k, v, **options).transpose(-2, -3).contiguous()
+
+
+def _causal_attention_saving(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    diagonal: int | None = None,
+    key_mask: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    segment_ids: Tensor | None = None,
+    dropout_p: float = 0.0,
+    by_token: bool = False,
+    out_dtype: torch.dtype | None = None,
+    kernel: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The function by which `explain` and `verify` know `_Saving`."""
+    tensors = q, k, v, key_mask, sinks, segment_ids, None
+    if dropout_p != 0:
+        tensors = _with_seeds(tensors, (diagonal, window))
+    return apply(
+        _SAVING, tensors, (diagonal, window, by_token), (scale, softcap, dropout_p), None, out_dtype, kernel
+    )
+
+
+def _wants_gradients(*tensors: Any) -> bool:
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if getattr(x, "requires_grad", False):
+                return True
+    return False
+
+
+def _with_seeds(tensors: tuple[Any, ...], flags: tuple[Any, ...]) -> Any:
+    """PyTorch draws them, so that dropout follows its generator in graphs, checkpoints and compiled code."""
+    call = prepare(_CAUSAL_ATTENTION, _CAUSAL_ATTENTION.call(tensors, flags, (None, None, 0.0)))
+    rows = call.tensors[0].new_empty(check(_CAUSAL_ATTENTION, call)[:-1], dtype=torch.int32)
+    return *tensors[:-1], torch.randint_like(rows, -(2**31), 2**31 - 1)
+
+
+def _with_lse(given: Call, return_lse: Any) -> tuple[Tensor, Tensor]:
+    if return_lse is not True:
+        raise TypeError(f"return_lse has type {type(return_lse).__name__}; expected a bool")
+    out, out_dtype = given.out, given.out_dtype
+    if out is not None:
+        call = prepare(_CAUSAL_ATTENTION, given)
+        check(_CAUSAL_ATTENTION, call)
+        refuse_gradients(_CAUSAL_ATTENTION, (*call.tensors, call.out))
+        out, out_dtype = call.out, call.dtype
+    # As in PyTorch, out= turns autocast off.
+    with contextlib.nullcontext() if out is None else torch.autocast(out.device.type, enabled=False):
+        result, statistics = apply(
+            _SAVING, given.tensors, (*given.flags, False), given.scalars, None, out_dtype, given.kernel
         )
-    return (*broadcast("the operands", batch, "key_mask", key_mask.shape[:-1]), *shape[-3:])
+    weighing = Weighing.of(given.tensors[0].shape[-1], *given.scalars)
+    return result if out is None else out.copy_(result), log_sum_exp(statistics, weighing)
 
 
 def _score_gradient(probs: Tensor | None, grad: Tensor) -> Tensor:
@@ -110,9 +193,9 @@ class _CausalSoftmax(AttentionOperation):
     saves_result = True
 
     def shape(self, call: Call) -> Shape:
-        scores, key_mask = call.tensors
+        scores = call.tensors[0]
         check_rank("scores", scores, 2)
-        return _with_key_mask(tuple(scores.shape), key_mask, scores.shape[-1])
+        return with_options(tuple(scores.shape), scores.shape[-1], scores.dtype, self.given(call))
 
     def saves(self, needed: Sequence[bool]) -> Sequence[bool]:
         return False, False
@@ -124,40 +207,69 @@ class _CausalSoftmax(AttentionOperation):
 
 class _CausalProbs(AttentionOperation):
     name = "causal_probs"
-    schema = f"Tensor q, Tensor k, Tensor? key_mask, SymInt? diagonal, Scalar? scale, {RESULT_OPTIONS}"
+    schema = (
+        f"Tensor q, Tensor k, Tensor? key_mask, SymInt? diagonal, Scalar? scale, {RESULT_OPTIONS}, {_OPTIONS}"
+    )
     kind = Kind.PROBS
-    core_ranks = (3, 3, 1, 3)
+    core_ranks = (3, 3, 1, 1, 1, 3)
     saves_result = True
 
     def shape(self, call: Call) -> Shape:
-        q, k, key_mask = call.tensors
-        return _with_key_mask(scores_shape(q, k), key_mask, k.shape[-2])
+        q, k = call.tensors[:2]
+        return with_options(scores_shape(q, k), k.shape[-2], q.dtype, self.given(call))
 
     def saves(self, needed: Sequence[bool]) -> Sequence[bool]:
-        return needed[1], needed[0], False
+        return *[needed[0] or needed[1]] * 2, False, False, False
 
     def gradients(self, call: Call, result: Tensor | None, grad: Tensor, needed: Sequence[bool]) -> Gradients:
-        form = self.form(call, _score_gradient(result, grad))
-        q, k = finite(form.q) if needed[1] else form.q, finite(form.k) if needed[0] else form.k
-        grad_q, grad_k = gemmt_gradients(q, k.mT, form.out, False, form.diagonal, self.scale(call), needed)
+        of_scores, sinks = _score_gradient(result, grad), call.tensors[3]
+        form, weighing = self.form(call, of_scores), self.weighing(call)
+        grad_q = grad_k = grad_sinks = None
+        if needed[0] or needed[1]:
+            q, k, slopes, scale = finite(form.q), finite(form.k), form.out, weighing.scale
+            if form.is_capped:
+                products = gemmt(q, k.mT, diagonal=form.diagonal, out_dtype=_wide(q.dtype))
+                scores = weighing.scale * (weighing.inner_scale * products).tanh()
+                slopes, scale = (slopes * score_derivative(form, scores, weighing)).to(slopes.dtype), 1.0
+            grad_q, grad_k = gemmt_gradients(q, k.mT, slopes, False, form.diagonal, scale, needed[:2])
+        if needed[3]:  # raising a sink is lowering all the other scores
+            grad_sinks = -of_scores.sum((-2, -1), dtype=_wide(sinks.dtype))
+            grad_sinks = grad_sinks.reshape(grad_sinks.shape or 1).sum_to_size(sinks.shape).to(sinks.dtype)
         return (
             None if grad_q is None else grad_q.reshape(call.tensors[0].shape),
             None if grad_k is None else grad_k.mT.reshape(call.tensors[1].shape),
             None,
+            grad_sinks,
+            None,
         )
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
 class _CausalAttention(AttentionOperation):
     name = "causal_attention"
     schema = (
-        f"Tensor q, Tensor k, Tensor v, Tensor? key_mask, SymInt? diagonal, Scalar? scale, {RESULT_OPTIONS}"
+        f"Tensor q, Tensor k, Tensor v, Tensor? key_mask, SymInt? diagonal, Scalar? scale, {RESULT_OPTIONS}, "
+        f"{_OPTIONS}, Scalar dropout_p=0.0, Tensor? seeds=None"
     )
     kind = Kind.ATTENTION
     operands = 3
-    core_ranks = (3, 3, 3, 1, 3)
+    core_ranks: tuple[int, ...] = (3, 3, 3, 1, 1, 1, 2, 3)
+
+    def named_call(self, arguments: dict[str, Any], out: Any = None) -> Call:
+        if "seeds" in arguments:
+            return super().named_call(arguments, out)
+        call = super().named_call(arguments | {"seeds": None}, out)  # these are a function's arguments
+        return (
+            call._replace(tensors=_with_seeds(call.tensors, call.flags[:2]))
+            if call.scalars.dropout_p
+            else call
+        )
 
     def shape(self, call: Call) -> Shape:
-        q, k, v, key_mask = call.tensors
+        q, k, v = call.tensors[:3]
         *leading, queries, keys = scores_shape(q, k)
         check_rank("v", v, 2)
         if v.shape[-2] != keys:
@@ -166,14 +278,14 @@ class _CausalAttention(AttentionOperation):
             raise ValueError(f"v has {head_count(v)} heads; expected {head_count(k)}, like k")
         if leading or v.dim() > 2:
             leading = [*broadcast("q and k", leading[:-1], "v", v.shape[:-3]), head_count(q)]
-        return _with_key_mask((*leading, queries, v.shape[-1]), key_mask, keys)
+        return with_options((*leading, queries, v.shape[-1]), keys, q.dtype, self.given(call))
 
     def gradients(self, call: Call, result: Tensor | None, grad: Tensor, needed: Sequence[bool]) -> Gradients:
-        tensors = (grad, *call.tensors)
-        return (*apply(CAUSAL_ATTENTION_BACKWARD, tensors, call.flags, call.scalars, None, None, None), None)
+        saving = _SAVING.call(call.tensors, (*call.flags, False), call.scalars, None, call.out_dtype)
+        return _SAVING.gradients(saving, (None, None), (grad, None), needed)
 
     def growth(self, tensors: Sequence[Any], flags: Sequence[Any]) -> tuple[int, Hashable] | None:
-        (q, k, v, key_mask), (diagonal,) = tensors, flags
+        (q, k, v, key_mask, sinks, _, seeds), diagonal = tensors, flags[0]
         q_shape, k_shape, v_shape = q.shape, (*k.shape,), (*v.shape,)
         if len(q_shape) < 2 or len(k_shape) < 2 or len(v_shape) < 2 or (diagonal or 0) < 0:
             return None
@@ -181,15 +293,61 @@ class _CausalAttention(AttentionOperation):
         if q_shape[-2] > _DECODING_QUERIES or not q_shape[-2] < keys == v_shape[-2] < _MAX_GROWN_KEYS:
             return None
         # A cache is either made anew by concatenation, or is the start of a longer buffer.
-        rest = [q_shape, q.stride(), diagonal if diagonal is None else diagonal - keys]
+        rest = [q_shape, q.stride(), diagonal if diagonal is None else diagonal - keys, flags[1:]]
         rest += k_shape[:-2], k_shape[-1], k.is_contiguous() or k.stride()
         rest += v_shape[:-2], v_shape[-1], v.is_contiguous() or v.stride()
         if key_mask is not None:
             mask_shape = (*key_mask.shape,)
             rest += mask_shape[:-1], mask_shape[-1:] == (keys,), key_mask.is_contiguous() or key_mask.stride()
+        for x in (sinks, seeds):
+            if x is not None:
+                rest += x.shape, x.stride()
         return keys, tuple(rest)
+
+
+class _Saving(_CausalAttention):
+    """`causal_attention`, and the statistics of its rows, from which the backward pass starts."""
+
+    name = "_causal_attention_saving"
+    schema = f"{_CausalAttention.schema}, bool by_token=False"
+    results = 2
+    core_ranks = (*_CausalAttention.core_ranks, 3)
+    saves_result = spares_result = True
+
+    def shape(self, call: Call) -> Shape:
+        return by_token_shape(super().shape(call), call.flags.by_token)
+
+    def outputs(self, call: Call, shape: Shape) -> Sequence[Output]:
+        rows = by_token_shape(shape, call.flags.by_token)[:-1]
+        return Output(shape, call.dtype), Output((*rows, 2), _wide(call.dtype))
+
+    def form(self, call: Call, result: Tensor) -> Form:
+        return super().form(call, _by_head(call, result))
+
+    def axes(self, call: Call) -> Sequence[Axes]:
+        *inputs, by_head, of_statistics = super().axes(call)
+        return (*inputs, (None, "heads", None) if call.flags.by_token else by_head, of_statistics)
+
+    def expected(self, call: Call, reference: Callable[[Call], Any], splits: bool) -> list[Expectation]:
+        (exact, statistics), weighing = reference(call), self.weighing(call)
+        (claim,) = super().expected(call, lambda x: exact if x is call else reference(x)[0], splits)
+        log_sums, form = log_sum_exp(statistics, weighing), self.form(call, exact)
+        bound, excused = (x.reshape(log_sums.shape) for x in log_sum_error(form, weighing, log_sums, splits))
+        return [claim, Expectation(log_sums, bound, excused, lambda _, x: log_sum_exp(x, weighing))]
+
+    def gradients(self, call: Call, result: Any, grad: Any, needed: Sequence[bool]) -> Gradients:
+        if result[0] is None:
+            with torch.no_grad(), torch.autocast(call.tensors[0].device.type, enabled=False):
+                result = apply(self, *call)
+        result, grad = ((x if x is None else _by_head(call, x), y) for x, y in (result, grad))
+        return tuple(attention_gradients(call, result, grad, needed[4]))
+
+
+def _by_head(call: Call, x: Tensor) -> Tensor:
+    return x.transpose(-2, -3) if call.flags.by_token else x
 
 
 _CAUSAL_SOFTMAX = register(_CausalSoftmax())
 _CAUSAL_PROBS = register(_CausalProbs())
 _CAUSAL_ATTENTION = register(_CausalAttention())
+_SAVING = register(_Saving())

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from .._jit.spec import Repeat
 from .._plan.given import Given
 from .._plan.kernel import dtype_name
-from .._plan.matrix import Matrix, fit_batch, merge_batch, without_axis
+from .._plan.matrix import BATCH_RANK, Matrix, fit_batch, merge_batch, without_axis
+from .form import Weighing
 
 
 class Kind(enum.IntEnum):
@@ -29,6 +32,9 @@ KIND_FEATURES = {
     Kind.ATTENTION: "queries, keys and values",
 }
 KEY_MASK = "a key mask"
+OPTION_FEATURES = ("a window", "documents", "a soft cap", "sinks", "dropout")
+ENDLESS_WINDOW = 2**62
+_PER_KEY = ("k", "v", "key_mask", "documents")
 
 
 class GivenAttention(NamedTuple):
@@ -36,35 +42,61 @@ class GivenAttention(NamedTuple):
 
     tensors: dict[str, Given]  # by slot, without those that are absent
     diagonal: int
+    window: int | None
 
 
 @dataclass(frozen=True)
 class Attention:
-    """One call, without its addresses and its scale. Make it with `describe_attention`.
+    """One call, without its addresses and its scalars. Make it with `describe_attention`.
 
-    The address of an absent tensor is 0. SOFTMAX ignores the scale. `out` may overlap no input.
+    The address of an absent tensor is 0. `out` may overlap no input. See attention/attention.cuh.
     """
 
-    POINTERS: ClassVar[tuple[str, ...]] = ("q", "k", "v", "key_mask", "out")
-    SCALARS: ClassVar[tuple[str, ...]] = ("scale",)
+    POINTERS: ClassVar[tuple[str, ...]] = (
+        "q",
+        "k",
+        "v",
+        "key_mask",
+        "documents",
+        "sinks",
+        "seeds",
+        "statistics",
+        "out",
+    )
+    SCALARS: ClassVar[tuple[str, ...]] = Weighing._fields
 
     kind: Kind
     q: Matrix
     k: Matrix | None
     v: Matrix | None
     key_mask: Matrix | None
+    documents: Matrix | None  # the segment ids, until a plan replaces them with ranges
+    sinks: Matrix | None
+    seeds: Matrix | None
+    statistics: Matrix | None  # a second result of ATTENTION
     out: Matrix
     batch: tuple[int, ...]
     diagonal: int  # query i sees key j where j <= i + diagonal
+    window: int | None = None  # and j > i + diagonal - window
+    is_capped: bool = False
+    one_position: bool = False  # the queries are heads, and all have the window of the first
     tf32: bool = False  # whether the user allows plain TF32
     repeats: tuple[Repeat, ...] = ()
+    continues: bool = False  # whether the call has more keys than queries, as one on a cache has
     given: GivenAttention | None = field(default=None, compare=False, repr=False)
 
     @property
     def features(self) -> frozenset[str]:
-        return frozenset(
-            [KIND_FEATURES[self.kind], dtype_name(self.dtype), *[KEY_MASK] * bool(self.key_mask)]
+        options = (
+            self.key_mask,
+            self.window is not None,
+            self.documents,
+            self.is_capped,
+            self.sinks,
+            self.seeds,
         )
+        named = itertools.compress((KEY_MASK, *OPTION_FEATURES), options)
+        return frozenset([KIND_FEATURES[self.kind], dtype_name(self.dtype), *named])
 
     @property
     def queries(self) -> int:
@@ -98,53 +130,119 @@ class Attention:
 
 def describe_attention(
     kind: Kind,
-    q_or_scores: torch.Tensor,
-    k: torch.Tensor | None,
-    v: torch.Tensor | None,
-    key_mask: torch.Tensor | None,
-    out: torch.Tensor,
-    *,
+    tensors: Mapping[str, torch.Tensor],
     diagonal: int,
+    window: int | None = None,
+    is_capped: bool = False,
     tf32: bool = False,
 ) -> Attention:
     """The canonical form of a checked call. It reads only sizes, strides, dtypes and alignment.
 
-    Every tensor has two or more dimensions and broadcasts to the batch of `out`, which is not empty.
-    Grouped heads are a batch dimension along which `k` and `v` broadcast. `key_mask` is (..., 1, Tk).
+    `tensors` are by slot. Each has two or more dimensions and broadcasts to the batch of `out`, which is not
+    empty. Grouped heads are a batch dimension along which `k` and `v` broadcast.
     """
-    batch = out.shape[:-2]
-    tensors = zip(Attention.POINTERS, (q_or_scores, k, v, key_mask, out), strict=True)
-    expanded = {slot: x.expand(*batch, -1, -1) for slot, x in tensors if x is not None}
-    given = GivenAttention({slot: Given.of(slot, x) for slot, x in expanded.items()}, diagonal)
-    matrices = [Matrix.of(slot, x) for slot, x in expanded.items()]
-    queries, keys = out.shape[-2], out.shape[-1] if k is None else k.shape[-2]
-    diagonal = max(-queries, min(diagonal, keys - 1))
+    *batch, queries, cols = tensors["out"].shape
+    keys = tensors["k"].shape[-2] if "k" in tensors else cols
+    expanded = {slot: x.expand(*batch, -1, -1) for slot, x in tensors.items()}
+    given = GivenAttention({slot: Given.of(slot, x) for slot, x in expanded.items()}, diagonal, window)
+    diagonal, window = _clamped(diagonal, window, queries, keys)
 
-    sizes, matrices = merge_batch(batch, matrices)
-    if queries == 1 and diagonal == keys - 1 and k is not None:
+    sizes, matrices = merge_batch(batch, [Matrix.of(slot, x) for slot, x in expanded.items()])
+    one_position = queries == 1 and diagonal == keys - 1 and "k" in tensors and "documents" not in tensors
+    if one_position:
         sizes, matrices = _fold_group_into_rows(sizes, matrices)
     fitted, matrices, repeats = fit_batch(sizes, matrices)
-    by_slot = {matrix.slot: matrix for matrix in matrices}
+    by_slot: dict[str, Any] = dict.fromkeys(Attention.POINTERS) | {x.slot: x for x in matrices}
     return Attention(
         kind,
-        by_slot["q"],
-        by_slot.get("k"),
-        by_slot.get("v"),
-        by_slot.get("key_mask"),
-        by_slot["out"],
-        fitted,
-        diagonal,
-        tf32 and q_or_scores.dtype == torch.float32 and kind is not Kind.SOFTMAX,
-        repeats,
-        given,
+        **by_slot,
+        batch=fitted,
+        diagonal=diagonal,
+        window=window,
+        is_capped=is_capped,
+        one_position=one_position,
+        tf32=tf32 and tensors["q"].dtype == torch.float32 and kind is not Kind.SOFTMAX,
+        repeats=repeats,
+        continues=queries < keys,
+        given=given,
     )
+
+
+def _clamped(diagonal: int, window: int | None, queries: int, keys: int) -> tuple[int, int | None]:
+    """The same band, with its diagonal inside the matrix."""
+    inside = max(-queries, min(diagonal, keys - 1))
+    # A cache keeps a window that hides nothing yet, since all its lengths share a plan.
+    if window is None or (window >= queries + diagonal and queries >= keys):
+        return inside, None
+    return inside, max(0, window - max(0, diagonal - inside))
 
 
 def _fold_group_into_rows(sizes: list[int], matrices: list[Matrix]) -> tuple[list[int], list[Matrix]]:
     """In decoding, the single queries that share their keys become the rows of one matrix."""
-    q, *shared, out = matrices
     for axis in reversed(range(len(sizes))):
-        if not any(matrix.batch_strides[axis] for matrix in shared):
-            q, out = (x._replace(rows=sizes[axis], row_stride=x.batch_strides[axis]) for x in (q, out))
-            return without_axis(axis, sizes, [q, *shared, out])
+        if not any(x.batch_strides[axis] for x in matrices if x.slot in _PER_KEY):
+            folded = [
+                x if x.slot in _PER_KEY else x._replace(rows=sizes[axis], row_stride=x.batch_strides[axis])
+                for x in matrices
+            ]
+            return without_axis(axis, sizes, folded)
     return sizes, matrices
+
+
+@dataclass(frozen=True)
+class Backward:
+    """The gradients of an `Attention`, whose results are now inputs. Make it with `describe_backward`.
+
+    The last dimension of the batch is the query heads of one key head, which `grad_k` and `grad_v` sum over.
+    """
+
+    OWN_POINTERS: ClassVar[tuple[str, ...]] = ("grad_out", "grad_statistics", "grad_q", "grad_k", "grad_v")
+    POINTERS: ClassVar[tuple[str, ...]] = Attention.POINTERS + OWN_POINTERS
+    SCALARS: ClassVar[tuple[str, ...]] = Attention.SCALARS
+
+    forward: Attention
+    grad_out: Matrix
+    grad_statistics: Matrix | None
+    grad_q: Matrix
+    grad_k: Matrix
+    grad_v: Matrix
+    parts: int = 1  # a plan may give each part of a group its own `grad_k` and `grad_v`
+
+    @property
+    def repeats(self) -> tuple[Repeat, ...]:
+        return self.forward.repeats
+
+    @property
+    def features(self) -> frozenset[str]:
+        return self.forward.features
+
+
+def describe_backward(
+    tensors: Mapping[str, torch.Tensor],
+    diagonal: int,
+    window: int | None = None,
+    is_capped: bool = False,
+    tf32: bool = False,
+) -> Backward:
+    """`tensors` are by slot, and broadcast to the batch of `grad_q`, whose last dimension is the group."""
+    *leading, group, queries, _ = tensors["grad_q"].shape
+    matrices = [Matrix.of(slot, x.expand(*leading, group, -1, -1)) for slot, x in tensors.items()]
+    # The group must stay apart, so only the dimensions before it are merged.
+    outer = [x.with_batch_strides(x.batch_strides[:-1]) for x in matrices]
+    fitted, outer, repeats = fit_batch(leading, outer, BATCH_RANK - 1)
+    by_slot: dict[str, Any] = dict.fromkeys(Backward.POINTERS) | {
+        x.slot: x.with_batch_strides(x.batch_strides + whole.batch_strides[-1:])
+        for x, whole in zip(outer, matrices, strict=True)
+    }
+    diagonal, window = _clamped(diagonal, window, queries, tensors["k"].shape[-2])
+    forward = Attention(
+        Kind.ATTENTION,
+        **{slot: by_slot[slot] for slot in Attention.POINTERS},
+        batch=(*fitted, group),
+        diagonal=diagonal,
+        window=window,
+        is_capped=is_capped,
+        tf32=tf32,
+        repeats=repeats,
+    )
+    return Backward(forward, *(by_slot[slot] for slot in Backward.OWN_POINTERS))

@@ -8,9 +8,10 @@ from .._torch.sample import Variant
 from . import cliffs, jobs, muon
 from .case import OPERANDS, PRECISIONS, Case
 
-_GPT2, _LLAMA = (8, 1024, 12, 64), (1, 4096, 32, 128)
+_GPT2, _LLAMA, _LONG = (8, 1024, 12, 64), (1, 4096, 32, 128), (2, 8192, 32, 128)
 _MAIN_PRECISIONS = ("bfloat16", "float32", "float64")
 _PLAIN, _NO_FILL, _A_BY_COLUMNS = Variant(), Variant(("no_fill",)), Variant(column_major=("a",))
+_DECODING = Variant(("one_query", "grouped"))
 
 ROWS = {
     case.name: replace(case, group=case.name[0])
@@ -45,6 +46,31 @@ ROWS = {
         Case("A3", "causal_probs", "bfloat16", _LLAMA, 3.0),
         Case("A4", "causal_attention", "float32", _GPT2, 2.0),
         Case("A5", "causal_attention", "bfloat16", _LLAMA, 0.9),
+        Case("B1", "causal_attention_backward", "bfloat16", _LLAMA, 1.0),
+        Case("B2", "causal_attention_backward", "bfloat16", _GPT2, 1.0),
+        Case("B3", "causal_attention_backward", "bfloat16", _LONG, 0.95, Variant(("grouped",))),
+        Case("B4", "causal_attention_backward", "float32", _GPT2, 2.0),
+        Case("D1", "causal_attention", "bfloat16", (1, 32768, 32, 128), 1.05, _DECODING),
+        Case("D2", "causal_attention", "bfloat16", (32, 4096, 32, 128), 1.0, _DECODING),
+        Case("D3", "causal_attention", "bfloat16", (1, 2048, 32, 128), 1.0, _DECODING),
+        Case(
+            "W1",
+            "causal_attention_backward",
+            "bfloat16",
+            _LONG,
+            1.2,
+            Variant(("grouped", "window")),
+            peers=("flex",),
+        ),
+        Case(
+            "W2",
+            "causal_attention_backward",
+            "bfloat16",
+            _LONG,
+            1.2,
+            Variant(("grouped", "documents")),
+            peers=("flex",),
+        ),
         Case("P1", "trtrmm", "bfloat16", (1, 8192), 4.0),
         Case("P2", "trtrmm", "float32", (1, 4096), 6.0, Variant(("b_upper",))),
         Case("P3", "syrk", "bfloat16", (1, 2048, 2048), 1.4),
@@ -182,7 +208,7 @@ CASES = (
     *_numbered("sweep", _sweep()),
 )
 DEFAULT_GROUPS = ("S", "T", "G", "A")
-SPECIAL_GROUPS = ("host", "gpt2", "residuals")  # measured by modules of their own
+SPECIAL_GROUPS = ("host", "gpt2", "llama", "residuals")  # measured by modules of their own
 GROUPS = (*dict.fromkeys(case.group for case in CASES), "M", "J", *cliffs.GROUPS, *SPECIAL_GROUPS)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import gpt2, host, jobs, muon, residuals
+from . import gpt2, host, jobs, llama, muon, residuals
 from .case import Case
 from .floors import measure_rates
 from .report import Figure, Report, Row
@@ -49,7 +49,8 @@ class Session:
             elif group in jobs.JOBS:
                 self._job(group)
             else:
-                {"host": self._host, "gpt2": self._gpt2, "residuals": self._residuals}[group]()
+                methods = {"host": self._host, "gpt2": self._gpt2, "llama": self._llama}
+                (methods | {"residuals": self._residuals})[group]()
 
     def _rates(self) -> None:
         self._report.rates = measure_rates(self._runner.timer)
@@ -92,10 +93,21 @@ class Session:
             for row in gpt2.rows(self._device):
                 self._add(row)
 
+        self._with_transformers("gpt2", measure)
+
+    def _llama(self) -> None:
+        def measure() -> None:
+            for row, figures in llama.rows(self._device):
+                self._add(row)
+                self._report.figures.extend(figures)
+
+        self._with_transformers("llama", measure)
+
+    def _with_transformers(self, name: str, measure: Callable[[], None]) -> None:
         if importlib.util.find_spec("transformers"):
-            self._guarded("gpt2", measure)
+            self._guarded(name, measure)
         else:
-            self._tell("gpt2 is skipped: it needs `pip install transformers`")
+            self._tell(f"{name} is skipped: it needs `pip install transformers`")
 
     def _guarded(self, name: str, measure: Callable[[], None]) -> None:
         self._tell(f"measuring {name}")

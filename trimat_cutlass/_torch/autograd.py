@@ -31,6 +31,7 @@ def recorder(op: Operation) -> Callable[..., Any]:
     Autograd looks at each argument, so all that is no tensor comes as one.
     """
     count, saves_result, single = len(op.tensors), op.saves_result, op.results == 1
+    spares_result = op.spares_result
 
     @functools.cache
     def unsaved(needs: tuple[bool, ...]) -> list[int]:
@@ -45,6 +46,10 @@ def recorder(op: Operation) -> Callable[..., Any]:
                 saved[index], layouts[index] = None, (x.shape, x.stride(), x.dtype)
         if saves_result:
             saved += as_tuple(result)
+        if spares_result and may_have_tangents:  # a tracer or a transform may be looking on
+            saved[count], ctx.was_changed = saved[count].clone(), lambda: False
+        elif spares_result:
+            saved[count], ctx.was_changed = compat.watched_alias(saved[count])
         ctx.save_for_backward(*saved)
         if may_have_tangents:
             ctx.save_for_forward(*tensors)
@@ -58,6 +63,8 @@ def recorder(op: Operation) -> Callable[..., Any]:
         saved, (options, layouts) = list(ctx.saved_tensors), ctx.call
         for index, (shape, strides, dtype) in layouts.items():
             saved[index] = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if spares_result and ctx.was_changed():
+            saved[count] = None
         result = None if not saves_result else saved[count] if single else tuple(saved[count:])
         call = op.call(saved[:count], *options)
         return (None, *op.gradients(call, result, grads[0] if single else grads, ctx.needs_input_grad[1:]))

@@ -114,6 +114,14 @@ def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...
     return allocate
 
 
+def watched_alias(x: Tensor) -> tuple[Tensor, Callable[[], bool]]:
+    """An alias that autograd does not guard, and a test for changes in place that keeps no memory alive."""
+    counter = x.detach()
+    counter.data = torch.empty(0, dtype=x.dtype, device="cpu")
+    version = getattr(counter, "_version", None)
+    return x.data, lambda: version is None or counter._version != version
+
+
 def _redispatch(guard: Any, keyset: str, overload: Any, keys: Any, *args: Any) -> Any:
     with guard():
         later = getattr(torch._C, keyset, None)

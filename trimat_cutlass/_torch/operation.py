@@ -75,6 +75,8 @@ class Operation(abc.ABC):
     core_ranks: tuple[int, ...]
     in_place: int | None = None  # the tensor that kernels can overwrite as they read it
     saves_result = False  # whether `gradients` reads the results
+    # Whether callers may still change the first result in place. `gradients` then gets None for it.
+    spares_result = False
     autocasts = True
     sums_broadcasts = False  # whether its results are summed over the batch to the shapes of its tensors
 

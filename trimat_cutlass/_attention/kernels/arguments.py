@@ -6,8 +6,12 @@ import torch
 
 from ..._jit.spec import Program, Value, layout_checks
 from ..._plan.kernel import Strides, config_struct, dtype_name
-from ..._plan.matrix import BATCH_RANK, VECTOR_BYTES
-from ..problem import Attention
+from ..._plan.matrix import BATCH_RANK, VECTOR_BYTES, Matrix
+from ..problem import ENDLESS_WINDOW, Attention
+
+
+def has_whole_vectors(matrix: Matrix) -> bool:
+    return matrix.vector_rows and matrix.cols * matrix.dtype.itemsize % VECTOR_BYTES == 0
 
 
 class AttentionArguments(ctypes.Structure):
@@ -15,11 +19,12 @@ class AttentionArguments(ctypes.Structure):
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in Attention.POINTERS),
-        ("scale", ctypes.c_double),
+        *((name, ctypes.c_double) for name in Attention.SCALARS),
         *((f"{name}_strides", Strides) for name in Attention.POINTERS),
+        ("window", ctypes.c_int64),
         ("batch", ctypes.c_uint32 * BATCH_RANK),
         *((name, ctypes.c_int32) for name in ("queries", "keys", "head_size", "value_size", "diagonal")),
-        *((name, ctypes.c_int32) for name in ("vector_out", "row_threads")),
+        *((name, ctypes.c_int32) for name in ("one_position", "narrow_sinks", "vector_out", "row_threads")),
     )
 
     @classmethod
@@ -32,22 +37,38 @@ class AttentionArguments(ctypes.Structure):
             head_size=p.head_size,
             value_size=p.value_size,
             diagonal=p.diagonal,
-            vector_out=p.out.vector_rows and p.out.cols * p.out.dtype.itemsize % VECTOR_BYTES == 0,
+            window=ENDLESS_WINDOW if p.window is None else p.window,
+            one_position=p.one_position,
+            narrow_sinks=p.sinks is not None and p.sinks.dtype.itemsize == 2,
+            vector_out=has_whole_vectors(p.out),
         )
 
 
-_LAYOUT_CHECKS = layout_checks(AttentionArguments, "trimat::Attention")
+ATTENTION_CHECKS = layout_checks(AttentionArguments, "trimat::Attention")
 
 
-def attention_values(p: Attention) -> tuple[Value, ...]:
+def attention_values(p: Attention, writes: bool = True) -> tuple[Value, ...]:
     """What fills the head of AttentionArguments."""
-    inputs = [x and x.pointer(p.batch) for x in (p.q, p.k, p.v, p.key_mask)]
-    return (*inputs, p.out.pointer(p.batch, writes=True), *Attention.SCALARS)
+    inputs = [x and x.pointer(p.batch) for x in (p.q, p.k, p.v, p.key_mask, p.documents, p.sinks, p.seeds)]
+    results = [x and x.pointer(p.batch, writes) for x in (p.statistics, p.out)]
+    return (*inputs, *results, *Attention.SCALARS)
+
+
+def option_bits(p: Attention) -> int:
+    """Of trimat::Option."""
+    options = (p.window is not None or p.documents, p.is_capped, p.sinks, p.seeds, p.statistics)
+    return sum(1 << bit for bit, option in enumerate(options) if option)
 
 
 def attention_program(
-    p: Attention, entry: str, file: str, checks: str = _LAYOUT_CHECKS, /, **members: torch.dtype | int | bool
+    p: Attention,
+    entry: str,
+    file: str,
+    checks: str = ATTENTION_CHECKS,
+    /,
+    **members: torch.dtype | int | bool,
 ) -> Program:
+    members = {"kOptions": option_bits(p), **members}
     config = config_struct(In=p.dtype, Out=p.out.dtype, kKind=int(p.kind), **members)
     label = f"{p.kind.name.lower()}, {dtype_name(p.dtype)} to {dtype_name(p.out.dtype)}"
     label += "".join(f", {name[1:]}={value}" for name, value in members.items())

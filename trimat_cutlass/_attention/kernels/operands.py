@@ -12,6 +12,7 @@ from ..._plan.kernel import Strides, ceil_div, config_struct
 from ..._plan.matrix import BATCH_RANK, Matrix
 from ..._plan.pack import pack
 from ..problem import Attention
+from .documents import with_ranges
 
 PANEL = 64  # 16-bit columns in a line of shared memory
 _SPLIT_THREADS = 256
@@ -47,23 +48,23 @@ def prepare_operands(p: Attention, builder: Builder, *, with_queries: bool = Tru
 
     `v` ends at the last key that a query sees.
     """
-
-    def prepared(matrix: Matrix, per_key: bool) -> Matrix:
-        if matrix.dtype == torch.float32:
-            return _split(builder, matrix, p.batch, piece_count(p), per_key)
-        return pack(builder, [matrix], p.batch, row_major=[True])[0]
-
     return replace(
-        p,
-        q=prepared(p.q, False) if with_queries else p.q,
-        k=p.k and prepared(p.k, True),
-        v=p.v and prepared(p.v._replace(rows=p.seen_keys), True),
+        with_ranges(p, builder),
+        q=prepared(p.q, p, builder) if with_queries else p.q,
+        k=p.k and prepared(p.k, p, builder),
+        v=p.v and prepared(p.v._replace(rows=p.seen_keys), p, builder),
     )
 
 
-def _split(builder: Builder, matrix: Matrix, batch: tuple[int, ...], pieces: int, per_key: bool) -> Matrix:
+def prepared(matrix: Matrix, p: Attention, builder: Builder, width: int | None = None) -> Matrix:
+    """One operand. `width` is that of each piece of float32, by default the least."""
+    if matrix.dtype == torch.float32:
+        return _split(builder, matrix, p.batch, piece_count(p), width or padded(matrix.cols))
+    return pack(builder, [matrix], p.batch, row_major=[True])[0]
+
+
+def _split(builder: Builder, matrix: Matrix, batch: tuple[int, ...], pieces: int, width: int) -> Matrix:
     sizes = tuple(size if step else 1 for size, step in zip(batch, matrix.batch_strides, strict=True))
-    width = padded(matrix.cols)
     split = builder.matrix("split", torch.bfloat16, sizes, matrix.rows, pieces * width, pieces * width)
     per_row, per_block = math.prod(sizes) * width, _SPLIT_THREADS * _SPLIT_PER_THREAD
     text = config_struct(kPieces=pieces) + '#include "attention/split.cu"\n' + _SPLIT_CHECKS
@@ -74,7 +75,7 @@ def _split(builder: Builder, matrix: Matrix, batch: tuple[int, ...], pieces: int
         _SplitArguments(0, 0, Strides.of(matrix), sizes, matrix.rows, matrix.cols, width, matrix.vector_rows),
         (matrix.pointer(sizes), split.pointer(sizes, writes=True)),
         overlaps_previous=builder.card.capability >= 90,
-        blocks_per_length=per_key * per_row / per_block,
+        blocks_per_length=(matrix.slot in ("k", "v")) * per_row / per_block,
     )
     builder.launch(launch, main=False)
     return split

@@ -9,19 +9,22 @@ from ..._plan.builder import Builder
 from ..._plan.given import GIVEN_CHECKS, GivenLayout, given_limit
 from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div, dtype_features
 from ..._plan.matrix import VECTOR_BYTES
-from ..problem import KEY_MASK, KIND_FEATURES, Attention, Kind
+from ..problem import ENDLESS_WINDOW, KEY_MASK, KIND_FEATURES, OPTION_FEATURES, Attention, Kind
 from .arguments import AttentionArguments, attention_program, attention_values
+from .documents import with_ranges
 
 _TILE = 64
 _MAX_ROW_THREADS = 256
+_SHORT_ROW_LANES = (1, 4)  # a whole warp for each would be mostly idle
 
 
 class _ReferenceArguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in Attention.POINTERS),
-        ("scale", ctypes.c_double),
+        *((name, ctypes.c_double) for name in Attention.SCALARS),
         *((f"{name}_layout", GivenLayout) for name in Attention.POINTERS),
-        ("diagonal", ctypes.c_int64),
+        *((name, ctypes.c_int64) for name in ("diagonal", "window")),
+        *((name, ctypes.c_int32) for name in ("id_bytes", "narrow_sinks", "is_capped")),
     )
 
 
@@ -38,7 +41,8 @@ def _softmax(p: Attention, builder: Builder) -> None:
     per_thread = 16 if p.dtype == torch.float64 else 32
     # The kernel reads from the vector boundary before a row's start.
     span = p.keys + (0 if p.q.vector_rows else VECTOR_BYTES // p.dtype.itemsize - 1)
-    row_threads = min(32 << (ceil_div(span, 32 * per_thread) - 1).bit_length(), _MAX_ROW_THREADS)
+    lanes = next((n for n in _SHORT_ROW_LANES if span <= n * per_thread), 32)
+    row_threads = min(lanes << (ceil_div(span, lanes * per_thread) - 1).bit_length(), _MAX_ROW_THREADS)
     threads = max(row_threads, 128)
     contiguous = all(x.row_major for x in (p.q, p.key_mask, p.out) if x)
     # Loads in flight need many threads: as many blocks of 256 as fit without spills.
@@ -48,6 +52,7 @@ def _softmax(p: Attention, builder: Builder) -> None:
         "softmax",
         "attention/softmax.cu",
         kPerThread=per_thread,
+        kRowLanes=lanes,
         kContiguous=contiguous,
         kResidentBlocks=resident,
     )
@@ -60,7 +65,9 @@ def _tiled(p: Attention, builder: Builder) -> None:
     value_tile = 2 * _TILE if p.value_size > _TILE and p.dtype != torch.float64 else _TILE
     program = attention_program(p, "attention_tiled", "attention/tiled.cu", kValueTile=value_tile)
     across = max(1, ceil_div(p.value_size, value_tile))
-    launch = _launch(p, program, p.batch_count * ceil_div(p.queries, _TILE) * across, 256)
+    launch = _launch(
+        with_ranges(p, builder), program, p.batch_count * ceil_div(p.queries, _TILE) * across, 256
+    )
     builder.launch(launch._replace(blocks_per_length=0))
 
 
@@ -68,13 +75,21 @@ def _reference(p: Attention, builder: Builder) -> None:
     assert p.given
     tensors, out = p.given.tensors, p.given.tensors["out"]
     layouts = {f"{slot}_layout": GivenLayout.of(x) for slot, x in tensors.items()}
-    pointers = [tensors[slot].pointer(slot == "out") if slot in tensors else None for slot in p.POINTERS]
+    results = ("statistics", "out")
+    pointers = [tensors[slot].pointer(slot in results) if slot in tensors else None for slot in p.POINTERS]
     builder.repeats = ()  # it walks the whole batch by itself
     launch = Launch(
         attention_program(p, "attention_reference", "attention/reference.cu", _REFERENCE_CHECKS),
         min(out.batch_count * out.shape[-2], MAX_BLOCKS),
         128,
-        _ReferenceArguments(**layouts, diagonal=p.given.diagonal),
+        _ReferenceArguments(
+            **layouts,
+            diagonal=p.given.diagonal,
+            window=ENDLESS_WINDOW if p.given.window is None else p.given.window,
+            id_bytes=tensors["documents"].dtype.itemsize if "documents" in tensors else 0,
+            narrow_sinks="sinks" in tensors and tensors["sinks"].dtype.itemsize == 2,
+            is_capped=p.is_capped,
+        ),
         (*pointers, *p.SCALARS),
     )
     builder.launch(launch)
@@ -82,7 +97,8 @@ def _reference(p: Attention, builder: Builder) -> None:
 
 def _features(*kinds: Kind) -> frozenset[str]:
     dtypes = dtype_features(*HALF_TYPES, torch.float32, torch.float64)
-    return dtypes | {KEY_MASK, *(KIND_FEATURES[kind] for kind in kinds)}
+    options = OPTION_FEATURES if Kind.ATTENTION in kinds else ()
+    return dtypes | {KEY_MASK, *options, *(KIND_FEATURES[kind] for kind in kinds)}
 
 
 KERNELS = (

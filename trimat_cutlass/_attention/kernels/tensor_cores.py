@@ -1,5 +1,7 @@
 """`sm90` and `sm80`: probabilities and attention on tensor cores."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,12 +10,14 @@ from ..._jit.spec import Card, Launch, Program
 from ..._plan.builder import Builder
 from ..._plan.kernel import HALF_TYPES, Kernel, ceil_div, dtype_features, dtype_name
 from ..._plan.tma import LINE_BYTES, tensor_map
-from ..problem import KEY_MASK, KIND_FEATURES, Attention, Kind
+from ..problem import KEY_MASK, KIND_FEATURES, OPTION_FEATURES, Attention, Kind
 from .arguments import AttentionArguments, attention_program, attention_values
 from .operands import PANEL, padded, piece_count, prepare_operands
 
+_WIDEST_VALUES = 256  # whose sums fit in registers
+_WIDEST_SM80_HEAD = 576
 _MAX_LENGTH = 2**29  # the kernels add up positions in 32 bits
-_SM80_QUERY_TILE = 64
+SM80_QUERY_TILE, _SHORT_QUERY_TILE = 64, 32
 _SM90_QUERY_TILE = 128
 # Staging for the results of eight warps, the barriers, and room to align the tiles.
 _SM90_EXTRA_BYTES = _SM90_QUERY_TILE * LINE_BYTES + 512 + 1024
@@ -26,10 +30,10 @@ class HopperTiling(NamedTuple):
     takes_turns: bool
 
 
-def _limit(p: Attention, card: Card) -> str | None:
+def tensor_core_limit(p: Attention, card: Card, widest: int = _WIDEST_VALUES) -> str | None:
     if p.out.dtype not in (p.dtype, torch.float32):
         return f"it does not compute {dtype_name(p.out.dtype)} from {dtype_name(p.dtype)}"
-    largest = 128 if p.dtype == torch.float32 else 256
+    largest = 128 if p.dtype == torch.float32 else widest
     if p.head_size == 0 or max(p.head_size, p.value_size) > largest:
         return f"it takes {dtype_name(p.dtype)} head sizes from 1 to {largest}"
     if p.seen_keys == 0:
@@ -39,8 +43,10 @@ def _limit(p: Attention, card: Card) -> str | None:
     return None
 
 
-def _sm90_limit(p: Attention, card: Card) -> str | None:
-    return _limit(p, card) if card.capability == 90 else f"it needs sm_90, not sm_{card.capability}"
+def hopper_limit(p: Attention, card: Card) -> str | None:
+    return (
+        tensor_core_limit(p, card) if card.capability == 90 else f"it needs sm_90, not sm_{card.capability}"
+    )
 
 
 def _value_width(p: Attention) -> int:
@@ -66,23 +72,48 @@ def _arguments(p: Attention, prepared: Attention) -> AttentionArguments:
     return arguments
 
 
-def _sm80(p: Attention, builder: Builder) -> None:
+def _value_blocks(p: Attention) -> Iterator[Attention]:
+    """Values that are too wide take several launches, each of which computes the scores."""
+    if p.v is None or p.value_size <= _WIDEST_VALUES:
+        yield p
+        return
+    for left in range(0, p.value_size, _WIDEST_VALUES):
+        cols = min(_WIDEST_VALUES, p.value_size - left)
+        yield replace(p, v=p.v.block(0, left, p.v.rows, cols), out=p.out.block(0, left, p.queries, cols))
+
+
+def _sm80_tiling(p: Attention) -> tuple[int, int, int]:
+    """The rows of a tile of queries and of keys, and the bytes of shared memory."""
     key_bytes, value_bytes = _row_bytes(p)
     both_buffers = key_bytes + (value_bytes or key_bytes)
-    # One size for all cards, within the registers and the 99 KB of the smallest.
+    # One size for all cards, within the registers and, for heads up to 256, the 99 KB of the smallest.
     # 16-bit probabilities need a whole line.
     key_tile = 64 if p.dtype in HALF_TYPES and (both_buffers <= 768 or p.kind is Kind.PROBS) else 32
-    prepared = prepare_operands(p, builder)
-    main = Launch(
-        _program(p, "sm80", kQueryTile=_SM80_QUERY_TILE, kKeyTile=key_tile),
-        p.batch_count * ceil_div(p.queries, _SM80_QUERY_TILE),
-        2 * _SM80_QUERY_TILE,
-        _arguments(p, prepared),
-        attention_values(prepared),
-        _SM80_QUERY_TILE * key_bytes + key_tile * both_buffers,
-        blocks_per_length=0,
-    )
-    builder.launch(main)
+    query_tile = _SHORT_QUERY_TILE if p.queries <= _SHORT_QUERY_TILE else SM80_QUERY_TILE
+    return query_tile, key_tile, query_tile * key_bytes + key_tile * both_buffers
+
+
+def _sm80_limit(p: Attention, card: Card) -> str | None:
+    if refusal := tensor_core_limit(p, card, _WIDEST_SM80_HEAD):
+        return refusal
+    fits = _sm80_tiling(next(_value_blocks(p)))[2] <= card.shared_bytes
+    return None if fits else f"heads of {p.head_size} do not fit in this card's shared memory"
+
+
+def _sm80(whole: Attention, builder: Builder) -> None:
+    for p in _value_blocks(whole):
+        prepared = prepare_operands(p, builder)
+        query_tile, key_tile, shared_bytes = _sm80_tiling(p)
+        main = Launch(
+            _program(p, "sm80", kQueryTile=query_tile, kKeyTile=key_tile),
+            p.batch_count * ceil_div(p.queries, query_tile),
+            2 * query_tile,
+            _arguments(p, prepared),
+            attention_values(prepared),
+            shared_bytes,
+            blocks_per_length=0,
+        )
+        builder.launch(main)
 
 
 def _hopper_tiling(p: Attention, card: Card) -> HopperTiling:
@@ -135,10 +166,11 @@ def _sm90(p: Attention, builder: Builder) -> None:
 
 _FEATURES = dtype_features(*HALF_TYPES, torch.float32) | {
     KEY_MASK,
+    *OPTION_FEATURES,
     KIND_FEATURES[Kind.PROBS],
     KIND_FEATURES[Kind.ATTENTION],
 }
 KERNELS = (
-    Kernel[Attention]("sm90", _FEATURES, _sm90, _sm90_limit),
-    Kernel[Attention]("sm80", _FEATURES, _sm80, _limit),
+    Kernel[Attention]("sm90", _FEATURES, _sm90, hopper_limit),
+    Kernel[Attention]("sm80", _FEATURES, _sm80, _sm80_limit),
 )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
+from ._pattern import pattern_of
 from ._refusal import refusal
 
 
@@ -30,18 +31,22 @@ class TrimatMask:
         *,
         diagonal: int = 0,
         key_mask: Tensor | None = None,
+        window: int | None = None,
+        segment_ids: Tensor | None = None,
         unsupported: str | None = None,
     ) -> None:
         self.shape = shape
         self.device = device
         self.diagonal = diagonal
         self.key_mask = key_mask
-        # Refused only when a layer uses it: Qwen2-MoE and BART make masks that none does.
+        self.window = window
+        self.segment_ids = segment_ids
+        # Refused only when a layer uses it: BART makes a mask that none does.
         self.unsupported = unsupported
         self.maps_wanted = False
 
     def to(self, *_: Any, **__: Any) -> "TrimatMask":
-        """For models spread over devices. Attention moves `key_mask` itself."""
+        """For models spread over devices. Attention moves the tensors itself."""
         return self
 
     def __getattr__(self, name: str) -> Callable[..., NoReturn]:
@@ -74,7 +79,7 @@ def make_mask(
     **_: Any,
 ) -> TrimatMask:
     shape = (batch_size, 1, q_length, kv_length)
-    if mask_function is not causal_mask_function:
+    if (pattern := pattern_of(mask_function)) is None:
         return TrimatMask(shape, device, unsupported=_describe(mask_function, local_size))
     if isinstance(attention_mask, TrimatMask):  # with a static cache, generate() has made it already
         return attention_mask
@@ -87,15 +92,16 @@ def make_mask(
             key_mask = torch.nn.functional.pad(key_mask, (0, kv_length - key_mask.shape[1]))
     if isinstance(q_offset, Tensor) and q_length == 1:
         # A static cache counts on the device. Hiding its empty slots there lets decoding run in a graph.
-        filled = torch.arange(kv_offset, kv_offset + kv_length, device=q_offset.device) <= q_offset
+        behind = q_offset - torch.arange(kv_offset, kv_offset + kv_length, device=q_offset.device)
+        filled = (behind >= 0) & (behind < pattern["window"]) if "window" in pattern else behind >= 0
         key_mask = filled if key_mask is None else filled & key_mask
         return TrimatMask(shape, device, diagonal=kv_length - 1, key_mask=key_mask)
-    return TrimatMask(shape, device, diagonal=int(q_offset) - kv_offset, key_mask=key_mask)
+    return TrimatMask(shape, device, diagonal=int(q_offset) - kv_offset, key_mask=key_mask, **pattern)
 
 
 def _describe(mask_function: Callable[..., Any], local_size: int | None) -> str:
     if local_size is not None:
-        return f"a sliding window or chunks of {local_size} keys"
+        return f"chunks of {local_size} keys, or a window that is not plainly causal"
     if mask_function is bidirectional_mask_function:
         return "bidirectional attention"
-    return "packed sequences, or another mask that is not plainly causal, such as one for image tokens"
+    return "a mask that is not plainly causal, such as one for image tokens"

@@ -1,0 +1,98 @@
+// Attention's backward pass by cp.async and mma.sync: see backward_warp.cuh. A block takes one own tile.
+#include "attention/backward_warp.cuh"
+#include "attention/sm80_tiles.cuh"
+
+namespace trimat::sm80 {
+
+using Warp = BackwardWarp<Config>;
+using Piece = Warp::Piece;
+constexpr bool kOwnsQueries = Warp::kOwnsQueries;
+constexpr int kPieces = Warp::kPieces, kOwn = Warp::kOwn, kStep = Warp::kStep, kWidth = Warp::kWidth;
+constexpr int kPanels = Warp::kPanels, kStages = Config::kStages, kThreads = kOwn / kSlabRows * 32;
+constexpr int kRowBytes = kPieces * kPanels * kLineBytes;
+constexpr int kRowPairBytes = kOwnsQueries ? 0 : kStep / 2 * sizeof(RowPair);
+constexpr int kStageBytes = 2 * kStep * kRowBytes + kRowPairBytes;
+
+// Both operands of kRows queries or keys. The rows that do not count become zeros without being read.
+template <bool kOfQueries, int kRows>
+TRIMAT_INLINE void copy_tile(const Backward& g, uint32 tile, BatchIndex batch, int first) {
+  const Attention& p = g.forward;
+  const auto counts = wanted_rows<kRows, kThreads>(first, [&](int row) {
+    return kOfQueries ? !Warp::sees_no_key(g.rows_of(batch), row)
+                      : Warp::Visible{p, batch}.needs(0, p.queries, row);
+  });
+  const auto copy = [&](uint32 to, const void* matrix, const Strides& strides, int size) {
+    Loader<Piece, true, kRows, kThreads>::template load_rows<kPieces * kPanels>(
+        to, static_cast<const Piece*>(matrix) + strides.start(batch), strides.row, first,
+        kPieces > 1 ? kPieces * kWidth : size, counts);
+  };
+  copy(tile, kOfQueries ? p.q : p.k, kOfQueries ? p.q_strides : p.k_strides, p.head_size);
+  copy(tile + kRows * kRowBytes, kOfQueries ? g.grad_out : p.v, kOfQueries ? g.grad_out_strides : p.v_strides,
+       p.value_size);
+}
+
+TRIMAT_INLINE void copy_step(const Backward& g, uint32 stage, const Warp::Walk& walk) {
+  copy_tile<!kOwnsQueries, kStep>(g, stage, walk.batch, walk.first_row());
+  if (int(threadIdx.x) < kRowPairBytes / kVectorBytes) {
+    const uint4* rows = reinterpret_cast<const uint4*>(g.rows_of(walk.batch) + walk.first_row() / 2);
+    copy_async(stage + 2 * kStep * kRowBytes + threadIdx.x * kVectorBytes, rows + threadIdx.x, kVectorBytes);
+  }
+  commit_copies();
+}
+
+// own @ step.mT
+TRIMAT_INLINE Warp::Scores products(uint32 own, uint32 step) {
+  Warp::Scores sum{};
+  LeftOperand<Piece, kPieces, kWidth> left;
+  multiply_transposed<kStep, kPanels, !kOwnsQueries>(sum, left, step,
+                                                     [&](int i) { read_slab<kOwn>(left, own, i); });
+  return sum;
+}
+
+TRIMAT_INLINE void add_product(Warp::Gradient& total, const Warp::Scores& tile, uint32 operand, int size) {
+  Warp::Weights weights;
+  weights.set(tile);
+  add_weighted_rows(total, weights, operand, size);
+}
+
+}  // namespace trimat::sm80
+
+extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads)
+    trimat_attention_backward_sm80(const __grid_constant__ trimat::Backward g) {
+  using namespace trimat;
+  using namespace trimat::sm80;
+  extern __shared__ __align__(128) char memory[];
+  const Attention& p = g.forward;
+  const Warp::Visible visible{p};
+  const BatchTile tile = kOwnsQueries ? visible.tile_of_block(blockIdx.x)
+                                      : visible.key_tile_of_block(g.summed_heads, blockIdx.x);
+  const Warp warp(g, tile, warp_index(), g.rows_of(tile.batch) + tile.index * kOwn / 2);
+  // No other warp reads these rows, so they also stage the results.
+  const uint32 shared = shared_address(memory), own = shared + warp_index() * kSlabRows * kLineBytes;
+  const auto offset_of = [](int stage) { return 2 * kOwn * kRowBytes + stage * kStageBytes; };
+
+  Warp::Walk walk(g, tile);
+  copy_tile<kOwnsQueries, kOwn>(g, shared, tile.batch, tile.index * kOwn);
+  copy_step(g, shared + offset_of(0), walk);
+  Warp::Gradient of_first{}, of_second{};
+  for (int stage = 0;; stage = (stage + 1) % kStages) {
+    const uint32 first = shared + offset_of(stage), second = first + kStep * kRowBytes;
+    const auto* rows = reinterpret_cast<const RowPair*>(memory + offset_of(stage) + 2 * kStep * kRowBytes);
+    const int first_row = walk.first_row();
+    const bool is_last = walk.is_last();
+    walk.advance();
+    wait_for_copies<0>();
+    __syncthreads();
+    if (kStages > 1 && !is_last) copy_step(g, shared + offset_of(1 - stage), walk);
+
+    Warp::Scores scores = products(own, first);
+    warp.weigh_scores(scores, first_row, rows);
+    Warp::Scores slopes = Warp::kHasSlopes ? products(own + kOwn * kRowBytes, second) : Warp::Scores{};
+    warp.weigh_slopes(slopes, scores, first_row, rows);
+    if (Warp::kHasGradV) add_product(of_second, scores, second, p.value_size);
+    if (Warp::kHasSlopes) add_product(of_first, slopes, first, p.head_size);
+    if (is_last) break;
+    if (kStages == 1) __syncthreads(), copy_step(g, first, walk);
+  }
+  warp.store(of_first, of_second, own);
+}

@@ -1,0 +1,97 @@
+"""The kernel that splits the keys across the card."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+import trimat_cutlass as tc
+from tests.support.attention_harness import Case, fault_of
+from trimat_cutlass._attention.problem import Kind
+
+BF16, HALF = torch.bfloat16, torch.float16
+HEADS = {BF16: ((128, 128), (64, 64), (80, 96), (5, 3), (256, 256)), HALF: ((64, 64), (192, 128))}
+
+
+def planned(batch, queries, keys, dtype=BF16, arch="sm_90"):
+    q, k = (torch.empty(batch, *x, 128, dtype=dtype, device="meta") for x in ((32, queries), (8, keys)))
+    return tc.explain(tc.causal_attention, q, k, k, arch=arch)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kernel"),
+    [
+        ((1, 1, 2), "decode"),
+        ((512, 1, 4096), "decode"),
+        ((64, 16, 4096), "decode"),
+        ((1, 64, 4096), "decode"),
+        ((8, 64, 4096), "sm90"),
+        ((1, 129, 4096), "sm90"),
+        ((1, 100, 100), "sm90"),
+    ],
+    ids=str,
+)
+def test_it_serves_few_queries_on_a_cache(sizes, kernel):
+    assert planned(*sizes).kernel == kernel
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90", "sm_120"])
+def test_keys_are_split_only_until_the_card_is_full(arch):
+    alone, many = (planned(batch, 1, 32768, arch=arch)._choice.work for batch in (1, 64))
+    assert alone.main.blocks >= 80 and len(alone.launches) == 2 and alone.workspace_bytes < 2**20
+    assert (many.main.blocks, len(many.launches), many.workspace_bytes) == (64 * 8, 1, 0)
+
+
+def cases_of(dtype):
+    base = Case(Kind.ATTENTION, dtype, 1, 1, grouped=True, batch=(2, 4))
+    yield from (replace(base, keys=n) for n in (1, 15, 16, 17, 64, 65, 129, 1000, 30001))
+    yield replace(base, keys=20000, batch=(1, 1))
+    yield replace(base, keys=700, batch=(2, 71), mask="left")
+    yield replace(base, keys=300, batch=(300, 2), mask="left")
+    yield replace(base, queries=5, keys=3)
+    choose = random.Random(str(dtype)).choice
+    for head, value in itertools.islice(itertools.cycle(HEADS[dtype]), 25):
+        queries = choose((1, 1, 2, 15, 17, 70))
+        yield Case(
+            Kind.ATTENTION,
+            dtype,
+            queries,
+            choose((63, 128, 200, 777, 5000)),
+            head,
+            value,
+            diagonal=choose([None, None, None, 0, 70, -(queries // 2)]),
+            scale=choose([None, None, None, -0.1, 0.0]),
+            grouped=choose([False, True]),
+            mask=choose([None, None, "random", "left", "strided"]),
+            inputs=choose(("tight", "padded", "packed", "odd", "columns")),
+            output=choose(("tight", "odd", "columns")),
+        )
+    if dtype == BF16:
+        yield replace(base, keys=777, wide=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HEADS, ids=str)
+def test_it_matches_float64(dtype):
+    faults = [fault for case in cases_of(dtype) if (fault := fault_of("decode", case, "cuda"))]
+    assert not faults, f"{len(faults)} faults:\n" + "\n".join(faults[:8])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 300], ids=["split", "whole"])
+def test_a_long_sum_does_not_drift(batch):
+    q, k = (torch.randn(*x, 64, dtype=HALF, device="cuda") for x in ((batch, 1, 2), (4_000_000,)))
+    result = tc.causal_attention(q, k, torch.ones_like(k))
+    assert (result == 1).all(), result.unique()
+
+
+@pytest.mark.gpu
+def test_nan_spreads_only_from_a_key_that_is_seen_and_rows_of_minus_infinity_are_zeros():
+    q, k, v = (torch.randn(2, n, 64, device="cuda").bfloat16() for n in (3, 999, 999))
+    clean, spoilt = tc.causal_attention(q, k, v), k.clone()
+    spoilt[:, -2] = torch.nan
+    result = tc.causal_attention(q, spoilt, v)
+    assert torch.equal(result[:, 0], clean[:, 0]) and result[:, 1:].isnan().all()
+    assert not tc.causal_attention(torch.full_like(q, -1e30), torch.full_like(k, 1e30), v).any()

@@ -1,0 +1,51 @@
+"""The tensor-core kernels of attention, run thread by thread on the CPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.attention_gradients import gradient_faults
+from tests.support.attention_harness import Case, fault_of
+from tests.support.attention_threads import use_real_kernels
+from trimat_cutlass._attention.problem import Kind
+from trimat_cutlass._jit.spec import Card
+
+BF16, HALF = torch.bfloat16, torch.float16
+
+
+def use_card(host_card, capability, multiprocessors):
+    host_card.card = Card.typical(capability)._replace(multiprocessors=multiprocessors)
+    use_real_kernels(host_card)
+
+
+EVERY_OPTION = {"window": 45, "softcap": 2.0, "sinks": True, "dropout_p": 0.2}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "head", "options"),
+    [
+        ("sm90", BF16, 128, {"mask": "random", "diagonal": -9, "keys": 200}),
+        ("sm90", HALF, 64, {"document": 60, "diagonal": -2, **EVERY_OPTION}),
+        ("sm80", BF16, 64, {"queries": 20, "window": 30, "output": "odd", "keys": 130, "batch": (1, 6)}),
+    ],
+    ids=["sm90", "sm90 options", "sm80"],
+)
+def test_both_passes(host_card, kernel, dtype, head, options):
+    use_card(host_card, *{"sm90": (90, 2), "sm80": (80, 1)}[kernel])
+    case = replace(Case(Kind.ATTENTION, dtype, 140, 140, head, head, batch=(1, 2), grouped=True), **options)
+    assert gradient_faults(kernel, case, "cpu") == []
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 5, 80])
+def test_decoding(host_card, multiprocessors):
+    use_card(host_card, 90, multiprocessors)
+    base = Case(
+        Kind.ATTENTION, BF16, 1, 700, 40, 40, batch=(2, 3), grouped=True, **EVERY_OPTION | {"window": 500}
+    )
+    cases = [
+        base,
+        replace(base, mask="left"),
+        replace(base, queries=19, keys=150, diagonal=-2, batch=(1, 1), scale=-0.2),
+    ]
+    assert [fault for case in cases if (fault := fault_of("decode", case, "cpu"))] == []

@@ -1,0 +1,76 @@
+"""With few key heads, blocks share out the query heads of each, and their sums are added afterwards."""
+
+import ctypes
+from dataclasses import replace
+
+import torch
+
+from ..._jit.spec import Launch, Program, layout_checks
+from ..._plan.builder import Builder
+from ..._plan.kernel import Strides, ceil_div, config_struct, dtype_name
+from ..._plan.matrix import BATCH_RANK
+from ..problem import Attention, Backward
+
+_THREADS, _ROWS_PER_BLOCK = 256, 8
+_KEYS_PER_MULTIPROCESSOR = 200  # a long tile of 128 and a short one would be an even share
+
+
+class GroupPartsArguments(ctypes.Structure):
+    _fields_ = (
+        ("parts", ctypes.c_void_p * 2),
+        ("totals", ctypes.c_void_p * 2),
+        ("strides", Strides * 2),
+        ("batch", ctypes.c_uint32 * BATCH_RANK),
+        ("keys", ctypes.c_int32),
+        ("cols", ctypes.c_int32 * 2),
+    )
+
+
+_CHECKS = layout_checks(GroupPartsArguments, "trimat::GroupParts")
+
+
+def part_count(p: Attention, multiprocessors: int) -> int:
+    """The fewest that fill the card. They divide the group."""
+    group = p.batch[-1]
+    wanted = ceil_div(_KEYS_PER_MULTIPROCESSOR * multiprocessors, p.batch_count // group * max(p.keys, 128))
+    return next(
+        (n for n in range(wanted, min(group, 8 * wanted)) if group % n == 0),
+        group if group <= 8 * wanted else 1,
+    )
+
+
+def into_parts(g: Backward, parts: int, builder: Builder) -> Backward:
+    """The problem with float32 buffers for the gradients of `k` and `v`, one for each part."""
+    if parts == 1:
+        return g
+    batch = (*g.forward.batch[:-1], parts)
+    of_k, of_v = (
+        builder.matrix("parts", torch.float32, batch, x.rows, x.cols, x.cols) for x in (g.grad_k, g.grad_v)
+    )
+    return replace(g, grad_k=of_k, grad_v=of_v, parts=parts)
+
+
+def add_parts(parted: Backward, whole: Backward, builder: Builder) -> None:
+    if parted.parts == 1:
+        return
+    p, totals = whole.forward, (whole.grad_k, whole.grad_v)
+    batch = (*p.batch[:-1], parted.parts)
+    text = config_struct(In=p.dtype) + '#include "attention/backward_parts.cu"\n' + _CHECKS
+    launch = Launch(
+        Program("trimat_attention_backward_parts", dtype_name(p.dtype), text),
+        2 * ceil_div(batch[0] * batch[1] * p.keys, _ROWS_PER_BLOCK),
+        _THREADS,
+        GroupPartsArguments(
+            strides=tuple(map(Strides.of, totals)),
+            batch=batch,
+            keys=p.keys,
+            cols=tuple(x.cols for x in totals),
+        ),
+        (
+            parted.grad_k.pointer(batch),
+            parted.grad_v.pointer(batch),
+            *(x.pointer(batch, writes=True) for x in totals),
+        ),
+        overlaps_previous=builder.card.capability >= 90,
+    )
+    builder.launch(launch, main=False)
