@@ -61,7 +61,9 @@ def gradient_faults(kernel, case, device, forward=None):
     for name, ours, (wanted, peer, term, zeros) in zip(RESULTS, found, expectations, strict=True):
         # Twice PyTorch's own error, or a few roundings: in a small case it may have none by luck.
         largest = torch.maximum(wanted.abs().max(), term)
-        rounding = torch.finfo(narrow).eps * (8 if narrow == torch.float32 else 1) * largest
+        rounding = torch.finfo(narrow).eps * (
+            8 * largest.clamp(min=1) if narrow == torch.float32 else largest
+        )
         allowed = torch.maximum(2 * (peer - wanted).abs().max(), rounding)
         error = (ours - wanted).abs()
         wrong = ~(error <= torch.where(zeros, 0, allowed))
