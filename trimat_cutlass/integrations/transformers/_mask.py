@@ -78,11 +78,11 @@ def make_mask(
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> TrimatMask:
+    if isinstance(attention_mask, TrimatMask):  # with a static cache, generate() has made it already
+        return attention_mask
     shape = (batch_size, 1, q_length, kv_length)
     if (pattern := pattern_of(mask_function)) is None:
         return TrimatMask(shape, device, unsupported=_describe(mask_function, local_size))
-    if isinstance(attention_mask, TrimatMask):  # with a static cache, generate() has made it already
-        return attention_mask
     key_mask = None
     if attention_mask is not None:
         if attention_mask.dim() != 2:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers.masking_utils import causal_mask_function
 
 _MAKERS = "transformers.masking_utils"
@@ -10,6 +11,11 @@ _MAKERS = "transformers.masking_utils"
 
 def pattern_of(mask_function: Callable[..., Any]) -> dict[str, Any] | None:
     """Its `window` and `segment_ids`, if it has any. None for one that is not causal, or has other parts."""
+    return {} if mask_function is causal_mask_function else _read(mask_function)
+
+
+@torch.compiler.disable  # it cannot trace a look into a closure
+def _read(mask_function: Callable[..., Any]) -> dict[str, Any] | None:
     parts = _parts(mask_function)
     found = dict(parts)
     if "other" in found or "causal" not in found or len(found) < len(parts):
