@@ -61,7 +61,7 @@ def _is_short(p: Attention) -> bool:
 def _is_decoding(p: Attention, card: Card) -> bool:
     """It must not depend on the length of a cache, since all lengths share a plan."""
     leaves_card_idle = p.queries <= _MOST_SPLIT_QUERIES and decode.job_count(p) <= card.multiprocessors
-    return p.continues and (p.queries <= decode.QUERY_TILE or leaves_card_idle)
+    return (p.continues or p.one_position) and (p.queries <= decode.QUERY_TILE or leaves_card_idle)
 
 
 def _default_backward(g: Backward, card: Card) -> tuple[Kernel[Backward], str]:
