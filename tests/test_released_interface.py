@@ -84,7 +84,7 @@ PRODUCT_KERNELS = (
     "sm90_scores|sm80|sm80_128x128|sm80_64x128|sm80_64x64|sm80_32x32|sm80_small|vector|cutlass_sm90|"
     "cutlass_sm80|tri_naive|tri_registers|tri_vectorized|tri_shared|tiled|reference"
 )
-ATTENTION_KERNELS = "sm90|sm80|decode|softmax|tiled|reference"
+ATTENTION_KERNELS = "sm90|sm80|decode|products|softmax|tiled|reference"
 SOLVE_KERNELS = "blocked|sm80|vector|small|cutlass_sm80|reference"
 DTYPES = "float16|bfloat16|float32|float64|complex64|complex128"
 # a|b stands for a line with a, and one with b.

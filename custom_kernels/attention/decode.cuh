@@ -13,14 +13,14 @@ struct Decode {
 };
 
 // An online softmax over some of the keys, and its weighted values.
-template <int kValue>
+template <int kValue, class T = float>
 struct Part {
   static constexpr int kRun = 4, kRuns = kValue / kRun;
   struct alignas(16) Run {
-    float x[kRun];
+    T x[kRun];
   };
   struct alignas(16) Weight {
-    float base, sum;
+    T base, sum;
   };
 
   Run runs[kRuns];
@@ -28,12 +28,12 @@ struct Part {
 };
 
 // One run of the merged parts of a row. The order of the parts is fixed, and so are the bits.
-template <int kValue>
+template <int kValue, class T = float>
 struct MergedRun {
-  using Whole = Part<kValue>;
+  using Whole = Part<kValue, T>;
 
   int run;
-  OnlineSoftmax<float, 1> softmax;
+  OnlineSoftmax<T, 1> softmax;
   typename Whole::Run values{};
 
   TRIMAT_INLINE MergedRun(const Attention& p, int run) : run(run), softmax(p.scale) {}
@@ -43,21 +43,21 @@ struct MergedRun {
   TRIMAT_INLINE void absorb(const Whole* parts, int stride, int count) {
     for (int first = 0; first < count; first += kAtOnce) {
       typename Whole::Run runs[kAtOnce] = {};
-      RegisterTile<float, 1, kAtOnce> factors;
-      float sums[kAtOnce] = {};
+      RegisterTile<T, 1, kAtOnce> factors;
+      T sums[kAtOnce] = {};
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        factors.x[i] = minus_infinity<float>();
+        factors.x[i] = minus_infinity<T>();
         if (first + i >= count) continue;
         const Whole& part = parts[(first + i) * stride];
         const auto weight = part.weight;
         runs[i] = part.runs[run], factors.x[i] = weight.base, sums[i] = weight.sum;
       }
-      const float sum_before = softmax.sum[0];
+      const T sum_before = softmax.sum[0];
       softmax.absorb(factors, Lanes{1});
       softmax.sum[0] = sum_before * softmax.shrink.x[0];
 #pragma unroll
-      for (float& x : values.x) x *= softmax.shrink.x[0];
+      for (T& x : values.x) x *= softmax.shrink.x[0];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         softmax.sum[0] += factors.x[i] * sums[i];
@@ -74,7 +74,7 @@ struct MergedRun {
 
   template <class Out>
   TRIMAT_INLINE void store_result(const Attention& p, BatchIndex batch, int row) const {
-    const float sum = softmax.sum[0], inverse = reciprocal(sum) * float(p.kept_factor);
+    const T sum = softmax.sum[0], inverse = reciprocal(sum) * T(p.kept_factor);
     if (p.statistics && run == 0) store_statistics(softmax, 0, p, batch, row);
     Out* out = static_cast<Out*>(p.out) + p.out_strides.start(batch);
 #pragma unroll
@@ -82,6 +82,38 @@ struct MergedRun {
       const int col = run * Whole::kRun + j;
       if (col < p.value_size)
         out[p.out_strides.at(row, col)] = convert<Out>(sum == 0 ? 0 : values.x[j] * inverse);
+    }
+  }
+};
+
+// What a block takes. Neighbouring blocks share their keys, if any do.
+struct DecodeJob {
+  uint32 split, matrix;
+  BatchIndex batch;
+  int top;
+
+  TRIMAT_INLINE DecodeJob(const Attention& p, uint32 row_tiles, int tile_rows) {
+    const uint32 jobs = row_tiles * p.batch_count();
+    split = blockIdx.x / jobs, matrix = blockIdx.x % jobs / row_tiles;
+    batch = BatchIndex::of(matrix, p.batch), top = blockIdx.x % row_tiles * tile_rows;
+  }
+
+  // `parts` are in shared memory, by warp and then by row. The whole block must call.
+  template <int kWarps, int kRows, class Out, int kValue, class T>
+  TRIMAT_INLINE void merge(const Decode& d, const Part<kValue, T>* parts) const {
+    constexpr int kRuns = Part<kValue, T>::kRuns;
+    const Attention& p = d.attention;
+    __syncthreads();
+    for (int i = threadIdx.x; i < min(p.queries - top, kRows) * kRuns; i += 32 * kWarps) {
+      const int row = i / kRuns;
+      MergedRun<kValue, T> merged(p, i % kRuns);
+      merged.template absorb<4>(parts + row, kRows, kWarps);
+      const int64 query = int64(matrix) * p.queries + top + row;
+      if (d.parts) {
+        merged.store_part(static_cast<Part<kValue, T>*>(d.parts)[query * d.splits + split]);
+      } else {
+        merged.template store_result<Out>(p, batch, top + row);
+      }
     }
   }
 };

@@ -4,8 +4,9 @@
 
 namespace trimat {
 
-using SplitPart = Part<Config::kValue>;
-constexpr int kSlices = Config::kSlices;
+using Sum = Accumulator<Config::In>;
+using SplitPart = Part<Config::kValue, Sum>;
+constexpr int kSlices = Config::kSlices, kQueryTile = Config::kQueryTile, kAtOnce = 32 / sizeof(Sum);
 
 }  // namespace trimat
 
@@ -18,16 +19,16 @@ extern "C" __global__ void __launch_bounds__(trimat::kSlices* trimat::SplitPart:
             run = threadIdx.x % SplitPart::kRuns;
   const BatchIndex batch = BatchIndex::of(blockIdx.x / p.queries, p.batch);
   const SplitPart* parts = static_cast<const SplitPart*>(d.parts) + int64(blockIdx.x) * d.splits;
-  MergedRun<Config::kValue> own(p, run), all(p, run);
+  MergedRun<Config::kValue, Sum> own(p, run), all(p, run);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  const int splits = Visibility<kSlabRows, Config::kKeyTile, Config::kOptions>{p, batch}.used_splits(
-      row / kSlabRows, d.splits);
-  own.absorb<8>(parts + slice, kSlices, ceil_div(splits - slice, kSlices));
+  const int splits = Visibility<kQueryTile, Config::kKeyTile, Config::kOptions>{p, batch}.used_splits(
+      row / kQueryTile, d.splits);
+  own.absorb<kAtOnce>(parts + slice, kSlices, ceil_div(splits - slice, kSlices));
   own.store_part(of_slices[slice]);
   __syncthreads();
   if (slice > 0) return;
-  all.absorb<kSlices>(of_slices, 1, kSlices);
+  all.absorb<kAtOnce>(of_slices, 1, kSlices);
   all.store_result<Config::Out>(p, batch, row);
 }

@@ -88,17 +88,14 @@ extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads)
   using namespace trimat::sm80;
   extern __shared__ __align__(128) char memory[];
   const Attention& p = d.attention;
-  // Neighbouring blocks share their keys, if any do.
-  const uint32 row_tiles = Visible{p}.query_tile_count(), jobs = row_tiles * p.batch_count();
-  const uint32 split = blockIdx.x / jobs, matrix = blockIdx.x % jobs / row_tiles,
-               row_tile = blockIdx.x % row_tiles;
-  const Block block{p, BatchIndex::of(matrix, p.batch), int(row_tile * kSlabRows)};
+  const DecodeJob job(p, Visible{p}.query_tile_count(), kSlabRows);
+  const Block block{p, job.batch, job.top};
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const Range tiles = Visible{p, block.batch}.split_of_key_tiles(row_tile, split, d.splits);
+  const Range tiles = Visible{p, block.batch}.split_of_key_tiles(job.top / kSlabRows, job.split, d.splits);
   if (tiles.begin == tiles.end) return;
 
-  Softmax softmax(p, block.batch, block.top, split == 0 && threadIdx.x < 32);
+  Softmax softmax(p, block.batch, block.top, job.split == 0 && threadIdx.x < 32);
   Fragment<kValue> total{};
   block.attend(shared_address(memory), tiles, softmax, total);
 
@@ -117,16 +114,5 @@ extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads)
         part.runs[fragment_column(i) / 8 * 2 + lane % 4 / 2].x[lane % 2 * 2 + i % 2] = total.x[i];
     }
   }
-  __syncthreads();
-  for (int i = threadIdx.x; i < rows * WarpPart::kRuns; i += kThreads) {
-    const int row = i / WarpPart::kRuns;
-    MergedRun<kValue> merged(p, i % WarpPart::kRuns);
-    merged.absorb<kWarps>(parts + row, kSlabRows, kWarps);
-    const int64 query = int64(matrix) * p.queries + block.top + row;
-    if (d.parts) {
-      merged.store_part(static_cast<WarpPart*>(d.parts)[query * d.splits + split]);
-    } else {
-      merged.store_result<Config::Out>(p, block.batch, block.top + row);
-    }
-  }
+  job.merge<kWarps, kSlabRows, Config::Out>(d, parts);
 }

@@ -179,6 +179,16 @@ struct RunningRow {
     chunk.for_each_visible([&](auto& vector) { row_sum(vector, of_chunk); });
     sum[0] = sum[0] * shrink.x[0] + of_chunk[0];
   }
+
+  // As a step of attention, whose scale the scores already have. It comes as `inner_scale`.
+  TRIMAT_INLINE void store_statistics(const Attention& p, uint32 matrix, uint32 row) const {
+    if (matrix >= p.batch_count()) return;
+    const Strides& strides = p.statistics_strides;
+    Sum* pair =
+        static_cast<Sum*>(p.statistics) + strides.start(BatchIndex::of(matrix, p.batch)) + row * strides.row;
+    pair[0] = sum[0] == 0 || p.inner_scale == 0 ? 0 : base[0] / p.inner_scale;
+    pair[1] = sum[0];
+  }
 };
 
 }  // namespace trimat
@@ -202,6 +212,9 @@ extern "C" __global__ void __launch_bounds__(256, Config::kResidentBlocks)
   row.absorb(chunk, Threads{p.row_threads});
   join_row_sums(row.sum, Threads{p.row_threads});
   window.store(chunk, row.sum);
+  if constexpr (Config::kOptions & kStatistics) {
+    if ((threadIdx.x & (p.row_threads - 1)) == 0) row.store_statistics(p, flat / p.queries, flat % p.queries);
+  }
 
   for (int64 distance = chunk_size; distance < window.end; distance += chunk_size) {
     const Window later = window.moved(distance);

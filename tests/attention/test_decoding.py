@@ -12,7 +12,12 @@ from tests.support.attention_harness import Case, fault_of
 from trimat_cutlass._attention.problem import Kind
 
 BF16, HALF = torch.bfloat16, torch.float16
-HEADS = {BF16: ((128, 128), (64, 64), (80, 96), (5, 3), (256, 256)), HALF: ((64, 64), (192, 128))}
+HEADS = {
+    BF16: ((128, 128), (64, 64), (80, 96), (5, 3), (256, 256)),
+    HALF: ((64, 64), (192, 128)),
+    torch.float32: ((64, 64), (5, 3), (80, 96), (256, 256)),
+    torch.float64: ((64, 64), (130, 256)),
+}
 
 
 def planned(batch, queries, keys, dtype=BF16, arch="sm_90"):

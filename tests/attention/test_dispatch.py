@@ -33,7 +33,7 @@ def problem(kind, dtype=torch.bfloat16, head=64, value=None, queries=1024, keys=
 def test_the_default_is_the_cards_tensor_core_kernel(kind, capability):
     card, tuned = Card.typical(capability), "sm90" if capability == 90 else "sm80"
     for dtype, head, offset in itertools.product(
-        (torch.half, torch.bfloat16, torch.float32), (32, 80, 128), (0, 1)
+        (torch.half, torch.bfloat16, torch.float32), (8, 32, 80, 128), (0, 1)
     ):
         assert ATTENTION.choose(problem(kind, dtype, head, offset=offset), card).kernel == tuned
     assert ("sm90" in ATTENTION.candidates(problem(kind), card)) == (capability == 90)
@@ -42,10 +42,10 @@ def test_the_default_is_the_cards_tensor_core_kernel(kind, capability):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"dtype": torch.float64}, "float64"),
+        ({"dtype": torch.float64, "window": 5}, "float64"),
         ({"head": 577}, "1 to 576"),
         ({"head": 64, "value": 600}, "1 to 576"),
-        ({"dtype": torch.float32, "head": 256}, "1 to 128"),
+        ({"dtype": torch.float32, "head": 256, "diagonal": -1}, "1 to 128"),
         ({"keys": 0}, "no query sees any key"),
         ({"diagonal": -5000}, "no query sees any key"),
     ],
@@ -56,6 +56,13 @@ def test_what_tensor_cores_cannot_serve_goes_to_tiled_with_the_reason(options, r
     assert choice.kernel == "tiled" and reason in choice.reason
     with pytest.raises(ValueError, match=reason):
         ATTENTION.choose(p, HOPPER, "sm80")
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("kind", FUSED)
+def test_float64_and_wide_float32_heads_go_through_the_products(kind, capability):
+    for dtype, head in ((torch.float64, 64), (torch.float32, 256)):
+        assert ATTENTION.choose(problem(kind, dtype, head), Card.typical(capability)).kernel == "products"
 
 
 def test_wide_heads_and_short_sequences_go_to_sm80_on_hopper_too():
@@ -91,7 +98,7 @@ def test_extra_memory_is_none_or_at_most_three_times_the_operands(head, capabili
         ).work
         return work.workspace_bytes / (2 * 4 * (3 + 1 + 1) * 1024 * head * dtype.itemsize)
 
-    assert extra(torch.float32, 0) <= 3
+    assert extra(torch.float32, 0) <= 3 * max(1, 32 / head)  # narrower heads take as much as those of 32
     assert 0 < extra(torch.half, 1) <= 3
     assert head % 8 or extra(torch.half, 0) == 0
 

@@ -304,6 +304,7 @@ ALL = {"softcap": 1.5, "sinks": True, "dropout_p": 0.2}
         ("sm90", FLOAT, 64, ALL),
         ("sm80", HALF, 64, ALL),
         ("decode", BF16, 128, ALL),
+        ("decode", DOUBLE, 20, ALL),
         ("tiled", DOUBLE, 20, ALL),
         ("reference", DOUBLE, 20, ALL),
     ],

@@ -38,14 +38,16 @@ def test_both_passes(host_card, kernel, dtype, head, options):
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 5, 80])
-def test_decoding(host_card, multiprocessors):
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_decoding(host_card, dtype, multiprocessors):
     use_card(host_card, 90, multiprocessors)
     base = Case(
-        Kind.ATTENTION, BF16, 1, 700, 40, 40, batch=(2, 3), grouped=True, **EVERY_OPTION | {"window": 500}
+        Kind.ATTENTION, dtype, 1, 700, 40, 40, batch=(2, 3), grouped=True, **EVERY_OPTION | {"window": 500}
     )
     cases = [
         base,
         replace(base, mask="left"),
+        replace(base, grouped=False, batch=(1, 2)),
         replace(base, queries=19, keys=150, diagonal=-2, batch=(1, 1), scale=-0.2),
     ]
     assert [fault for case in cases if (fault := fault_of("decode", case, "cpu"))] == []

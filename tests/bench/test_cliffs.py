@@ -26,8 +26,8 @@ def test_the_seed_decides_the_shapes():
     assert len({case.call for seed in (3, 4) for case in cliffs.cases(seed, 20)}) == 40
 
 
-def test_the_shapes_cover_every_product_precision_and_layout_within_bounds():
-    cases = cliffs.cases(0, 500)
+def test_the_shapes_cover_every_operation_precision_and_layout_within_bounds():
+    cases = cliffs.cases(0, 800)
     assert {case.op for case in cases} == {
         "trmm",
         "trtrmm",
@@ -36,6 +36,10 @@ def test_the_shapes_cover_every_product_precision_and_layout_within_bounds():
         "syrk",
         "causal_scores",
         "trimat_forward",
+        "causal_softmax",
+        "causal_probs",
+        "causal_attention",
+        "causal_attention_backward",
     }
     assert {case.precision for case in cases} == set(PRECISIONS)
     assert {flag for case in cases for flag in case.variant.flags} >= {"upper", "right", "shared", "add"}

@@ -287,6 +287,13 @@ def _attention(seen, config, p=None):
     statistics = _matrices(p, "statistics", torch.promote_types(config["Out"], torch.float32), p.queries, 2)
     out = _matrices(p, "out", config["Out"], p.queries, p.value_size if kind == 2 else p.keys)
     _Weights.of_launch(p, config, _products(q, k)).store(p, v, statistics, out)
+    if not kind and p.statistics:  # the stored scores have the scale of attention
+        top, total = statistics.unbind(-1)
+        top.div_(p.inner_scale) if p.inner_scale else (total.mul_(top.exp()), top.zero_())
+
+
+def _decode(seen, config):
+    _attention(seen, config, seen.parameter(0, decode.DecodeArguments).attention)
 
 
 def _attention_backward(seen, config):
@@ -372,9 +379,8 @@ def run_on_host(seen, workspace):
         "reference": _product_reference,
         "attention_documents": _documents,
         "attention_split": _split,
-        "attention_decode": lambda *_: _attention(
-            seen, config, seen.parameter(0, decode.DecodeArguments).attention
-        ),
+        "attention_decode": _decode,
+        "attention_plain_decode": _decode,
         "attention_decode_merge": lambda *_: None,  # as with add_partials
         "attention_backward_rows": lambda *_: None,
         "attention_backward_parts": _group_parts,

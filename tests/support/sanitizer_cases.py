@@ -85,6 +85,12 @@ def attention_calls(dtype):
         )
 
 
+def unmasked_attention_calls(dtype):
+    for queries, keys in [(67, 131), (1, 200)]:
+        q, k = random(dtype, 2, queries, 40), random(dtype, 2, keys, 40)
+        yield _causal_attention_saving, (q, k, k), {}
+
+
 def solve_calls(dtype):
     for n, columns in [(13, 5), (131, 1), (131, 67), (164, 4)]:
         a, b = solves.well_conditioned(2, n).to("cuda", dtype), random(dtype, 2, n, columns)
@@ -110,6 +116,7 @@ FAMILIES = {
     "steps": (product_calls, (F32,), ("tri_naive", "tri_registers", "tri_vectorized", "tri_shared")),
     "attention_sm90": (attention_calls, (BF16, F32), ("sm90",)),
     "attention_sm80": (attention_calls, (BF16, F32), ("sm80", "decode")),
+    "attention_products": (unmasked_attention_calls, (F32, F64), ("products", "decode")),
     "attention_simt": (attention_calls, (BF16,), ("softmax", "tiled", "reference")),
     "solves": (solve_calls, (BF16, F64), ("small", "vector", "sm80")),
 }

@@ -6,13 +6,15 @@ import torch
 
 from .._jit.spec import Card
 from .._plan.family import Family
-from .._plan.kernel import Kernel, TorchKernel
+from .._plan.kernel import HALF_TYPES, Kernel, TorchKernel
 from .blocks import backward_form, gradients_by_blocks
 from .form import BLOCK_ROWS, Weighing
-from .kernels import backward, decode, plain, tensor_cores
+from .kernels import backward, decode, plain, products, tensor_cores
 from .problem import Attention, Backward, Kind
 
-KERNELS = {kernel.name: kernel for kernel in (*tensor_cores.KERNELS, decode.KERNEL, *plain.KERNELS)}
+KERNELS = {
+    kernel.name: kernel for kernel in (*tensor_cores.KERNELS, decode.KERNEL, products.KERNEL, *plain.KERNELS)
+}
 
 
 def _by_blocks(g: Backward, tensors: Mapping[str, torch.Tensor], scalars: Sequence[float]) -> None:
@@ -25,8 +27,6 @@ def _by_blocks(g: Backward, tensors: Mapping[str, torch.Tensor], scalars: Sequen
 _BLOCKS = TorchKernel[Backward]("blocks", KERNELS["tiled"].features, compute=_by_blocks)
 BACKWARD_KERNELS = {kernel.name: kernel for kernel in (*backward.KERNELS, _BLOCKS)}
 
-# Below this, padding the pieces of float32 to 64 columns would take more than three times the operands.
-NARROWEST_SPLIT_HEAD = 32
 _MOST_SPLIT_QUERIES = 128
 # One block adds up a query's gradient on tensor cores, which truncate: by up to 2 ** -10 over so many keys.
 _MOST_KEYS_OF_FEW_QUERIES = 2**18
@@ -45,11 +45,10 @@ def _rule(p: Attention, card: Card) -> tuple[str, str]:
     on_hopper = KERNELS["sm90"].refusal(p, card) is None and not _is_short(p)
     name, instruction = ("sm90", "wgmma") if on_hopper else ("sm80", "mma.sync")
     if refusal := KERNELS[name].refusal(p, card):
-        return "tiled", f"{name} cannot serve this call: {refusal}"
+        composes = products.KERNEL.refusal(p, card) is None
+        return "products" if composes else "tiled", f"{name} cannot serve this call: {refusal}"
     if p.dtype != torch.float32:
         return name, f"16-bit operands run on this card's tensor cores, by {instruction}"
-    if min(p.head_size, p.value_size or p.head_size) < NARROWEST_SPLIT_HEAD:
-        return "tiled", "float32 heads this narrow are not worth splitting for tensor cores"
     return name, f"float32 runs on this card's tensor cores, by {instruction}, as sums of bfloat16 pieces"
 
 
@@ -60,7 +59,8 @@ def _is_short(p: Attention) -> bool:
 
 def _is_decoding(p: Attention, card: Card) -> bool:
     """It must not depend on the length of a cache, since all lengths share a plan."""
-    leaves_card_idle = p.queries <= _MOST_SPLIT_QUERIES and decode.job_count(p) <= card.multiprocessors
+    most_queries = _MOST_SPLIT_QUERIES if p.dtype in HALF_TYPES else 0
+    leaves_card_idle = p.queries <= most_queries and decode.job_count(p) <= card.multiprocessors
     return (p.continues or p.one_position) and (p.queries <= decode.QUERY_TILE or leaves_card_idle)
 
 
@@ -68,8 +68,6 @@ def _default_backward(g: Backward, card: Card) -> tuple[Kernel[Backward], str]:
     p = g.forward
     if p.queries <= BLOCK_ROWS and p.seen_keys > _MOST_KEYS_OF_FEW_QUERIES:
         return _BLOCKS, "its products split the long sums of so few queries"
-    if p.dtype == torch.float32 and min(p.head_size, p.value_size) < NARROWEST_SPLIT_HEAD:
-        return _BLOCKS, "float32 heads this narrow are not worth splitting for tensor cores"
     for kernel in backward.KERNELS[_is_short(p) :]:
         if (refusal := kernel.refusal(g, card)) is None:
             return kernel, "it is fused, and runs on this card's tensor cores"

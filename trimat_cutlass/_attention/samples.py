@@ -27,7 +27,6 @@ from .._torch.sample import (
     with_backward,
 )
 from .backward import _causal_attention_gradients
-from .dispatch import NARROWEST_SPLIT_HEAD
 from .ops import _causal_attention_saving, causal_attention, causal_probs, causal_softmax
 
 _GROUP = 4
@@ -230,7 +229,7 @@ def _attention_backward(make: Maker, *sizes: int) -> Sample:
     exact = (call.result, *(Reference(x.shape, partial(slices, i)) for i, x in enumerate(call.args)))
     eager = Contender(lambda: with_backward(call.sdpa, call.args, gradient), exact)
     calls: list[partial[Any]] = [partial(_causal_attention_saving, *call.args, **call.keywords)]
-    if q.dtype.itemsize == 2 or (q.dtype == torch.float32 and q.shape[-1] >= NARROWEST_SPLIT_HEAD):
+    if q.dtype != torch.float64:
         statistics = q.new_empty(*q.shape[:-1], 2, dtype=torch.float32)
         calls.append(
             partial(_causal_attention_gradients, gradient, *call.args, gradient, statistics, **call.keywords)
@@ -268,12 +267,14 @@ _LOCAL = {
 }
 _FLAGS = {"key_mask": Flag("key mask", "with a key mask"), **products.ONE_QUERY}
 _GPT2 = products.GPT2_SIZES
+_LARGEST = (2**10, 2**17, 2**7, 2**9)
+_NO_HEADS = partial(_spread, [()])
 _HEADS = partial(_spread, [(size,) for size in (16, 32, 64, 80, 96, 128, 192, 256)])
 
 RECIPES = (
-    Recipe("causal_softmax", _softmax, "B,T,H", _GPT2[:3], _FLAGS, ("eager",), spread=partial(_spread, [()])),
-    Recipe("causal_probs", _probs, "B,T,H,D", _GPT2, _FLAGS, ("torch.compile", "eager"), spread=_HEADS),
-    Recipe("causal_attention", _attention, "B,T,H,D", _GPT2, _FLAGS | _GROUPED, ("sdpa",), spread=_HEADS),
+    Recipe("causal_softmax", _softmax, "B,T,H", _GPT2[:3], _FLAGS, ("eager",), _LARGEST[:3], _NO_HEADS),
+    Recipe("causal_probs", _probs, "B,T,H,D", _GPT2, _FLAGS, ("torch.compile", "eager"), _LARGEST, _HEADS),
+    Recipe("causal_attention", _attention, "B,T,H,D", _GPT2, _FLAGS | _GROUPED, ("sdpa",), _LARGEST, _HEADS),
     Recipe(
         "causal_attention_backward",
         _attention_backward,
@@ -281,6 +282,7 @@ RECIPES = (
         _GPT2,
         _GROUPED | _LOCAL,
         ("sdpa",),
-        spread=_trained_heads,
+        _LARGEST,
+        _trained_heads,
     ),
 )

@@ -8,12 +8,13 @@ from .._torch.sample import ROLES, Recipe, Variant
 from .case import PRECISIONS, Case
 from .families import FLAGS, RECIPES, SOLVES
 
-GROUPS = ("cliffs", "solve_cliffs")  # of the products, and of the solves
+GROUPS = ("cliffs", "solve_cliffs")  # of the products and attention, and of the solves
 SEED, COUNT = 0, 500
 TARGET = 0.85
 # These bound the memory and the time of a shape. The second is what a triangle of order 4096 takes.
 MOST_BYTES, MOST_OPERATIONS = 2**28, 2**36
 
+_HEAD_OF_A_SCORE = 256
 _ROUND_SIZE = 8  # Rows of such sizes are aligned in every dtype.
 
 
@@ -39,6 +40,8 @@ def _case(name: str, group: str) -> Case:
         case = Case(name, recipe.name, precision, shape, TARGET, variant, group, peers=("eager",))
         # PyTorch solves with a copy of a shared triangle for each matrix, so it counts as often.
         operations, traffic = (replace(case, variant=Variant()) if solves else case).sample().useful_work()
+        if recipe.size_names.endswith(",D"):  # PyTorch and the check may store every score
+            operations *= max(1, _HEAD_OF_A_SCORE // shape[-1])
         if operations <= MOST_OPERATIONS and traffic <= MOST_BYTES:
             return case
 

@@ -19,7 +19,7 @@ from .operation import Call, Expectation, KernelOperation, Shape, as_tuple, keep
 _ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
 _SWITCH = os.environ.encodekey("TRIMAT_VERIFY")
 _OFF = (os.environ.encodevalue(""), os.environ.encodevalue("0"))
-_ON_TENSOR_CORES = ("sm80", "sm90", "cutlass")
+_ON_TENSOR_CORES = ("sm80", "sm90", "cutlass", "products")
 
 
 def verification_is_on() -> bool:

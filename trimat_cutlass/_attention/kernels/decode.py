@@ -1,23 +1,28 @@
 """`decode`: attention of few queries, with the keys split across the card."""
 
 import ctypes
+from typing import NamedTuple
 
-from ..._jit.spec import Card, Launch, layout_checks
+import torch
+
+from ..._jit.spec import Card, Launch, Program, layout_checks
 from ..._plan.builder import Builder
 from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div, dtype_features
 from ..problem import KEY_MASK, KIND_FEATURES, OPTION_FEATURES, Attention, Kind
 from .arguments import ATTENTION_CHECKS, AttentionArguments, attention_program, attention_values
+from .documents import with_ranges
 from .operands import padded, prepare_operands
-from .tensor_cores import tensor_core_limit
+from .tensor_cores import size_limit, tensor_core_limit
 
 QUERY_TILE = 16
 _KEY_TILE = 64
-_THREADS = 128
-_RING_BYTES = (
-    96 * 1024
-)  # enough loads in flight for a block to keep its multiprocessor's share of memory busy
+# Enough loads in flight for a block to keep its multiprocessor's share of memory busy.
+_RING_BYTES = 96 * 1024
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 _MERGE_SLICES = 8
+# For float32 and float64, which ordinary cores keep up with.
+_PLAIN_QUERY_TILE, _PLAIN_WARPS, _WIDEST_PLAIN_HEAD = 4, 8, 256
+_LOAD_WORDS, _WORDS_OF_TWO_BLOCKS = 32, 48
 
 
 class DecodeArguments(ctypes.Structure):
@@ -29,8 +34,26 @@ class DecodeArguments(ctypes.Structure):
 _CHECKS = ATTENTION_CHECKS + layout_checks(DecodeArguments, "trimat::Decode")
 
 
+class _Main(NamedTuple):
+    """The launch that reads the keys."""
+
+    p: Attention  # as it sees the problem
+    program: Program
+    threads: int
+    shared_bytes: int
+    splits: int
+
+
+def _query_tile(p: Attention) -> int:
+    return QUERY_TILE if p.dtype in HALF_TYPES else 1 if p.queries == 1 else _PLAIN_QUERY_TILE
+
+
 def job_count(p: Attention) -> int:
-    return p.batch_count * ceil_div(p.queries, QUERY_TILE)
+    return p.batch_count * ceil_div(p.queries, _query_tile(p))
+
+
+def _part_bytes(p: Attention) -> int:
+    return max(p.dtype.itemsize, 4) * padded(p.value_size) + 16
 
 
 def _shared_bytes(p: Attention, stages: int) -> int:
@@ -39,65 +62,78 @@ def _shared_bytes(p: Attention, stages: int) -> int:
 
 
 def _limit(p: Attention, card: Card) -> str | None:
-    if refusal := tensor_core_limit(p, card):
+    if p.dtype not in HALF_TYPES:
+        if refusal := size_limit(p, _WIDEST_PLAIN_HEAD):
+            return refusal
+        if p.out.dtype != p.dtype:
+            return "its result has the dtype of the operands"
+    elif refusal := tensor_core_limit(p, card):
         return refusal
-    if _shared_bytes(p, 2) > card.shared_bytes:
+    elif _shared_bytes(p, 2) > card.shared_bytes:
         return "two tiles of these keys and values do not fit in this card's shared memory"
     return f"it takes at most {MAX_BLOCKS} tiles of queries" if job_count(p) > MAX_BLOCKS else None
 
 
-def _split_count(jobs: int, card: Card, shared_bytes: int) -> int:
-    """A block for each multiprocessor. Where whole splits would leave many idle, two, if they fit."""
+def _program(p: Attention, entry: str, file: str, **members: int) -> Program:
+    sizes = {"kValue": padded(p.value_size), "kKeyTile": _KEY_TILE, "kQueryTile": _query_tile(p)}
+    return attention_program(p, f"attention_{entry}", f"attention/{file}.cu", _CHECKS, **sizes, **members)
+
+
+def _on_tensor_cores(p: Attention, builder: Builder) -> _Main:
+    card, jobs = builder.card, job_count(p)
+    most_stages = max(2, _RING_BYTES // (_shared_bytes(p, 1) - _shared_bytes(p, 0)))
+    stages = max(n for n in range(2, most_stages + 1) if _shared_bytes(p, n) <= card.shared_bytes)
+    shared_bytes = _shared_bytes(p, stages)
+    # A block for each multiprocessor. Where whole splits would leave many idle, two, if they fit.
     fills = card.multiprocessors % jobs <= card.multiprocessors // 8
-    per_multiprocessor = 1 if fills or 2 * shared_bytes + _RESERVED_BYTES > card.shared_bytes else 2
-    return max(1, per_multiprocessor * card.multiprocessors // jobs)
+    resident = 1 if fills or 2 * shared_bytes + _RESERVED_BYTES > card.shared_bytes else 2
+    program = _program(p, "decode", "sm80_decode", kHead=padded(p.head_size), kStages=stages)
+    splits = max(1, resident * card.multiprocessors // jobs)
+    return _Main(prepare_operands(p, builder), program, 128, shared_bytes, splits)
+
+
+def _on_ordinary_cores(p: Attention, builder: Builder) -> _Main:
+    head, rows = padded(p.head_size), _query_tile(p)
+    # A lane's registers for one key and its value, and as many for each query and its sums.
+    words = (head + padded(p.value_size)) * p.dtype.itemsize // 128
+    at_once = min(_KEY_TILE // _PLAIN_WARPS // (1 + (rows > 1)), 1 << (_LOAD_WORDS // words).bit_length() - 1)
+    resident = 2 if (rows + at_once) * words <= _WORDS_OF_TWO_BLOCKS else 1
+    program = _program(
+        p, "plain_decode", "plain_decode", kHead=head, kKeysAtOnce=at_once, kResidentBlocks=resident
+    )
+    splits = max(1, resident * builder.card.multiprocessors // job_count(p))
+    shared_bytes = _PLAIN_WARPS * rows * _part_bytes(p)
+    return _Main(with_ranges(p, builder), program, 32 * _PLAIN_WARPS, shared_bytes, splits)
 
 
 def _plan(p: Attention, builder: Builder) -> None:
     """Nothing here depends on the number of keys, so the plan of a cache stretches as that grows."""
-    card, value = builder.card, padded(p.value_size)
-    most_stages = max(2, _RING_BYTES // (_shared_bytes(p, 1) - _shared_bytes(p, 0)))
-    stages = max(n for n in range(2, most_stages + 1) if _shared_bytes(p, n) <= card.shared_bytes)
-    shared_bytes = _shared_bytes(p, stages)
-    splits = _split_count(job_count(p), card, shared_bytes)
+    main = (_on_tensor_cores if p.dtype in HALF_TYPES else _on_ordinary_cores)(p, builder)
     rows = p.batch_count * p.queries
-    parts = builder.buffer("parts", rows * splits * (4 * value + 16)) if splits > 1 else None
-    prepared = prepare_operands(p, builder)
-    arguments = DecodeArguments(attention=AttentionArguments.of(prepared), splits=splits)
-    sizes = {"kValue": value, "kKeyTile": _KEY_TILE}
-    main = Launch(
-        attention_program(
-            p,
-            "attention_decode",
-            "attention/sm80_decode.cu",
-            _CHECKS,
-            kHead=padded(p.head_size),
-            **sizes,
-            kStages=stages,
-        ),
-        job_count(p) * splits,
-        _THREADS,
-        arguments,
-        (parts and parts._replace(writes=True), *attention_values(prepared)),
-        shared_bytes,
-        overlaps_previous=card.capability >= 90,
+    parts = builder.buffer("parts", rows * main.splits * _part_bytes(p)) if main.splits > 1 else None
+    launch = Launch(
+        main.program,
+        job_count(p) * main.splits,
+        main.threads,
+        DecodeArguments(attention=AttentionArguments.of(main.p), splits=main.splits),
+        (parts and parts._replace(writes=True), *attention_values(main.p)),
+        main.shared_bytes,
+        overlaps_previous=builder.card.capability >= 90,
         blocks_per_length=0,
     )
-    builder.launch(main)
+    builder.launch(launch)
     if parts:
-        program = attention_program(
-            p, "attention_decode_merge", "attention/decode_merge.cu", _CHECKS, **sizes, kSlices=_MERGE_SLICES
-        )
-        values = (parts, *main.values[1:])
-        merge = main._replace(
-            program=program, blocks=rows, threads=_MERGE_SLICES * value // 4, values=values, shared_bytes=0
+        merge = launch._replace(
+            program=_program(p, "decode_merge", "decode_merge", kSlices=_MERGE_SLICES),
+            blocks=rows,
+            threads=_MERGE_SLICES * padded(p.value_size) // 4,
+            values=(parts, *launch.values[1:]),
+            shared_bytes=0,
         )
         builder.launch(merge, main=False)
 
 
+_TYPES = dtype_features(*HALF_TYPES, torch.float32, torch.float64)
 KERNEL = Kernel[Attention](
-    "decode",
-    dtype_features(*HALF_TYPES) | {KEY_MASK, *OPTION_FEATURES, KIND_FEATURES[Kind.ATTENTION]},
-    _plan,
-    _limit,
+    "decode", _TYPES | {KEY_MASK, *OPTION_FEATURES, KIND_FEATURES[Kind.ATTENTION]}, _plan, _limit
 )

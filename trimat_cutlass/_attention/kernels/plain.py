@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 
-from ..._jit.spec import Launch, Program, layout_checks
+from ..._jit.spec import Launch, Program, Value, layout_checks
 from ..._plan.builder import Builder
 from ..._plan.given import GIVEN_CHECKS, GivenLayout, given_limit
 from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div, dtype_features
@@ -37,7 +37,8 @@ def _launch(p: Attention, program: Program, blocks: int, threads: int, row_threa
     return Launch(program, min(blocks, MAX_BLOCKS), threads, arguments, attention_values(p))
 
 
-def _softmax(p: Attention, builder: Builder) -> None:
+def softmax_launch(p: Attention, scalars: tuple[Value, ...] = Attention.SCALARS) -> Launch:
+    """`p.out` may be `p.q`."""
     per_thread = 16 if p.dtype == torch.float64 else 32
     # The kernel reads from the vector boundary before a row's start.
     span = p.keys + (0 if p.q.vector_rows else VECTOR_BYTES // p.dtype.itemsize - 1)
@@ -57,7 +58,8 @@ def _softmax(p: Attention, builder: Builder) -> None:
         kResidentBlocks=resident,
     )
     blocks = ceil_div(p.batch_count * p.queries * row_threads, threads)
-    builder.launch(_launch(p, program, blocks, threads, row_threads))
+    launch = _launch(p, program, blocks, threads, row_threads)
+    return launch._replace(values=launch.values[: -len(scalars)] + scalars)
 
 
 def _tiled(p: Attention, builder: Builder) -> None:
@@ -102,7 +104,9 @@ def _features(*kinds: Kind) -> frozenset[str]:
 
 
 KERNELS = (
-    Kernel[Attention]("softmax", _features(Kind.SOFTMAX), _softmax),
+    Kernel[Attention](
+        "softmax", _features(Kind.SOFTMAX), lambda p, builder: builder.launch(softmax_launch(p))
+    ),
     Kernel[Attention]("tiled", _features(Kind.PROBS, Kind.ATTENTION), _tiled),
     Kernel[Attention](
         "reference",

@@ -33,7 +33,10 @@ class HopperTiling(NamedTuple):
 def tensor_core_limit(p: Attention, card: Card, widest: int = _WIDEST_VALUES) -> str | None:
     if p.out.dtype not in (p.dtype, torch.float32):
         return f"it does not compute {dtype_name(p.out.dtype)} from {dtype_name(p.dtype)}"
-    largest = 128 if p.dtype == torch.float32 else widest
+    return size_limit(p, 128 if p.dtype == torch.float32 else widest)
+
+
+def size_limit(p: Attention, largest: int) -> str | None:
     if p.head_size == 0 or max(p.head_size, p.value_size) > largest:
         return f"it takes {dtype_name(p.dtype)} head sizes from 1 to {largest}"
     if p.seen_keys == 0:

@@ -119,7 +119,7 @@ class Planner:
         )
 
     def _substitute_corners(self, step: Substitution, *halves: _Range) -> None:
-        """Those of a triangular `x` do not depend on each other. As a batch, their chains run side by side."""
+        """Those of a triangular `x` are independent. As a batch, their chains run side by side."""
         if halves[0].size == halves[1].size and self.batch[0] == 1:
             planner, corner = (
                 replace(self, batch=(2, *self.batch[1:])),

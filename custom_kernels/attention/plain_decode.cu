@@ -1,0 +1,115 @@
+// Decoding in float32 and float64, on ordinary cores. A block takes a few queries and one split of the keys.
+// Each of its warps takes an eighth of every tile, and each lane every 32nd column.
+#include "arch/overlap.cuh"
+#include "arch/shared_memory.cuh"
+#include "attention/decode.cuh"
+
+namespace trimat {
+
+using T = Config::In;
+constexpr int kRows = Config::kQueryTile, kKeyTile = Config::kKeyTile, kOptions = Config::kOptions;
+constexpr int kWarps = 8, kWarpKeys = kKeyTile / kWarps, kAtOnce = Config::kKeysAtOnce;
+constexpr int kHeadCols = Config::kHead / 32, kValueCols = Config::kValue / 32;  // of a lane
+using Visible = Visibility<kRows, kKeyTile, kOptions>;
+using WarpPart = Part<Config::kValue, T>;
+
+struct Warp {
+  const Attention& p;
+  BatchIndex batch;
+  int top;
+  OnlineSoftmax<T, kRows> softmax;
+  T queries[kRows][kHeadCols], total[kRows][kValueCols] = {};
+
+  TRIMAT_INLINE Warp(const Attention& p, BatchIndex batch, int top, bool takes_sink)
+      : p(p), batch(batch), top(top), softmax(p.scale) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      read(queries[r], p.q, p.q_strides, top + r, top + r < p.queries ? p.head_size : 0);
+      if (kOptions & kSinks && takes_sink) start_with_sink<T>(softmax, r, true, p, batch, top + r);
+    }
+  }
+
+  // Columns from `size` on are zeros.
+  template <int kCols>
+  TRIMAT_INLINE void read(T (&to)[kCols], const void* matrix, const Strides& strides, int row,
+                          int size) const {
+    const T* from = static_cast<const T*>(matrix) + strides.start(batch) + strides.at(row, lane_index());
+#pragma unroll
+    for (int j = 0; j < kCols; ++j) to[j] = lane_index() + 32 * j < size ? from[32 * j * strides.col] : T(0);
+  }
+
+  // All lanes hold the same scores and sums.
+  TRIMAT_INLINE void attend(int first) {
+    const Visible visible{p, batch};
+    T keys[kAtOnce][kHeadCols], values[kAtOnce][kValueCols];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const bool seen = visible.needs(top, kRows, first + i);  // the others may be NaN
+      read(keys[i], p.k, p.k_strides, first + i, seen ? p.head_size : 0);
+      read(values[i], p.v, p.v_strides, first + i, seen ? p.value_size : 0);
+    }
+    RegisterTile<T, kRows, kAtOnce> weights{};
+#pragma unroll
+    for (int i = 0; i < kRows * kAtOnce; ++i) {
+#pragma unroll
+      for (int j = 0; j < kHeadCols; ++j) weights.x[i] += queries[i / kAtOnce][j] * keys[i % kAtOnce][j];
+    }
+    join_row_sums(weights.x, Lanes{32});
+    if constexpr (kOptions & kCapped) cap_scores<T>(weights, T(p.inner_scale));
+#pragma unroll
+    for (int i = 0; i < kRows * kAtOnce; ++i) {
+      const bool sees = visible.sees(top + i / kAtOnce, first + i % kAtOnce);
+      weights.x[i] = sees ? softmax.sign * weights.x[i] : minus_infinity<T>();
+    }
+    softmax.absorb(weights, Lanes{1});
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      T part[kValueCols] = {};
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const bool drops =
+            kOptions & kDropout && !Dropout(p).keeps(Dropout::seed(p, batch, top + r), first + i);
+        const T weight = drops ? T(0) : weights.x[r * kAtOnce + i];
+#pragma unroll
+        for (int j = 0; j < kValueCols; ++j) part[j] += weight * values[i][j];
+      }
+#pragma unroll
+      for (int j = 0; j < kValueCols; ++j) total[r][j] = total[r][j] * softmax.shrink.x[r] + part[j];
+    }
+  }
+
+  TRIMAT_INLINE void store(WarpPart* parts) const {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      if (lane_index() == 0) parts[r].weight = {softmax.base[r], softmax.sum[r]};
+#pragma unroll
+      for (int j = 0; j < kValueCols; ++j) {
+        const int col = lane_index() + 32 * j;
+        parts[r].runs[col / WarpPart::kRun].x[col % WarpPart::kRun] = total[r][j];
+      }
+    }
+  }
+};
+
+}  // namespace trimat
+
+extern "C" __global__ void __launch_bounds__(32 * trimat::kWarps, Config::kResidentBlocks)
+    trimat_attention_plain_decode(const __grid_constant__ trimat::Decode d) {
+  using namespace trimat;
+  extern __shared__ __align__(128) char memory[];
+  const Attention& p = d.attention;
+  const DecodeJob job(p, Visible{p}.query_tile_count(), kRows);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const Range tiles = Visible{p, job.batch}.split_of_key_tiles(job.top / kRows, job.split, d.splits);
+  if (tiles.begin == tiles.end) return;
+
+  Warp warp(p, job.batch, job.top, job.split == 0 && warp_index() == 0);
+  for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+#pragma unroll 1
+    for (int i = 0; i < kWarpKeys; i += kAtOnce) warp.attend(tile * kKeyTile + warp_index() * kWarpKeys + i);
+  }
+  WarpPart* parts = reinterpret_cast<WarpPart*>(memory);
+  warp.store(parts + warp_index() * kRows);
+  job.merge<kWarps, kRows, T>(d, parts);
+}

@@ -1,0 +1,74 @@
+"""Attention as a plan of products and a softmax."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+import trimat_cutlass as tc
+from tests.support.attention_harness import Case, fault_of
+from tests.support.attention_ops import causal_attention
+from trimat_cutlass._attention.kernels import products
+from trimat_cutlass._attention.problem import Kind
+
+FLOAT, DOUBLE = torch.float32, torch.float64
+PLACEMENTS = ("tight", "padded", "packed", "odd", "strided", "columns")
+
+
+@pytest.fixture(params=["host_card", pytest.param("cuda", marks=pytest.mark.gpu)])
+def card(request, monkeypatch):
+    monkeypatch.setattr(products, "_SCORE_BYTES", 1)  # so that short sequences have several blocks
+    if request.param == "host_card":
+        request.getfixturevalue("host_card")
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+def cases_of(kind, dtype):
+    base = Case(kind, dtype, 1, 1, 160, 136)
+    yield from (replace(base, queries=n, keys=n) for n in (1, 9, 128, 129, 300))
+    yield replace(base, keys=777, grouped=True, batch=(2, 4))
+    yield replace(base, queries=300, keys=40, diagonal=0, batch=(2, 2, 2, 3), inputs="packed", grouped=True)
+    choose = random.Random(kind.name).choice
+    for _ in range(8):
+        queries, keys = choose((33, 129, 260)), choose((2, 65, 264))
+        masked = {"mask": choose(["random", "left"]), "diagonal": choose([None, -20])}
+        yield replace(
+            base,
+            queries=queries,
+            keys=keys + 20,
+            scale=choose([None, None, -0.1, 0.0]),
+            grouped=choose([False, True]),
+            inputs=choose(PLACEMENTS),
+            output=choose(PLACEMENTS),
+            **masked if kind is Kind.PROBS and keys > queries else {"diagonal": choose([0, 3, 70, keys])},
+        )
+
+
+@pytest.mark.parametrize("dtype", [FLOAT, DOUBLE], ids=str)
+@pytest.mark.parametrize("kind", [Kind.PROBS, Kind.ATTENTION], ids=lambda kind: kind.name)
+def test_it_matches_float64(card, kind, dtype):
+    faults = [fault for case in cases_of(kind, dtype) if (fault := fault_of("products", case, card))]
+    assert not faults, f"{len(faults)} faults:\n" + "\n".join(faults[:8])
+
+
+@pytest.mark.parametrize("scale", [0.3, -0.3, 0.0])
+def test_the_log_sum_exp_and_the_gradients_are_right(card, scale):
+    q, k, v = (torch.randn(2, n, 24, dtype=DOUBLE, device=card, requires_grad=True) for n in (150, 170, 170))
+    assert tc.explain(tc.causal_attention, q, k, v).kernel == "products"
+    hidden = torch.ones(150, 170, dtype=torch.bool, device=card).triu(21)
+    log_sums = (scale * q @ k.mT).masked_fill(hidden, -torch.inf).logsumexp(-1)
+    found, exact = (
+        (*pair, *torch.autograd.grad(sum(x.square().sum() for x in pair), (q, k, v)))
+        for pair in (
+            tc.causal_attention(q, k, v, scale=scale, return_lse=True),
+            (causal_attention(q, k, v, scale=scale), log_sums),
+        )
+    )
+    torch.testing.assert_close(found, exact, rtol=0, atol=1e-11)
+
+
+def test_the_workspace_grows_no_faster_than_the_length():
+    q = torch.empty(8, 65536, 64, dtype=DOUBLE, device="meta")
+    work = tc.explain(tc.causal_attention, q, q, q, arch="sm_90")._choice.work
+    assert work.workspace_bytes < 2.1 * q.nbytes
