@@ -4,6 +4,7 @@ import torch
 pytest_plugins = ["tests.support.host_threads", "tests.support.host_card", "tests.support.product_ops"]
 
 NEEDS_GPU = "needs an NVIDIA GPU, sm_80 or newer"
+LONGEST = ("test_opinfo", "products/test_kernels", "test_sanitizer")  # on a GPU, these go first
 
 
 def has_gpu():
@@ -17,10 +18,13 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not has_gpu():
         raise pytest.UsageError(f"--require-gpu {NEEDS_GPU}, and PyTorch {torch.__version__} finds none")
+    if has_gpu():  # xdist would hand one worker a whole run of long tests
+        config.option.maxschedchunk = 1
 
 
 def pytest_collection_modifyitems(items):
     if has_gpu():
+        items.sort(key=lambda item: not any(word in item.nodeid for word in LONGEST))
         return
     for item in items:
         if item.get_closest_marker("gpu"):

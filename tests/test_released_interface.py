@@ -85,7 +85,7 @@ PRODUCT_KERNELS = (
     "cutlass_sm80|tri_naive|tri_registers|tri_vectorized|tri_shared|tiled|reference"
 )
 ATTENTION_KERNELS = "sm90|sm80|decode|products|softmax|tiled|reference"
-SOLVE_KERNELS = "blocked|sm80|vector|small|cutlass_sm80|reference"
+SOLVE_KERNELS = "blocked|sm80|strips|vector|small|cutlass_sm80|reference"
 DTYPES = "float16|bfloat16|float32|float64|complex64|complex128"
 # a|b stands for a line with a, and one with b.
 COMMAND_LINES = [

@@ -29,6 +29,18 @@ static_assert(kOwn == kConsumerWarps * kSlabRows);
 using OwnStream = TileStream<Piece, Config::kOwnStages, kOwn, 2 * kOperandPanels>;
 using StepStream = TileStream<Piece, Config::kStages, kStep, 2 * kOperandPanels>;
 
+constexpr bool kAll = Config::kRelease & 1, kFence = Config::kRelease & 2;
+template <bool kHasRows, class Stream>
+TRIMAT_INLINE void release_stage(Stream& stream) {
+  if (kHasRows && kFence) publish_to_async(), __syncwarp();
+  if (kHasRows && kAll) {
+    stream.ring.consumed(stream.at.stage).arrive();
+    stream.at.advance();
+  } else {
+    stream.release();
+  }
+}
+
 struct Pipeline {
   static constexpr int kStagingBytes = LineWriter<Warp::Out>::kStagingBytes;
 
@@ -45,7 +57,7 @@ struct Pipeline {
     own.ring.barriers = rows_address(kOwnsQueries ? Config::kOwnStages : Config::kStages);
     steps.ring.barriers = own.ring.barriers + own.ring.kBarrierBytes;
     if (threadIdx.x == 0) {
-      own.init(32, kConsumerWarps), steps.init(32, kConsumerWarps);
+      own.init(32, kConsumerWarps * (kAll && kOwnsQueries ? 32 : 1)), steps.init(32, kConsumerWarps * (kAll && !kOwnsQueries ? 32 : 1));
       publish_barrier_inits();
     }
     __syncthreads();
@@ -168,11 +180,11 @@ struct OwnRows {
     }
     publish_to_async();
     __syncwarp();
-    stream.release();
+    release_stage<kOwnsQueries>(stream);
   }
 
   TRIMAT_INLINE void release() {
-    if (!kInRegisters) stream.release();
+    if (!kInRegisters) release_stage<kOwnsQueries>(stream);
   }
 
   // Starts product = own @ step.mT for one of the two operands, as one group of wgmma.
@@ -314,12 +326,12 @@ TRIMAT_INLINE void consume(const Backward& g, Pipeline& pipeline, int index) {
       turns.wait();
       Scores scores;
       sums.add<1>(before, [&] { own.multiply(scores, 0, steps); });
-      before.release();
+      release_stage<!kOwnsQueries>(before);
       weigh(scores, [&] { turns.pass(); });
     }
     own.release();
     sums.add<0>(steps, [] {});
-    steps.release();
+    release_stage<!kOwnsQueries>(steps);
     warp.store(sums.of_first.total, sums.of_second.total, pipeline.staging(index));
   });
   turns.end();

@@ -33,9 +33,11 @@ struct KeyMask {
     const int lane = late_lane_index(), row = top + lane / 4;
     bool counts[kWords];
 #pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      const int key = first_key + 32 * word + lane;
-      counts[word] = key < p.keys && (!p.key_mask || key_mask[key * p.key_mask_strides.col]);
+    for (int word = 0; word < kWords; ++word) counts[word] = first_key + 32 * word + lane < p.keys;
+    if (p.key_mask) {  // one branch for all words, which the compiler would not find
+#pragma unroll
+      for (int word = 0; word < kWords; ++word)
+        counts[word] &= key_mask[min(first_key + 32 * word + lane, p.keys - 1) * p.key_mask_strides.col];
     }
     const typename Visible::Bits bits[2] = {visible.bits_from(row, first_key),
                                             visible.bits_from(row + 8, first_key)};

@@ -11,7 +11,7 @@ struct FewRowsArguments {
 };
 
 using In = Config::In;
-constexpr int kMostWarps = 6, kCols = 64, kInFlight = 2;
+constexpr int kMostWarps = Config::kMostWarps, kCols = 64, kInFlight = 2;
 
 // 16 of k. A lane has four of them: of one row of a, and of eight columns of b.
 struct Slice {
@@ -42,7 +42,7 @@ struct Slice {
 
 }  // namespace trimat
 
-extern "C" __global__ void __launch_bounds__(32 * trimat::kMostWarps, 3)
+extern "C" __global__ void __launch_bounds__(32 * trimat::kMostWarps, 18 / trimat::kMostWarps)
     trimat_few_rows(const __grid_constant__ trimat::FewRowsArguments args) {
   using namespace trimat;
   __shared__ float of_warps[kMostWarps][8][kCols + 1];

@@ -88,6 +88,15 @@ struct Terms<double, kSteps> {
       for (int j = 0; j < kCount; ++j) sm80::mma<double>(sums[j].values, negated[step][1], {pairs[j].second});
     }
   }
+
+  // The same, with one rounding at the size of the sums.
+  template <int kCount, class Right>
+  TRIMAT_INLINE void subtract_apart(Block<double>* sums, Right right) const {
+    Block<double> parts[kCount] = {};
+    subtract_from<kCount>(parts, right);
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) sums[i / 4].values[i % 4] += parts[i / 4].values[i % 4];
+  }
 };
 
 template <int kSteps>
@@ -126,6 +135,11 @@ struct Terms<float, kSteps> {
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[j].values[i] -= products[j][i];
     }
+  }
+
+  template <int kCount, class Right>
+  TRIMAT_INLINE void subtract_apart(Block<float>* sums, Right right) const {
+    subtract_from<kCount>(sums, right);
   }
 
  private:

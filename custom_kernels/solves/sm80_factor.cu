@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
   const Chain chain{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
   T* const ring = reinterpret_cast<T*>(memory + Chain::kSharedBytes);  // and then the job's last step
   wait_for_previous_kernel();
-  if (Config::kEarly) let_next_kernel_start();
+  let_next_kernel_start();
 
   // Each row of tiles is a sequence up to the diagonal. The tile there is another, with these steps.
   constexpr int kStored = 1, kReported = 2;

@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
   const Chain chain{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
   const Tile::Triangle triangle{reinterpret_cast<T*>(memory + Chain::kSharedBytes)};
   wait_for_previous_kernel();
-  if (Config::kEarly) let_next_kernel_start();
+  let_next_kernel_start();
 
   // A sequence is a strip of systems of one matrix. All of them take a step before any takes the next.
   const uint32 strips = ceil_div<uint32>(p.columns, kTile),
@@ -33,10 +33,10 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
   if (has_ones) tile.transform([](int row, int col, T) { return T(row == col); });
   tile.transform([&](int, int, T value) { return opaque(system.alpha * value); });  // or float64 spills
   if constexpr (Config::kChained)
-    tile.subtract<Config::kMailed>(triangle.data + Tile::Triangle::kElements,
-                                   {system.x.from(top, 0).read_only(), bool(p.x_vectors), sequence},
-                                   {system.a.from(left, 0), bool(p.a_vectors), sequence}, false, first_step,
-                                   step, chain, Mailbox<T>::of(p.mail, sequence, step));
+    tile.subtract<2>(triangle.data + Tile::Triangle::kElements,
+                     {system.x.from(top, 0).read_only(), bool(p.x_vectors), sequence},
+                     {system.a.from(left, 0), bool(p.a_vectors), sequence}, false, first_step, step, chain,
+                     Mailbox<T>::of(p.mail, sequence, step));
   tile.solve(triangle, Mailbox<T>::of(p.mail, sequence, step + 1).only_if(!is_last));
   if (has_ones) tile.transform([&](int row, int col, T value) { return system.kept(row, col, value); });
   tile.store(system.x.from(top, left), by_pairs);

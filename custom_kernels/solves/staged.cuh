@@ -11,12 +11,12 @@ struct alignas(2 * sizeof(T)) Pair {
 };
 
 // `kThreads` fill it. With `kReversed` the source's strides are negative. The padding spreads the reads of a
-// warp over all banks: pairs in a tile of 64 rows, and vectors in one of 32.
+// warp over all banks: vectors in a tile of 32 rows, and pairs in a taller one.
 template <class T, bool kRowMajor, bool kReversed, int kRows, int kCols, int kThreads>
 struct Staged {
   static constexpr int kVector = kVectorBytes / sizeof(T);
   static constexpr int kLength = kRowMajor ? kCols : kRows, kLines = kRowMajor ? kRows : kCols;
-  static constexpr int kPitch = kLength + (kRowMajor && kRows == 64 ? 8 : kVector);
+  static constexpr int kPitch = kLength + (!kRowMajor || kRows == 32 ? kVector : kCols == 8 ? 0 : 8);
   static constexpr int kElements = kLines * kPitch;
 
   T* data;

@@ -22,7 +22,7 @@ from tests.support.solve_ops import (
     trtri,
     well_conditioned,
 )
-from trimat_cutlass._solves.kernels import vector
+from trimat_cutlass._solves.kernels import strips, vector
 from trimat_cutlass._solves.triangular import divided_triangle
 from trimat_cutlass._torch import call_cache
 
@@ -31,11 +31,12 @@ ORDERS = {
     "small": (1, 2, 4, 5, 8, 9, 16, 17, 32),
     "vector": (1, 17, 32, 33, 128, 129, 260),
     "sm80": (1, 7, 9, 16, 33, 41, 64, 65, 128, 200),
+    "strips": (1, 8, 9, 65, 129, 255, 256),
     "blocked": (129, 256, 273),
     "cutlass_sm80": (1, 129, 260),
     "reference": (1, 5, 131),
 }
-FACTORIZERS = [name for name in ORDERS if name != "vector"]
+FACTORIZERS = [name for name in ORDERS if name not in ("vector", "strips")]
 BATCHES = [((), ()), ((2,), (2,)), ((), (2,)), ((2, 1), (3,))]
 
 
@@ -81,13 +82,14 @@ def check(op, kernel, n, dtype, device, rng, widths=None):
 @pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.__name__)
 @pytest.mark.parametrize("kernel", ORDERS)
 def test_a_kernel_gives_the_result(card, early_halving, kernel, op, dtype):
-    if kernel == "vector" and op is cholesky:
+    if kernel not in FACTORIZERS and op is cholesky:
         with pytest.raises(ValueError, match="does not take a factorization"):
             cholesky(torch.eye(2, dtype=dtype, device=card), kernel=kernel)
         return
     rng = random.Random(f"{kernel} {op.__name__} {dtype}")
     inverts_by_columns = kernel == "vector" and op in (trtri, cholesky_inverse)
-    for n in (5, 33) if inverts_by_columns else ORDERS[kernel] * (3 if op is trsm else 1):
+    orders = ORDERS[kernel][: 4 if kernel == "strips" and op is not trsm else None]
+    for n in (5, 33) if inverts_by_columns else orders * (3 if op is trsm else 1):
         if (kernel, op) != ("small", cholesky) or n <= 16:
             check(op, kernel, n, dtype, card, rng)
 
@@ -100,6 +102,19 @@ def test_a_warp_of_vector_takes_four_systems(card, monkeypatch, dtype):
     for n in ORDERS["vector"]:
         check(trsm, "vector", n, dtype, card, rng, widths=(3, 4, 6))
     check(trtri, "vector", 33, dtype, card, rng)
+    call_cache.PLANS.clear()
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_wide_and_long_strips(card, monkeypatch, dtype):
+    monkeypatch.setattr(strips, "_WIDE", 0)
+    call_cache.PLANS.clear()
+    rng = random.Random(str(dtype))
+    most = strips.MOST_ORDER[dtype]
+    for n in (7, 72, most // 2, most // 2 + 1, most - 4, most):
+        check(trsm, "strips", n, dtype, card, rng, widths=(17, 32, 36))
+    check(trsm, "strips", most - 3, dtype, card, rng, widths=(16,))
+    check(trtri, "strips", most // 2 + 12, dtype, card, rng)
     call_cache.PLANS.clear()
 
 

@@ -16,6 +16,7 @@ from tests.support.solve_ops import (
     well_conditioned,
 )
 from trimat_cutlass._bench import residuals
+from trimat_cutlass._solves.kernels import strips
 
 JITTERS = {torch.float32: 1e-4, torch.float64: 1e-10}
 both_types = pytest.mark.parametrize("dtype", JITTERS, ids=str)
@@ -53,9 +54,9 @@ def assert_as_stable(ours, lapack, dtype):
 
 
 @both_types
-@pytest.mark.parametrize("kernel", ["sm80", "blocked", "vector", "cutlass_sm80"])
+@pytest.mark.parametrize("kernel", ["sm80", "strips", "blocked", "vector", "cutlass_sm80"])
 def test_a_factor_solves_for_its_matrix_s_own_columns(card, early_halving, kernel, dtype):
-    n = order_for(card)
+    n = strips.MOST_ORDER[dtype] if kernel == "strips" else order_for(card)
     for a in matrices(n, dtype):
         lower, b = torch.linalg.cholesky(a), a[:, :: n // (4 if kernel == "vector" else 32)].contiguous()
         for factor, upper in ((lower, False), (lower.mT, True)):

@@ -21,6 +21,7 @@ _REPLACED = (
 _EDITS = {
     rf"(TRIMAT_INLINE \w+ )({_REPLACED})\(": r"\1unused_\2(",
     r"static_assert\(TRIMAT_OFFSET.*|extern __shared__.*": "",
+    r'asm volatile\("bar.sync 0;" ::: "memory"\)': "__syncthreads()",
     r'asm\("cvt.f32.f16 .*': "wide = host::widen_half(x.bits);",
     r'asm\("cvt.rn.f16.f32 .*': "y.bits = host::round_half(x);",
     r'asm\("cvt.rn.bf16.f32 .*': "y.bits = host::round_bfloat16(x);",

@@ -13,7 +13,8 @@ from torch import Tensor
 
 Calls = Mapping[str, Callable[[], Any]]
 
-_RUN_US = 1000  # long enough to hide the few microseconds between two replays, or of a synchronisation
+_RUN_US = 1000  # long enough to hide the few microseconds between two replays
+_LOOP_US = 5000  # the same for the first launch and the synchronisation of an eager loop
 _MOST_CALLS = 40
 FEWEST_ROUNDS, _MOST_ROUNDS = 5, 101
 
@@ -36,9 +37,9 @@ def _rounds(budget_ms: float, round_us: float, fewest: int) -> int:
     return max(fewest, min(_MOST_ROUNDS, int(budget_ms * 1000 / round_us)))
 
 
-def _calls_in_a_row(estimates: list[float], budget_ms: float) -> int:
+def _calls_in_a_row(estimates: list[float], budget_ms: float, run_us: float) -> int:
     affordable = budget_ms * 1000 / (FEWEST_ROUNDS * sum(estimates))
-    return max(1, int(min(_MOST_CALLS, _RUN_US / min(estimates), affordable)))
+    return max(1, int(min(_MOST_CALLS, run_us / min(estimates), affordable)))
 
 
 class WallTimer:
@@ -54,7 +55,7 @@ class WallTimer:
     def race(self, calls: Calls, budget_ms: float, fewest_rounds: int = FEWEST_ROUNDS) -> dict[str, Timing]:
         """The median time of each call, which has run once before, and its results."""
         estimates = self._round(calls, 1)
-        count = _calls_in_a_row(estimates, budget_ms)
+        count = _calls_in_a_row(estimates, budget_ms, _LOOP_US)
         wanted = _rounds(budget_ms, count * sum(estimates), fewest_rounds)
         rounds = [estimates] * (count == 1)
         rounds += [self._round(calls, count) for _ in range(wanted - len(rounds))]
@@ -98,7 +99,7 @@ class GraphTimer(WallTimer):
     def race(self, calls: Calls, budget_ms: float, fewest_rounds: int = FEWEST_ROUNDS) -> dict[str, Timing]:
         # The first turn finds the host cold, and would make a short call look long enough for a short graph.
         estimates = self._between_events([*calls.values()] * 2)[len(calls) :]
-        count = _calls_in_a_row(estimates, budget_ms)
+        count = _calls_in_a_row(estimates, budget_ms, _RUN_US)
         graphs, results = zip(*(self._capture(call, count) for call in calls.values()), strict=True)
         replays = [graph.replay for graph in graphs]
 

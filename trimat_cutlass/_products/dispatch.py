@@ -58,6 +58,8 @@ _BY_PROFILE = ", by this card's profile from `trimat tune`"
 
 def _default(p: Product, card: Card) -> tuple[Kernel[Product], str]:
     rules = _rules(p, card)
+    if min(p.m, p.n) <= few_rows.ROWS and few_rows.beats_tiles(p, card):
+        return KERNELS["few_rows"], "a few rows are bound by reading the other operand once"
     if contest.is_open(p) and (found := contest.winner(p, card)):
         entrant, kernel = found
         engine = _ENGINES.get(entrant.name)

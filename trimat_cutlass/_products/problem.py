@@ -120,6 +120,13 @@ class Product:
         return (-self.n, self.diagonal) if self.b_upper else (self.diagonal, self.k)
 
     @property
+    def oriented(self) -> Product:
+        """As kernels expect it: `d` is column-major only where a triangular operand ties it to that."""
+        if self.d.row_major or not self.d.transposed.row_major or self.structure is Structure.OPERAND:
+            return self
+        return replace(self, d=self.d.transposed) if self.mirrors else self.transposed
+
+    @property
     def transposed(self) -> Product:
         """The same product as d.mT = b.mT @ a.mT.
 
@@ -216,12 +223,7 @@ def describe_product(
         sums,
         given=given,
     )
-    # Only a triangular operand ties the result to one orientation; the others are made row-major.
-    if result.row_major or not result.transposed.row_major or structure is Structure.OPERAND:
-        return product
-    if product.mirrors:
-        return replace(product, d=result.transposed)
-    return product.transposed
+    return product.oriented
 
 
 Fitted = tuple[tuple[int, ...], list[Matrix], tuple[Repeat, ...]]

@@ -10,10 +10,11 @@ from collections.abc import Callable
 import torch
 
 from .._jit.spec import Card
+from .._plan.builder import Builder
 from .._plan.family import Family
 from .._plan.given import given_limit
 from .._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, dtype_features
-from .kernels import compose, reference, sm80, small, vector
+from .kernels import compose, reference, sm80, small, strips, vector
 from .kernels.halving import Method
 from .problem import FACTORIZATION, SUBSTITUTION, Factorization, Solve, Substitution
 
@@ -26,11 +27,22 @@ _WORTH_AN_ENGINE = 2**30
 _LAUNCH_ENTRIES = 512
 # n**3 over the batch, for each entry of the chain. Up to here, one launch hides it under its other tiles.
 _WORTH_HALVING = {Factorization: 2**25, Substitution: 2**23}
-_LEAST_HALVED = 512
+_LEAST_HALVED = _LONGEST_STRIP = 512
+
+
+def _suits_strips(step: Substitution | Factorization) -> bool:
+    longest = min(_LONGEST_STRIP, strips.MOST_ORDER[step.x.dtype])
+    return isinstance(step, Substitution) and sm80.TILE < step.a.rows <= longest
+
+
+def _substitute(step: Substitution, builder: Builder) -> None:
+    (strips if _suits_strips(step) else sm80).substitute(step, builder)
 
 
 def _halves(step: Substitution | Factorization) -> bool:
     n, matrices = step.a.rows, math.prod(step.batch)
+    if _suits_strips(step):
+        return False
     if isinstance(step, Substitution) and not step.triangular_x:
         return step.x.cols >= _ENGINE_COLUMNS and step.systems * (n // 2) ** 2 >= _WORTH_AN_ENGINE
     return n >= _LEAST_HALVED and matrices * n**3 > _WORTH_HALVING[type(step)] * (n + _LAUNCH_ENTRIES)
@@ -38,6 +50,11 @@ def _halves(step: Substitution | Factorization) -> bool:
 
 def _small_limit(p: Solve, card: Card) -> str | None:
     most = small.MOST_FACTORED if p.info else small.ORDERS[-1]
+    return f"it is for orders up to {most}" if p.a.rows > most else None
+
+
+def _strips_limit(p: Solve, card: Card) -> str | None:
+    most = strips.MOST_ORDER[p.working_dtype]
     return f"it is for orders up to {most}" if p.a.rows > most else None
 
 
@@ -75,8 +92,9 @@ def _kernel(
 KERNELS = {
     kernel.name: kernel
     for kernel in (
-        _kernel("blocked", Method(sm80.substitute, sm80.factor, _halves)),
+        _kernel("blocked", Method(_substitute, sm80.factor, _halves)),
         _kernel("sm80", Method(sm80.substitute, sm80.factor)),
+        _kernel("strips", Method(strips.substitute, None), _strips_limit),
         _kernel("vector", Method(vector.substitute, None), _vector_limit),
         _kernel("small", Method(small.substitute, small.factor), _small_limit),
         _kernel(
@@ -105,6 +123,9 @@ def _default(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
             return KERNELS["small"], "a few short systems would leave most of a tile empty"
         if not step.triangular_x and _vector_beats_tiles(p, card):
             return KERNELS["vector"], "so few columns are bound by the chain of their entries"
+    step = step._replace(x=step.x._replace(dtype=p.working_dtype))
+    if _suits_strips(step):
+        return KERNELS["strips"], "a block that solves its systems whole waits for no other"
     if _halves(step):
         return KERNELS["blocked"], "most of the work is in large products, which the engines do best"
     return KERNELS["sm80"], "one launch of tiles that wait for each other has the shortest chain"

@@ -39,9 +39,7 @@ def _multiply(
         structure, diagonal = Structure.DENSE, 0
     scalars = alpha, 0.0, 0.0, 0.0, 0.0
     product = Product(structure, a, b, None, d, p.batch, diagonal=diagonal, tf32=p.tf32, scalars=scalars)
-    if structure is not Structure.OPERAND and d.transposed.row_major and not d.row_major:
-        product = product.transposed
-    PRODUCTS.add(product, builder)
+    PRODUCTS.add(product.oriented, builder)
 
 
 def _probabilities(p: Attention, builder: Builder, probs: Matrix) -> None:

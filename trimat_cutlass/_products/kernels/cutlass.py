@@ -52,6 +52,7 @@ def _tile(arch: int, p: Product, card: Card) -> Tile:
 
 def _column_major(p: Product) -> tuple[bool, ...]:
     """Of a, b and d. A single row or column has both layouts, and takes that of the result if it can."""
+    assert p.oriented is p, "a step of a plan has a column-major result"
     result = p.structure is Structure.OPERAND and p.d.transposed.row_major
     return (*(x.transposed.row_major if result else not x.row_major for x in (p.a, p.b)), result)
 

@@ -13,7 +13,7 @@ from ..._plan.matrix import Matrix
 from ..._products.dispatch import PRODUCTS
 from ..._products.problem import Product, Structure
 from ..problem import Factorization, Substitution
-from .move import is_column_major, move
+from .move import move
 
 ALIGNMENT = 128  # of the halves: the side of the engines' float32 and float64 tiles
 # A kernel matrix has most of its weight in a factor's first columns. In one sum with them the other terms
@@ -161,6 +161,4 @@ class Planner:
     ) -> None:
         scalars = alpha, 0.0, beta, 0.0, 0.0
         product = Product(structure, a, b, c, d, self.batch, upper, b_upper=b_upper, scalars=scalars)
-        if structure is not Structure.OPERAND and is_column_major(d):
-            product = product.transposed
-        PRODUCTS.add(product, self.builder, self.method.product_kernel)
+        PRODUCTS.add(product.oriented, self.builder, self.method.product_kernel)

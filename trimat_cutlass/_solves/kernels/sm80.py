@@ -16,8 +16,6 @@ from .move import is_column_major
 TILE = 64
 _THREADS = 128
 _STAGES = 2
-_MAILED = 2
-_EARLY = True
 # For a matrix of one tile, and of more.
 _BLOCKS_PER_MULTIPROCESSOR = {torch.float32: (5, 2), torch.float64: (3, 2)}
 # With more chains than this for each multiprocessor, others run while one waits, and mail only adds traffic.
@@ -57,8 +55,6 @@ def _program(
         kRightRowMajor=right_row_major,
         kReversed=upper,
         kChained=chained,
-        kMailed=_MAILED,
-        kEarly=_EARLY,
         kDiagonalBytes=_diagonal_bytes(dtype),
         kTriangleElements=triangle,
         kStageElements=stage,

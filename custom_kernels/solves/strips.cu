@@ -1,0 +1,273 @@
+// Substitution with a short triangle. A block solves one strip of systems from end to end, so its chain runs
+// through shared memory and no block waits for another.
+//
+// Entries go in groups of eight, and the warps meet once a turn. In turn u:
+// - eight warps, which hold the groups in their accumulators, subtract the terms of group u - 2 from all
+//   later ones, and pass on group u;
+// - one warp, a system a lane, subtracts those terms from group u - 1 and solves it;
+// - three warps store group u - 2, and fetch the triangle's columns for a later one.
+#include "arch/overlap.cuh"
+#include "solves/block.cuh"
+
+namespace trimat::solves {
+
+using T = Config::T;
+constexpr int kOrder = Config::kOrder, kSlabs = Config::kSlabs, kSystems = 16 * kSlabs,
+              kStages = Config::kStages;
+constexpr int kHolders = 8, kRoundRows = 8 * kHolders, kRounds = kOrder / kRoundRows;
+constexpr int kMovers = 96, kThreads = 32 * (kHolders + 1) + kMovers, kGroups = 4;
+using Columns = Staged<T, Config::kRowMajor, Config::kReversed, kOrder, 8, kMovers>;
+using Group = Staged<T, true, false, 32, 8, kMovers>;
+static_assert(sizeof(T) * (kGroups * Group::kElements + kOrder + kStages * Columns::kElements) ==
+              Config::kSharedBytes);
+
+// Unlike __syncthreads, each warp may call it from a place of its own.
+TRIMAT_INLINE void begin_turn() { asm volatile("bar.sync 0;" ::: "memory"); }
+
+// What is not wanted stays as it is.
+template <int kCount>
+TRIMAT_INLINE void copy_if(bool wanted, T* shared, const T* global) {
+  if (!wanted) return;
+  if constexpr (kCount == 1) {
+    sm80::copy_element_async(true, shared, global);
+  } else {
+    sm80::copy_vector_async(true, shared, global);
+  }
+}
+
+struct Strip {
+  const Substitution& p;
+  System<T> system;
+  int top, first, end;  // its first system, and its groups that need not be zero
+  T* shared;
+  int stage = 0;  // in elements
+
+  TRIMAT_INLINE Group group(uint32 index) const { return {shared + index % kGroups * Group::kElements}; }
+  TRIMAT_INLINE T* reciprocals() const { return shared + kGroups * Group::kElements; }
+  // Those of each group in turn, from the first.
+  TRIMAT_INLINE Columns next_columns() {
+    const Columns columns{reciprocals() + kOrder + stage};
+    stage = stage == (kStages - 1) * Columns::kElements ? 0 : stage + Columns::kElements;
+    return columns;
+  }
+};
+
+// The groups are dealt to these warps in turn, one in each round.
+struct Holder : Strip {
+  int warp;
+  Block<T> sums[kSlabs][kRounds];
+
+  static TRIMAT_INLINE int row(int slab, int half) { return 16 * slab + 8 * half + Block<T>::row_in_eight(); }
+
+  TRIMAT_INLINE void load() {
+#pragma unroll
+    for (int i = 0; i < 4 * kSlabs; ++i) {
+      const int own = top + row(i / 4, i / 2 % 2), entry = 8 * warp + Block<T>::col() + i % 2;
+      const int count = own < p.columns && !system.inverts ? p.n - entry : 0;
+      const T* from = &system.b(own, entry);
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round, from = opaque(from + kRoundRows * system.b.col_stride)) {
+        T& value = sums[i / 4][round].values[i % 4];
+        value = own == entry + kRoundRows * round;
+        load_if(kRoundRows * round < count, from, value);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kSlabs * kRounds; ++i)
+      sums[i / 4 / kRounds][i / 4 % kRounds].values[i % 4] *= system.alpha;
+  }
+
+  template <int kFirst, int kEnd>
+  TRIMAT_INLINE void subtract(const Terms<T, 1> (&terms)[kSlabs], Columns own) {
+    if constexpr (kFirst < kEnd) {
+      Pair<T> factors[kEnd - kFirst];
+#pragma unroll
+      for (int j = kFirst; j < kEnd; ++j) factors[j - kFirst] = Block<T>::factor(own, j * kRoundRows, 0);
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab)
+        terms[slab].template subtract_apart<kEnd - kFirst>(sums[slab] + kFirst,
+                                                           [&](int j, int) { return factors[j]; });
+    }
+  }
+
+  template <int kRound>
+  TRIMAT_INLINE void subtract_group(int index) {
+    Terms<T, 1> terms[kSlabs];
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const Pair<T> upper = group(index).pair(row(slab, 0), Block<T>::col());
+      const Pair<T> lower = group(index).pair(row(slab, 1), Block<T>::col());
+      terms[slab].set(0, {upper.first, upper.second, lower.first, lower.second});
+    }
+    constexpr int kHalf = kRounds / 2;
+    const Columns own = next_columns().from(8 * warp, 0);
+    subtract<kRound, kHalf>(terms, own);
+    if (kRound >= kHalf || p.n > kOrder / 2) subtract<(kRound > kHalf ? kRound : kHalf), kRounds>(terms, own);
+  }
+
+  template <int kRound = 0>
+  TRIMAT_INLINE void run() {
+#pragma unroll 1
+    for (int turn = max(first, kRound * kHolders); turn < min(end, (kRound + 1) * kHolders); ++turn) {
+      begin_turn();
+      if (turn - 2 >= first) subtract_group<kRound>(turn - 2);
+      if (warp != turn % kHolders) continue;
+#pragma unroll
+      for (int i = 0; i < 2 * kSlabs; ++i) {
+        const T* pair = sums[i / 2][kRound].values + i % 2 * 2;
+        group(turn).set_pair(row(i / 2, i % 2), Block<T>::col(), {pair[0], pair[1]});
+      }
+    }
+    if constexpr (kRound + 1 < kRounds) {
+      run<kRound + 1>();
+    } else {
+      begin_turn(), begin_turn();
+    }
+  }
+};
+
+struct Solver : Strip {
+  T before[8];
+  Columns of_before;
+
+  // Lanes past the strip work on nothing.
+  template <bool kIsFirst>
+  TRIMAT_INLINE void solve(int index) {
+    const Columns own = next_columns(), corner = own.from(8 * index, 0),
+                  beside = of_before.from(8 * index, 0);
+    const Group x = group(index).from(lane_index(), 0);
+    begin_turn();
+    T entries[8];
+#pragma unroll
+    for (int k = 0; k < 8; ++k) entries[k] = x(0, k);
+#pragma unroll
+    for (int i = 0; i < 64 * !kIsFirst; ++i)
+      entries[i % 8] = fma(-before[i / 8], beside(i % 8, i / 8), entries[i % 8]);
+#pragma unroll
+    for (int k = 0; k < 8; ++k) {
+#pragma unroll
+      for (int known = 0; known < k; ++known) entries[k] = fma(-before[known], corner(k, known), entries[k]);
+      before[k] = entries[k] * reciprocals()[8 * index + k];
+    }
+#pragma unroll
+    for (int k = 0; k < 8; ++k) x(0, k) = before[k];
+    of_before = own;
+  }
+
+  TRIMAT_INLINE void run() {
+    begin_turn();
+    solve<true>(first);
+#pragma unroll 1
+    for (int index = first + 1; index < end; ++index) solve<false>(index);
+    begin_turn();
+  }
+};
+
+// It moves kRun elements of the triangle at a time.
+template <int kRun>
+struct Mover : Strip {
+  static constexpr int kPasses = ceil_div(8 * kSystems, kMovers);
+
+  // An element of every group.
+  struct Place {
+    T* of_group_0;
+    int in_group, zeros_end, end;  // the ends count entries from that of group 0
+  };
+
+  uint32 thread;
+  Place places[kPasses];
+
+  // From the corner down. What lies above its diagonal, or past the last row, is never used.
+  TRIMAT_INLINE void fetch(int index) {
+    constexpr int kAcross = Config::kRowMajor ? 8 / kRun : 8, kDown = kMovers / kAcross;
+    constexpr int kRows = Config::kRowMajor ? kDown : kDown * kRun, kLowest = Config::kReversed * (kRun - 1);
+    const int col = Config::kRowMajor ? thread % kAcross * kRun + kLowest : thread / kDown;
+    const int row = Config::kRowMajor ? thread / kAcross : thread % kDown * kRun + kLowest;
+    const int low = 8 * index - row, high = 8 * index + col < p.n ? p.n - row : 0;
+    const Columns to = next_columns().from(row, col);
+    const T* from = &system.a(row, col) + 8 * index * system.a.col_stride;
+#pragma unroll
+    for (int down = 0; down < kOrder; down += kRows, from = opaque(from + kRows * system.a.row_stride))
+      copy_if<kRun>((low <= down) & (down < high), &to(down, 0), from);
+    sm80::commit_copies();
+  }
+
+  // Neighbouring lanes take neighbours in memory.
+  TRIMAT_INLINE void find_places() {
+    const bool by_entries = p.x_strides.row < p.x_strides.col;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint32 i = min(thread + pass * kMovers, 8u * kSystems - 1);
+      const int own = by_entries ? i / 8 : i % kSystems, col = by_entries ? i % 8 : i / kSystems;
+      const bool exists = i == thread + pass * kMovers && top + own < p.columns;
+      // An inverse keeps its zeros also where the triangle is singular.
+      places[pass] = {opaque(&system.x(top + own, col)), opaque(own * Group::kPitch + col),
+                      opaque(system.inverts ? top + own - col : 8 * first), opaque(exists ? p.n - col : 0)};
+    }
+  }
+
+  TRIMAT_INLINE void store(int index) const {
+#pragma unroll
+    for (const Place& place : places) {
+      const T value = group(index).data[place.in_group];
+      store_if(8 * index < place.end, place.of_group_0 + 8 * index * system.x.col_stride,
+               8 * index < place.zeros_end ? T(0) : value);
+    }
+  }
+
+  TRIMAT_INLINE void invert_diagonal() const {
+    T diagonal[ceil_div(kOrder, kMovers)];
+#pragma unroll
+    for (int pass = 0; pass * kMovers < kOrder; ++pass) {
+      const int i = thread + pass * kMovers;
+      diagonal[pass] = 1;
+      load_if(!p.unit & (i < p.n), &system.a(i, i), diagonal[pass]);
+    }
+#pragma unroll
+    for (int pass = 0; pass * kMovers < kOrder; ++pass) {
+      if (const int i = thread + pass * kMovers; i < kOrder) reciprocals()[i] = 1 / diagonal[pass];
+    }
+  }
+
+  TRIMAT_INLINE void run() {
+#pragma unroll 1
+    for (int ahead = 0; ahead < kStages - 3; ++ahead) fetch(first + ahead);
+    find_places();
+    invert_diagonal();
+#pragma unroll 1
+    for (int turn = first; turn < end + 2; ++turn) {
+      sm80::wait_for_copies<kStages - 3>();
+      begin_turn();
+      fetch(turn + kStages - 3);
+      if (turn - 2 >= first) store(turn - 2);
+    }
+#pragma unroll 1
+    for (int index = 0; index < first; ++index) store(index);
+  }
+};
+
+}  // namespace trimat::solves
+
+extern "C" __global__ void __launch_bounds__(trimat::solves::kThreads, 1)
+    trimat_solve_strips(const __grid_constant__ trimat::Substitution p) {
+  using namespace trimat;
+  using namespace trimat::solves;
+  extern __shared__ __align__(16) char memory[];
+  const uint32 strips = ceil_div<uint32>(p.columns, kSystems);
+  const int top = blockIdx.x % strips * kSystems, warp = warp_index();
+  const System<T> system(p, blockIdx.x / strips, Config::kReversed);
+  const Strip strip{
+      p, system, top, p.triangular_x ? top / 8 : 0, ceil_div(p.n, 8), reinterpret_cast<T*>(memory)};
+  wait_for_previous_kernel();
+  if (warp < kHolders) {
+    Holder holder{strip, warp};
+    holder.load();
+    holder.run();
+  } else if (warp == kHolders) {
+    Solver{strip}.run();
+  } else {
+    const uint32 thread = threadIdx.x - (kThreads - kMovers);
+    p.a_vectors ? Mover<Columns::kVector>{strip, thread}.run() : Mover<1>{strip, thread}.run();
+  }
+  let_next_kernel_start();
+}

@@ -1,0 +1,44 @@
+"""`strips`: a block solves a few systems of a short triangle whole, by custom_kernels/solves/strips.cu."""
+
+import math
+
+import torch
+
+from ..._plan.builder import Builder
+from ..._plan.kernel import ceil_div
+from ..._plan.matrix import VECTOR_BYTES
+from ..problem import Substitution
+from .launches import launch, program
+from .move import is_column_major
+
+# So many entries of 32 systems fit in registers.
+MOST_ORDER = {torch.float32: 512, torch.float64: 256}
+_THREADS = 384
+_SLAB = 16  # systems
+_STAGES = 5
+_WIDE = 1.0
+
+
+def _shared_bytes(dtype: torch.dtype, row_major: bool) -> int:
+    order, vector = MOST_ORDER[dtype], VECTOR_BYTES // dtype.itemsize
+    group, columns = 32 * (8 + vector), 8 * (order + (0 if row_major else vector))
+    return (4 * group + order + _STAGES * columns) * dtype.itemsize
+
+
+def substitute(step: Substitution, builder: Builder) -> None:
+    dtype, row_major, matrices = step.x.dtype, not is_column_major(step.a), math.prod(step.batch)
+    # Narrow strips have the shorter chain, and wide ones read the triangle half as often.
+    fills_card = matrices * ceil_div(step.x.cols, _SLAB) > _WIDE * builder.card.multiprocessors
+    slabs, shared_bytes = 2 if fills_card and step.x.cols > _SLAB else 1, _shared_bytes(dtype, row_major)
+    code = program(
+        "strips",
+        dtype,
+        f"{'mk'[row_major]}{' upper' * step.upper} by {slabs * _SLAB}",
+        kOrder=MOST_ORDER[dtype],
+        kSlabs=slabs,
+        kStages=_STAGES,
+        kRowMajor=row_major,
+        kReversed=step.upper,
+        kSharedBytes=shared_bytes,
+    )
+    launch(builder, step, code, matrices * ceil_div(step.x.cols, slabs * _SLAB), _THREADS, shared_bytes)
