@@ -29,16 +29,14 @@ static_assert(kOwn == kConsumerWarps * kSlabRows);
 using OwnStream = TileStream<Piece, Config::kOwnStages, kOwn, 2 * kOperandPanels>;
 using StepStream = TileStream<Piece, Config::kStages, kStep, 2 * kOperandPanels>;
 
-constexpr bool kAll = Config::kRelease & 1, kFence = Config::kRelease & 2;
-template <bool kHasRows, class Stream>
+// Every lane reads the RowPairs of a stage of queries, so every lane releases it. Else one does for its warp.
+TRIMAT_INLINE int releasers(bool of_queries) { return kConsumerWarps * (of_queries ? 32 : 1); }
+
+template <bool kOfQueries, class Stream>
 TRIMAT_INLINE void release_stage(Stream& stream) {
-  if (kHasRows && kFence) publish_to_async(), __syncwarp();
-  if (kHasRows && kAll) {
-    stream.ring.consumed(stream.at.stage).arrive();
-    stream.at.advance();
-  } else {
-    stream.release();
-  }
+  if (!kOfQueries) return stream.release();
+  stream.ring.consumed(stream.at.stage).arrive();
+  stream.at.advance();
 }
 
 struct Pipeline {
@@ -57,7 +55,7 @@ struct Pipeline {
     own.ring.barriers = rows_address(kOwnsQueries ? Config::kOwnStages : Config::kStages);
     steps.ring.barriers = own.ring.barriers + own.ring.kBarrierBytes;
     if (threadIdx.x == 0) {
-      own.init(32, kConsumerWarps * (kAll && kOwnsQueries ? 32 : 1)), steps.init(32, kConsumerWarps * (kAll && !kOwnsQueries ? 32 : 1));
+      own.init(32, releasers(kOwnsQueries)), steps.init(32, releasers(!kOwnsQueries));
       publish_barrier_inits();
     }
     __syncthreads();
@@ -311,7 +309,7 @@ TRIMAT_INLINE void consume(const Backward& g, Pipeline& pipeline, int index) {
       if (kHasSlopes) pin(slopes.x);
       warp.weigh_slopes(slopes, scores, walk.first_row(), pipeline.rows());
       sums.set_weights(slopes, scores);
-      __syncwarp();  // one lane will release the RowPairs that all have read
+      __syncwarp();
     };
 
     own.acquire();

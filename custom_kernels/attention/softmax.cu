@@ -1,6 +1,7 @@
 // Causal softmax of stored scores. The threads of a row keep its first chunk in registers, so a row that fits
 // is read once. Later chunks are read a second time, mostly from L2. Vectors past the diagonal cost only
 // their store.
+#include "arch/overlap.cuh"
 #include "attention/visibility.cuh"
 #include "tile/row_ops.cuh"
 
@@ -104,7 +105,7 @@ struct Window {
 
   // Stores weights as probabilities. Hidden ones are zeros also in a row that NaN has spoilt.
   TRIMAT_INLINE void store(Chunk& chunk, const Sum (&sum)[1]) const {
-    const bool vector_out = kContiguous && uint64(out) % 16 == 0;
+    const bool vector_out = kContiguous && uint64(out) % (sizeof(Out) < sizeof(In) ? 8 : 16) == 0;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       const int at = position(v);
@@ -127,7 +128,9 @@ struct Window {
 
   template <class T>
   static TRIMAT_INLINE void store_vector(T* to, const Sum (&x)[kVector]) {
-    if constexpr (sizeof(T) == 2) {
+    if constexpr (sizeof(T) < sizeof(In)) {
+      *reinterpret_cast<uint2*>(to) = {pack_pair<T>(x[0], x[1]), pack_pair<T>(x[2], x[3])};
+    } else if constexpr (sizeof(T) == 2) {
       *reinterpret_cast<uint4*>(to) = {pack_pair<T>(x[0], x[1]), pack_pair<T>(x[2], x[3]),
                                        pack_pair<T>(x[4], x[5]), pack_pair<T>(x[6], x[7])};
     } else {
@@ -201,6 +204,7 @@ extern "C" __global__ void __launch_bounds__(256, Config::kResidentBlocks)
   const Window window =
       first_window(p, flat / p.queries, flat % p.queries, threadIdx.x & (p.row_threads - 1));
   const int chunk_size = p.row_threads * Config::kPerThread;
+  wait_for_previous_kernel();
   RunningRow row;
   Chunk chunk;
   for (int64 distance = chunk_size; distance < window.seen_end; distance += chunk_size) {

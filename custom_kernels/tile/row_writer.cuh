@@ -199,11 +199,10 @@ struct LineWriter {
 #pragma unroll
       for (int i = 0; i < 4; ++i) vectors[i] = lines.vector(row + 4 * i, lane % 8 * kVectorBytes);
       Out* to = first + row * strides.row + col;
+      // The compiler may cut a plain assignment under a condition into four stores.
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (row + 4 * i < rows && col < cols)
-          *reinterpret_cast<uint4*>(to + 4 * i * strides.row) = vectors[i];
-      }
+      for (int i = 0; i < 4; ++i)
+        store_if(row + 4 * i < rows && col < cols, to + 4 * i * strides.row, vectors[i]);
       return;
     }
 #pragma unroll 1

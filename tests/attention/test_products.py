@@ -1,5 +1,6 @@
 """Attention as a plan of products and a softmax."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -29,6 +30,7 @@ def cases_of(kind, dtype):
     yield from (replace(base, queries=n, keys=n) for n in (1, 9, 128, 129, 300))
     yield replace(base, keys=777, grouped=True, batch=(2, 4))
     yield replace(base, queries=300, keys=40, diagonal=0, batch=(2, 2, 2, 3), inputs="packed", grouped=True)
+    yield replace(base, keys=5000, wide=dtype.itemsize == 2, tf32=dtype == FLOAT)
     choose = random.Random(kind.name).choice
     for _ in range(8):
         queries, keys = choose((33, 129, 260)), choose((2, 65, 264))
@@ -45,8 +47,11 @@ def cases_of(kind, dtype):
         )
 
 
-@pytest.mark.parametrize("dtype", [FLOAT, DOUBLE], ids=str)
-@pytest.mark.parametrize("kind", [Kind.PROBS, Kind.ATTENTION], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [*itertools.product((Kind.PROBS, Kind.ATTENTION), (FLOAT, DOUBLE)), (Kind.PROBS, torch.bfloat16)],
+    ids=str,
+)
 def test_it_matches_float64(card, kind, dtype):
     faults = [fault for case in cases_of(kind, dtype) if (fault := fault_of("products", case, card))]
     assert not faults, f"{len(faults)} faults:\n" + "\n".join(faults[:8])
@@ -66,6 +71,15 @@ def test_the_log_sum_exp_and_the_gradients_are_right(card, scale):
         )
     )
     torch.testing.assert_close(found, exact, rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "kernel"),
+    [(1, 9999, "products"), (3, 3, "products"), (16, 16, "sm80"), (17, 99, "sm90")],
+)
+def test_it_takes_the_probabilities_of_few_queries_or_keys(queries, keys, kernel):
+    q, k = (torch.empty(8, n, 64, dtype=torch.half, device="meta") for n in (queries, keys))
+    assert tc.explain(tc.causal_probs, q, k, arch="sm_90").kernel == kernel
 
 
 def test_the_workspace_grows_no_faster_than_the_length():

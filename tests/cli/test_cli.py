@@ -17,7 +17,7 @@ from trimat_cutlass._jit import cache, toolchain
 from trimat_cutlass._jit.spec import Card
 
 CHECKOUT = Path(__file__).parents[2]
-COMMANDS = ["trmm", "demo", "bench", "emit", "precompile", "tune", "doctor", "clear-cache"]
+COMMANDS = ["trmm", "demo", "run", "bench", "emit", "precompile", "tune", "doctor", "clear-cache"]
 ONE_PROGRAM = "precompile --arch sm_80 --kernel tri_naive --dtype float32"
 
 

@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 
+import trimat_cutlass as tc
 from tests.support.product_cases import DENSE, DTYPES, OPERAND, RESULT, SYMMETRIC, Case
 from tests.support.product_harness import problem_of, tensors_of
 from trimat_cutlass._cli import catalogue
@@ -141,6 +142,14 @@ def test_rows_that_straddle_cache_lines_get_the_tile_that_loads_least(structure)
     case = Case(torch.bfloat16, structure, 3000, 3000, 3000)
     choice = PRODUCTS.choose(problem_of(case, tensors_of(case, "meta")), Card.typical(90))
     assert choice.work.main.cluster_blocks == 2
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "chosen"), [(20000, 568, True), (8192, 4096, True), (680, 6815, False), (4096, 9, False)]
+)
+def test_few_rows_takes_a_sum_that_its_blocks_can_share_out(n, k, chosen):
+    a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((3, k), (k, n)))
+    assert (tc.explain(tc.gemm, a, b, arch="sm_90").kernel == "few_rows") == chosen
 
 
 def test_precompile_builds_what_common_shapes_need():

@@ -29,12 +29,16 @@ def plan(op, batch, n, columns=1, dtype=F32, arch="sm_90", turned=(False, False)
     [
         (trsm, (1, 4096, 4096), "blocked"),
         (trsm, (64, 512, 512), "blocked"),
-        (trsm, (1, 4096, 64), "sm80"),
+        (trsm, (1, 512, 4096), "strips"),
+        (trsm, (1, 512, 8192), "sm80"),
+        (trsm, (1, 1024, 2048), "blocked"),
+        (trsm, (1, 4096, 128), "sm80"),
+        (trsm, (1, 4096, 64), "vector"),
         (trsm, (4096, 64, 64), "sm80"),
         (trsm, (1, 8192, 1), "vector"),
         (trsm, (1, 4096, 16), "vector"),
         (trsm, (30_000, 17, 8), "small"),
-        (trsm, (100_000, 256, 1), "sm80"),
+        (trsm, (100_000, 256, 1), "strips"),
         (trsm, (1, 16, 524_281), "small"),
         (trtri, (1, 2048), "sm80"),
         (trtri, (1, 4096), "blocked"),
@@ -71,11 +75,14 @@ def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capa
         calls += [(trsm, 32, {"columns": 8}), (trsm, 64, {"columns": 64})]
         calls += [(trsm, 999, {"columns": columns, "upper": True}) for columns in (1, 999)]
         calls += [(trsm, 999, {"columns": 999, "turned": turned}) for turned in layouts]
+        calls += [(trsm, 256, {"columns": 99, "upper": True}), (trsm, 256, {"columns": 4096})]
         calls += [(cholesky, 999, {"upper": True}), (cholesky_inverse, 9, {"kernel": "reference"})]
         for op, n, options in calls:
             work = plan(op, 1, n, dtype=dtype, arch=card.arch, **options)._choice.work
-            launches |= {launch.program: launch for launch in work.launches}
-    assert len({program.entry for program in launches}) == 7
+            launches |= {
+                launch.program: launch for launch in work.launches if "solve" in launch.program.entry
+            }
+    assert len({program.entry for program in launches}) == 8
     with ThreadPoolExecutor(2) as pool:
         found = pool.map(lambda launch: faults(launch, card, tuned=capability == 90), launches.values())
     assert not [fault for each in found for fault in each]

@@ -107,7 +107,7 @@ def test_a_warp_of_vector_takes_four_systems(card, monkeypatch, dtype):
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 def test_wide_and_long_strips(card, monkeypatch, dtype):
-    monkeypatch.setattr(strips, "_WIDE", 0)
+    monkeypatch.setattr(strips, "_slabs", lambda step, card: 1 + (step.x.cols > 16))
     call_cache.PLANS.clear()
     rng = random.Random(str(dtype))
     most = strips.MOST_ORDER[dtype]

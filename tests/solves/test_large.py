@@ -40,6 +40,7 @@ def first_result(op, tensors):
     ("op", "n", "columns", "batch"),
     [
         (trsm, 2049, 2048, ()),
+        (trsm, 1024, 4096, ()),
         (trsm, 8, 524_281, (2,)),
         (trsm, 20, 1, (70_000,)),
         (trsm, 200, 70, (300,)),

@@ -28,6 +28,7 @@ _BLOCKS = TorchKernel[Backward]("blocks", KERNELS["tiled"].features, compute=_by
 BACKWARD_KERNELS = {kernel.name: kernel for kernel in (*backward.KERNELS, _BLOCKS)}
 
 _MOST_SPLIT_QUERIES = 128
+_FEW_KEYS = 4
 # One block adds up a query's gradient on tensor cores, which truncate: by up to 2 ** -10 over so many keys.
 _MOST_KEYS_OF_FEW_QUERIES = 2**18
 
@@ -42,6 +43,8 @@ def _rule(p: Attention, card: Card) -> tuple[str, str]:
         return "softmax", "it reads only the visible scores"
     if _is_decoding(p, card) and decode.KERNEL.refusal(p, card) is None:
         return "decode", "few queries fill the card only if the keys are split"
+    if p.kind is Kind.PROBS and _is_thin(p) and products.KERNEL.refusal(p, card) is None:
+        return "products", "so few queries or keys would leave most of a fused kernel's tile empty"
     on_hopper = KERNELS["sm90"].refusal(p, card) is None and not _is_short(p)
     name, instruction = ("sm90", "wgmma") if on_hopper else ("sm80", "mma.sync")
     if refusal := KERNELS[name].refusal(p, card):
@@ -50,6 +53,10 @@ def _rule(p: Attention, card: Card) -> tuple[str, str]:
     if p.dtype != torch.float32:
         return name, f"16-bit operands run on this card's tensor cores, by {instruction}"
     return name, f"float32 runs on this card's tensor cores, by {instruction}, as sums of bfloat16 pieces"
+
+
+def _is_thin(p: Attention) -> bool:
+    return p.keys <= _FEW_KEYS or p.queries <= decode.QUERY_TILE < p.keys
 
 
 def _is_short(p: Attention) -> bool:

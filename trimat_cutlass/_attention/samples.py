@@ -30,6 +30,7 @@ from .backward import _causal_attention_gradients
 from .ops import _causal_attention_saving, causal_attention, causal_probs, causal_softmax
 
 _GROUP = 4
+_WIDEST_FUSED_BYTES = 512  # of a head, in the backward pass
 _WINDOWS = 8  # in a sequence
 _DOCUMENTS = (3000, 100, 1500, 700, 2500, 392)  # their shares of a sequence
 
@@ -131,6 +132,7 @@ class _Attention:
 
         causal = products.exact_triangle(Reference(shape, scores), -math.inf)
         self.keywords, hidden, self.probs = _masking(make, causal, q.device)
+        self.is_unaligned = bool({"a", "b"} & set(make.variant.unaligned))
         self.is_causal = not (make.has("one_query") or self.keywords)
         self.attn_mask = cache(lambda: ~mask if self.keywords and (mask := hidden()) is not None else None)
         self.result = Reference(q.shape, self._result_slices)
@@ -177,6 +179,8 @@ class _Attention:
         return [(value, squares.sqrt_()) for value, squares in (of_q, of_k, of_v)]
 
     def sdpa(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.is_unaligned:  # on which its fused kernels fail
+            q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
         return scaled_dot_product_attention(
             q, k, v, self.attn_mask(), is_causal=self.is_causal, enable_gqa=self.group > 1
         )
@@ -229,7 +233,7 @@ def _attention_backward(make: Maker, *sizes: int) -> Sample:
     exact = (call.result, *(Reference(x.shape, partial(slices, i)) for i, x in enumerate(call.args)))
     eager = Contender(lambda: with_backward(call.sdpa, call.args, gradient), exact)
     calls: list[partial[Any]] = [partial(_causal_attention_saving, *call.args, **call.keywords)]
-    if q.dtype != torch.float64:
+    if q.dtype != torch.float64 and q.shape[-1] * q.itemsize <= _WIDEST_FUSED_BYTES:
         statistics = q.new_empty(*q.shape[:-1], 2, dtype=torch.float32)
         calls.append(
             partial(_causal_attention_gradients, gradient, *call.args, gradient, statistics, **call.keywords)

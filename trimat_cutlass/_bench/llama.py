@@ -66,9 +66,9 @@ def rows(
 
 
 def _peak_mib(step: functools.partial[Any], device: torch.device) -> float:
-    """It also warms the step up."""
+    """Of the second step: the first may meet its peak before cuBLAS has taken its workspace."""
+    step()
     if device.type != "cuda":
-        step()
         return 0
     torch.cuda.reset_peak_memory_stats(device)
     step()

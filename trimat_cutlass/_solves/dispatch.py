@@ -28,22 +28,34 @@ _LAUNCH_ENTRIES = 512
 # n**3 over the batch, for each entry of the chain. Up to here, one launch hides it under its other tiles.
 _WORTH_HALVING = {Factorization: 2**25, Substitution: 2**23}
 _LEAST_HALVED = _LONGEST_STRIP = 512
+# Systems. With fewer, the products between strips take longer than the strips save.
+_WORTH_STRIPS = {torch.float32: 2048, torch.float64: 256}
 
 
-def _suits_strips(step: Substitution | Factorization) -> bool:
-    longest = min(_LONGEST_STRIP, strips.MOST_ORDER[step.x.dtype])
-    return isinstance(step, Substitution) and sm80.TILE < step.a.rows <= longest
+def _longest_strip(step: Substitution | Factorization) -> int:
+    return min(_LONGEST_STRIP, strips.MOST_ORDER[step.x.dtype])
+
+
+def _suits_strips(step: Substitution | Factorization, card: Card) -> bool:
+    """They have the shorter chain. Tiles do more work in a given time, unless they are mostly empty."""
+    if isinstance(step, Factorization) or not sm80.TILE < step.a.rows <= _longest_strip(step):
+        return False
+    is_thin = step.x.cols <= strips.SLAB and step.a.rows > 2 * sm80.TILE
+    return is_thin or strips.run_at_once(step, card)
 
 
 def _substitute(step: Substitution, builder: Builder) -> None:
-    (strips if _suits_strips(step) else sm80).substitute(step, builder)
+    (strips if _suits_strips(step, builder.card) else sm80).substitute(step, builder)
 
 
-def _halves(step: Substitution | Factorization) -> bool:
+def _halves(step: Substitution | Factorization, card: Card) -> bool:
     n, matrices = step.a.rows, math.prod(step.batch)
-    if _suits_strips(step):
+    if _suits_strips(step, card):
         return False
     if isinstance(step, Substitution) and not step.triangular_x:
+        has_many_systems = step.systems >= _WORTH_STRIPS[step.x.dtype] and step.x.cols >= sm80.TILE
+        if n > _longest_strip(step) and has_many_systems and strips.run_at_once(step, card):
+            return True
         return step.x.cols >= _ENGINE_COLUMNS and step.systems * (n // 2) ** 2 >= _WORTH_AN_ENGINE
     return n >= _LEAST_HALVED and matrices * n**3 > _WORTH_HALVING[type(step)] * (n + _LAUNCH_ENTRIES)
 
@@ -99,7 +111,7 @@ KERNELS = {
         _kernel("small", Method(small.substitute, small.factor), _small_limit),
         _kernel(
             "cutlass_sm80",
-            Method(sm80.substitute, sm80.factor, lambda step: True, "cutlass_sm80"),
+            Method(sm80.substitute, sm80.factor, lambda step, card: True, "cutlass_sm80"),
             _cutlass_limit,
         ),
         Kernel[Solve](
@@ -115,18 +127,20 @@ KERNELS = {
 def _default(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
     if p.a.rows <= small.MOST_FACTORED:
         return KERNELS["small"], "triangles this small fit in registers"
+    x = p.x._replace(dtype=p.working_dtype)
     if p.info:
-        step: Substitution | Factorization = Factorization(p.a, p.x, p.info, p.batch)
+        step: Substitution | Factorization = Factorization(p.a, x, p.info, p.batch)
     else:
-        step = Substitution(p.a, p.b, p.x, p.batch, triangular_b=p.triangular_b)
-        if p.a.rows <= small.ORDERS[-1] and 1 < p.x.cols <= _SMALL_AREA // p.a.rows:
+        step = Substitution(p.a, p.b, x, p.batch, triangular_b=p.triangular_b)
+        if p.a.rows <= small.ORDERS[-1] and 1 < x.cols <= _SMALL_AREA // p.a.rows:
             return KERNELS["small"], "a few short systems would leave most of a tile empty"
-        if not step.triangular_x and _vector_beats_tiles(p, card):
+        is_for_strips = _suits_strips(step, card)
+        may_be_vectors = not (step.triangular_x or (is_for_strips and x.cols > sm80.TILE))
+        if may_be_vectors and _vector_beats_tiles(p, card):
             return KERNELS["vector"], "so few columns are bound by the chain of their entries"
-    step = step._replace(x=step.x._replace(dtype=p.working_dtype))
-    if _suits_strips(step):
-        return KERNELS["strips"], "a block that solves its systems whole waits for no other"
-    if _halves(step):
+        if is_for_strips:
+            return KERNELS["strips"], "a block that solves its systems whole waits for no other"
+    if _halves(step, card):
         return KERNELS["blocked"], "most of the work is in large products, which the engines do best"
     return KERNELS["sm80"], "one launch of tiles that wait for each other has the shortest chain"
 

@@ -219,7 +219,6 @@ def _sm90(whole: Backward, builder: Builder) -> None:
             each,
             kOwnStages=each.own_stages,
             kOwnInRegisters=each.own_in_registers,
-            kRelease=int(__import__("os").environ.get("RELEASE", 1)),
         )
         blocks = min(card.multiprocessors, _own_tiles(g, each, _SM90_OWN_ROWS))
         query_box, key_box = (_SM90_OWN_ROWS, each.step_rows)[:: 1 if each.gradients == "q" else -1]

@@ -37,7 +37,7 @@ def _launch(p: Attention, program: Program, blocks: int, threads: int, row_threa
     return Launch(program, min(blocks, MAX_BLOCKS), threads, arguments, attention_values(p))
 
 
-def softmax_launch(p: Attention, scalars: tuple[Value, ...] = Attention.SCALARS) -> Launch:
+def plan_softmax(p: Attention, builder: Builder, scalars: tuple[Value, ...] = Attention.SCALARS) -> None:
     """`p.out` may be `p.q`."""
     per_thread = 16 if p.dtype == torch.float64 else 32
     # The kernel reads from the vector boundary before a row's start.
@@ -59,7 +59,8 @@ def softmax_launch(p: Attention, scalars: tuple[Value, ...] = Attention.SCALARS)
     )
     blocks = ceil_div(p.batch_count * p.queries * row_threads, threads)
     launch = _launch(p, program, blocks, threads, row_threads)
-    return launch._replace(values=launch.values[: -len(scalars)] + scalars)
+    values = launch.values[: -len(scalars)] + scalars
+    builder.launch(launch._replace(values=values, overlaps_previous=builder.card.capability >= 90))
 
 
 def _tiled(p: Attention, builder: Builder) -> None:
@@ -104,9 +105,7 @@ def _features(*kinds: Kind) -> frozenset[str]:
 
 
 KERNELS = (
-    Kernel[Attention](
-        "softmax", _features(Kind.SOFTMAX), lambda p, builder: builder.launch(softmax_launch(p))
-    ),
+    Kernel[Attention]("softmax", _features(Kind.SOFTMAX), plan_softmax),
     Kernel[Attention]("tiled", _features(Kind.PROBS, Kind.ATTENTION), _tiled),
     Kernel[Attention](
         "reference",

@@ -19,7 +19,7 @@ from .arguments import PRODUCT_LAYOUT_CHECKS, ProductArguments, product_values
 ROWS, _COLS, _VECTOR = 8, 64, 8
 _SHARING_WARPS, _LONE_WARPS = 6, 16  # of a block that shares its multiprocessor, and of one that does not
 _TURN = 32  # of k, which a warp reads at once
-_LEAST_K, _K_OF_ONE_BLOCK, _K_PER_BLOCK = 40, 2500, 64
+_LEAST_K, _K_OF_ONE_BLOCK, _K_PER_BLOCK = 40, 1400, 40
 
 
 class _Arguments(ctypes.Structure):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from ..._jit.spec import Value
+from ..._jit.spec import Card, Value
 from ..._plan.builder import Builder
 from ..._plan.kernel import ceil_div
 from ..._plan.matrix import Matrix
@@ -26,7 +26,7 @@ class Method(NamedTuple):
 
     substitute: Callable[[Substitution, Builder], None]
     factor: Callable[[Factorization, Builder], None] | None
-    halves: Callable[[Substitution | Factorization], bool] = lambda step: False
+    halves: Callable[[Substitution | Factorization, Card], bool] = lambda step, card: False
     product_kernel: str | None = None  # one of CUTLASS's plans, or else the default
 
 
@@ -120,19 +120,16 @@ class Planner:
 
     def _substitute_corners(self, step: Substitution, *halves: _Range) -> None:
         """Those of a triangular `x` are independent. As a batch, their chains run side by side."""
+
+        def part(corner: Callable[[Matrix], Matrix], batch: tuple[int, ...]) -> Substitution:
+            return step._replace(a=corner(step.a), b=step.b and corner(step.b), x=corner(step.x), batch=batch)
+
         if halves[0].size == halves[1].size and self.batch[0] == 1:
-            planner, corner = (
-                replace(self, batch=(2, *self.batch[1:])),
-                partial(_corners, size=halves[0].size),
-            )
-            both = corner(step.a), step.b and corner(step.b), corner(step.x)
-            return planner.substitute(Substitution(*both, planner.batch, *step[4:]))
+            planner = replace(self, batch=(2, *self.batch[1:]))
+            planner.substitute(part(partial(_corners, size=halves[0].size), planner.batch))
+            return
         for half in halves:
-            corner = partial(_block, rows=half, cols=half)
-            self.substitute(
-                Substitution(corner(step.a), step.b and corner(step.b), corner(step.x), *step[3:])
-            )
-        return None
+            self.substitute(part(partial(_block, rows=half, cols=half), step.batch))
 
     @property
     def _lower_result(self) -> Structure:
@@ -141,7 +138,7 @@ class Planner:
 
     def _splits(self, step: Substitution | Factorization) -> bool:
         a = step.a
-        if a.rows <= ALIGNMENT or not self.method.halves(step):
+        if a.rows <= ALIGNMENT or not self.method.halves(step, self.builder.card):
             return False
         matrices = math.prod(size for size, stride in zip(self.batch, a.batch_strides, strict=True) if stride)
         copy_bytes = matrices * (a.rows // 2) ** 2 * a.dtype.itemsize

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from ..._jit.spec import Card
 from ..._plan.builder import Builder
 from ..._plan.kernel import ceil_div
 from ..._plan.matrix import VECTOR_BYTES
@@ -14,9 +15,8 @@ from .move import is_column_major
 # So many entries of 32 systems fit in registers.
 MOST_ORDER = {torch.float32: 512, torch.float64: 256}
 _THREADS = 384
-_SLAB = 16  # systems
+SLAB = 16  # systems
 _STAGES = 5
-_WIDE = 1.0
 
 
 def _shared_bytes(dtype: torch.dtype, row_major: bool) -> int:
@@ -25,15 +25,26 @@ def _shared_bytes(dtype: torch.dtype, row_major: bool) -> int:
     return (4 * group + order + _STAGES * columns) * dtype.itemsize
 
 
+def _blocks(step: Substitution, slabs: int) -> int:
+    return math.prod(step.batch) * ceil_div(step.x.cols, slabs * SLAB)
+
+
+def run_at_once(step: Substitution, card: Card) -> bool:
+    return _blocks(step, 2) <= card.multiprocessors
+
+
+def _slabs(step: Substitution, card: Card) -> int:
+    """Narrow strips have the shorter chain, and wide ones read the triangle half as often."""
+    return 2 if step.x.cols > SLAB and _blocks(step, 1) > card.multiprocessors else 1
+
+
 def substitute(step: Substitution, builder: Builder) -> None:
-    dtype, row_major, matrices = step.x.dtype, not is_column_major(step.a), math.prod(step.batch)
-    # Narrow strips have the shorter chain, and wide ones read the triangle half as often.
-    fills_card = matrices * ceil_div(step.x.cols, _SLAB) > _WIDE * builder.card.multiprocessors
-    slabs, shared_bytes = 2 if fills_card and step.x.cols > _SLAB else 1, _shared_bytes(dtype, row_major)
+    dtype, row_major = step.x.dtype, not is_column_major(step.a)
+    slabs, shared_bytes = _slabs(step, builder.card), _shared_bytes(dtype, row_major)
     code = program(
         "strips",
         dtype,
-        f"{'mk'[row_major]}{' upper' * step.upper} by {slabs * _SLAB}",
+        f"{'mk'[row_major]}{' upper' * step.upper} by {slabs * SLAB}",
         kOrder=MOST_ORDER[dtype],
         kSlabs=slabs,
         kStages=_STAGES,
@@ -41,4 +52,4 @@ def substitute(step: Substitution, builder: Builder) -> None:
         kReversed=step.upper,
         kSharedBytes=shared_bytes,
     )
-    launch(builder, step, code, matrices * ceil_div(step.x.cols, slabs * _SLAB), _THREADS, shared_bytes)
+    launch(builder, step, code, _blocks(step, slabs), _THREADS, shared_bytes)
