@@ -61,7 +61,7 @@ def causal_probs(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """The attention matrix: `causal_softmax` of `scale * q @ k.mT`, whose scores never reach memory.
+    """The attention matrix: `causal_softmax` of `scale * q @ k.mT`, in one call.
 
     `q` is `(..., H, Tq, D)` and `k` is `(..., Hk, Tk, D)`, where `Hk` divides `H`. By default `scale` is
     `D ** -0.5` and `diagonal` is `Tk - Tq`. `key_mask` is a bool `(..., Tk)`, true for the keys that count.
