@@ -7,6 +7,7 @@ The solves have few programs, which tests/solves/test_dispatch.py compiles.
 
 import collections
 import functools
+import itertools
 import os
 import random
 import re
@@ -24,6 +25,7 @@ from trimat_cutlass._products import dispatch as products
 EVERYTHING = os.environ.get("TRIMAT_COMPILE_ALL") == "1"
 PRECISIONS = list(catalogue.precisions(options.DTYPES.values()))
 KERNELS = [name for name in KERNEL_NAMES if name in products.KERNELS or name in attention.KERNELS]
+ONE_IN, FEWEST_CALLS = 32, 12
 REGISTERS_PER_BLOCK = 65536
 SLOW_CODE = re.compile(r"\b[1-9]\d* bytes spill|instructions are serialized|setmaxnreg.*ignored")
 
@@ -34,8 +36,14 @@ def is_tuned(kernel):
 
 @functools.cache
 def calls(precision):
-    found = [call for call in catalogue.calls(precision) if call.op not in SOLVES]
-    return found if EVERYTHING else random.Random(0).sample(found, 400)
+    """A share of each operation's, so that one with few calls is not left out."""
+    found = []
+    for op, group in itertools.groupby(catalogue.calls(precision), lambda call: call.op):
+        if op not in SOLVES:
+            group = list(group)
+            share = len(group) if EVERYTHING else min(len(group), max(len(group) // ONE_IN, FEWEST_CALLS))
+            found += random.Random(op).sample(group, share)
+    return found
 
 
 def groups(kernel, card):
