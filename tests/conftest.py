@@ -4,7 +4,9 @@ import torch
 pytest_plugins = ["tests.support.host_threads", "tests.support.host_card", "tests.support.product_ops"]
 
 NEEDS_GPU = "needs an NVIDIA GPU, sm_80 or newer"
-LONGEST = ("test_opinfo", "products/test_kernels", "test_sanitizer")  # on a GPU, these go first
+# On a GPU, these go first.
+LONGEST = ("test_opinfo", "products/test_kernels", "test_example", "test_sanitizer", "tune/test_command")
+KEPT_BYTES = 2**30  # of GPU memory, by a worker between tests
 
 
 def has_gpu():
@@ -13,6 +15,7 @@ def has_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail where a GPU test would be skipped")
+    parser.addoption("--all-cases", action="store_true", help="run every product case on every tile")
 
 
 def pytest_configure(config):
@@ -57,3 +60,11 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _frees_large_memory():
+    """Workers share the card, and a test that finds too little of it free skips."""
+    yield
+    if torch.cuda.memory_reserved() > KEPT_BYTES:
+        torch.cuda.empty_cache()

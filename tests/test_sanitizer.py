@@ -17,9 +17,9 @@ SANITIZER = shutil.which("compute-sanitizer")
 @pytest.mark.gpu
 @pytest.mark.skipif(SANITIZER is None, reason="needs compute-sanitizer, from the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("family", sanitizer_cases.FAMILIES)
-def test_family_is_clean(family, tool):
-    if "sm90" in family and torch.cuda.get_device_capability() != (9, 0):
+@pytest.mark.parametrize("families", sanitizer_cases.PROCESSES, ids="+".join)
+def test_families_are_clean(families, tool):
+    if "sm90" in families[0] and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     script = Path(sanitizer_cases.__file__)
     path = os.pathsep.join([str(script.parents[2]), os.environ.get("PYTHONPATH", "")])
@@ -28,7 +28,7 @@ def test_family_is_clean(family, tool):
     options = ["--tool", tool, "--error-exitcode", "1", "--print-limit", "5", "--kernel-name", "kns=trimat"]
     # cuda-python looks up driver functions that older drivers lack, which would count as errors.
     options += ["--report-api-errors", "no"] * (tool == "memcheck")
-    command = [SANITIZER, *options, sys.executable, script, family]
+    command = [SANITIZER, *options, sys.executable, script, *families]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout[:3000] + result.stderr[-1500:]
     assert "SUMMARY: 0 " in result.stdout

@@ -32,6 +32,7 @@ from trimat_cutlass._torch.overlap import extent
 
 HOPPER = Card.typical(90)
 FEWEST_CASES = 8
+TURNS = 3
 SLOW_KERNELS = ("reference", "tiled", "tri_naive")
 
 
@@ -60,6 +61,18 @@ def cases_for(kernel, dtype, card):
             by_program[PRODUCTS.choose(problem(case), card, kernel).work.main.program].append(case)
         cases += max(by_program.values(), key=len, default=[])
     return cases
+
+
+def share_of(kernel, cases, card):
+    """The tiles of an engine take turns at each program's cases, or the GPU tests would take too long."""
+    if not kernel.startswith(("sm80", "sm90", "simt")) or kernel == "sm90_scores":
+        return cases
+    by_programs = collections.defaultdict(list)
+    for case in cases:
+        launches = PRODUCTS.choose(problem(case), card, kernel).work.launches
+        by_programs[frozenset(launch.program for launch in launches)].append(case)
+    turn = list(KERNELS).index(kernel) % TURNS
+    return [case for group in by_programs.values() for case in group[turn % len(group) :: TURNS]]
 
 
 def launch(kernel, card, p):
@@ -109,12 +122,13 @@ each_pair = pytest.mark.parametrize(
 
 @pytest.mark.gpu
 @each_pair
-def test_kernel_matches_float64(kernel, dtype):
+def test_kernel_matches_float64(pytestconfig, kernel, dtype):
     card = Card.of_device(torch.cuda.current_device())
     cases = cases_for(kernel, dtype, card)
     if not cases and card.capability != HOPPER.capability:
         pytest.skip(f"{kernel} does not run on sm_{card.capability}")
     assert len(cases) >= FEWEST_CASES
+    cases = cases if pytestconfig.getoption("--all-cases") else share_of(kernel, cases, card)
     assert_all_right(cases, "cuda", functools.partial(launch, kernel, card))
 
 
@@ -129,11 +143,10 @@ TWINS = [
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("key", "tile"), TWINS, ids=[f"{key}-{tile.stages} stages" for key, tile in TWINS])
-def test_tile_that_shares_its_name_matches_float64(monkeypatch, key, tile):
+def test_tile_that_shares_its_name_matches_float64(pytestconfig, monkeypatch, key, tile):
     monkeypatch.setitem(sm90.TILES, key, (tile,))
-    test_kernel_matches_float64(
-        "sm90", {"16-bit": torch.bfloat16, "tf32": torch.float32, "float64": torch.float64}[key]
-    )
+    dtype = {"16-bit": torch.bfloat16, "tf32": torch.float32, "float64": torch.float64}[key]
+    test_kernel_matches_float64(pytestconfig, "sm90", dtype)
 
 
 def is_trimmed(launch):
@@ -221,6 +234,18 @@ def test_operands_fetched_early_are_those_that_the_previous_kernel_wrote():
         assert torch.equal(tc.trmm(operand, operand), (scale * x).tril() @ (scale * x))
         tc.gemm(identity[:512], x[:512], alpha=-2 * scale, out=operand[:512])
         assert torch.equal(tc.gemmt(heads, heads.mT), (heads @ heads.mT).tril())
+
+
+@pytest.mark.parametrize("kernel", ["sm90_128x128", "sm80_small"])
+def test_a_share_of_the_cases_runs_every_program(kernel):
+    def programs(cases):
+        return {
+            x.program for case in cases for x in PRODUCTS.choose(problem(case), HOPPER, kernel).work.launches
+        }
+
+    cases = cases_for(kernel, torch.bfloat16, HOPPER)
+    share = share_of(kernel, cases, HOPPER)
+    assert programs(share) == programs(cases) and len(share) < len(cases) / 2
 
 
 def test_every_kernel_has_cases():

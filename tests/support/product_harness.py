@@ -104,7 +104,7 @@ def _populate_factors(case, a, b):
         x = _populate(a, case)
         return x, x.mT if case.structure is SYMMETRIC else _populate(b, case)
     counts = _triangle(a, case.upper, case.diagonal + case.unit * (1 if case.upper else -1))
-    of_b = torch.tensor(True, device=b.device) if case.b_upper is None else _triangle(b, case.b_upper, 0)
+    of_b = b.new_ones((), dtype=torch.bool) if case.b_upper is None else _triangle(b, case.b_upper, 0)
     x, y = _populate(a, case, counts).where(counts, 0), _populate(b, case, of_b).where(of_b, 0)
     if case.unit:
         x.diagonal(dim1=-2, dim2=-1).fill_(1)

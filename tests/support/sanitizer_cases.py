@@ -1,4 +1,4 @@
-"""Runs one family of kernels over awkward shapes. test_sanitizer.py starts it under compute-sanitizer."""
+"""Runs families of kernels over awkward shapes. test_sanitizer.py starts it under compute-sanitizer."""
 
 import sys
 
@@ -122,7 +122,18 @@ FAMILIES = {
 }
 
 
-def main(family):
+# The sanitizer is slow to start, so quick families share a process. One that changes a setting is last.
+_TOGETHER = (
+    ("sm90_scores", "sm90_large_forms"),
+    ("sm90_float64", "cutlass_sm90", "sm90_tf32"),
+    ("few_rows", "steps", "simt"),
+    ("no_copy", "cutlass_sm80"),
+    ("attention_products", "attention_simt"),
+)
+PROCESSES = (*((name,) for name in FAMILIES if not any(name in group for group in _TOGETHER)), *_TOGETHER)
+
+
+def run(family):
     calls, dtypes, kernels = FAMILIES[family]
     unused = set(kernels)
     for dtype in dtypes:
@@ -135,4 +146,5 @@ def main(family):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    for family in sys.argv[1:]:
+        run(family)
