@@ -137,8 +137,6 @@ def test_offsets_past_32_bits():
             scale=0.1,
         )
         assert all(map(torch.equal, apart, near))
-    del memory, q, k, v, grad
-    torch.cuda.empty_cache()
 
 
 def test_the_scale_comes_before_the_rounding_to_float16(target):

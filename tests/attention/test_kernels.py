@@ -194,4 +194,3 @@ def test_a_kernel_matches_float64(kernel, dtype):
     if dtype == BF16 and kernel != "reference":
         for kind in KINDS[kernel]:
             check_offsets_past_32_bits(kernel, kind, dtype)
-        torch.cuda.empty_cache()

@@ -135,8 +135,6 @@ def test_the_last_head_beyond_grid_limits_and_32_bit_offsets(shape):
         last = [x[-1, -1] for x in inputs]
         assert_verified(op, last[0][-256:], *last[1:])
         assert torch.equal(op(*inputs)[-1, -1], op(*last)), op.__name__
-    del scores, last, inputs
-    torch.cuda.empty_cache()
 
 
 def test_out_may_alias_an_input_and_have_any_strides(target):

@@ -204,8 +204,6 @@ def test_more_elements_than_32_bit_offsets_reach():
     for head in (0, 32, 64):
         expected = plain(tc.causal_scores)(q[0, head].float(), k[0, head].float()).to(HALF)
         torch.testing.assert_close(out[0, head], expected, rtol=0, atol=0)
-    del out
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu

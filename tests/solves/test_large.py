@@ -66,8 +66,6 @@ def test_more_elements_than_32_bit_offsets_reach():
     factor, info = cholesky_ex(torch.eye(n, device="cuda").mul_(4))
     assert info == 0 and (factor.diagonal() == 2).all()
     assert not any(rows.any() for rows in factor.fill_diagonal_(0).split(4096))
-    del factor
-    torch.cuda.empty_cache()
 
 
 def test_many_streams_and_a_graph_give_the_same_bits():
