@@ -1,4 +1,4 @@
-"""What version 0.1.0 released keeps working. Add to the interface freely, but never edit these records."""
+"""What was released keeps working. These records grow with the interface, and never lose an entry."""
 
 import dataclasses
 import importlib
@@ -22,8 +22,9 @@ from trimat_cutlass._solves import dispatch as solves
 class Released:
     def trmm(a, b, *, upper=False, left=True, unitriangular=False, diagonal=0, alpha=1.0,
              out=None, out_dtype=None, kernel=None): ...
+    def trtrmm(a, b, *, a_upper=False, b_upper=False, alpha=1.0, out=None, out_dtype=None, kernel=None): ...
     def gemm(a, b, c=None, *, alpha=1.0, beta=1.0, out=None, out_dtype=None, kernel=None): ...
-    def gemmt(a, b, *, upper=False, diagonal=0, alpha=1.0, fill=0.0,
+    def gemmt(a, b, c=None, *, upper=False, diagonal=0, alpha=1.0, beta=1.0, fill=0.0, mirror=False,
               out=None, out_dtype=None, kernel=None): ...
     def syrk(a, c=None, *, alpha=1.0, beta=1.0, out=None, out_dtype=None, kernel=None): ...
     def trimat_forward(qkv, *, scale=None, fill=-inf, out=None, out_dtype=None, kernel=None): ...
@@ -58,6 +59,7 @@ ATTRIBUTES = {
 # Each of these is two ops, NAME and NAME_out.
 OP_ARGUMENTS = {
     "trmm": "Tensor a, Tensor b, bool upper, bool left, bool unitriangular, SymInt diagonal, Scalar alpha",
+    "trtrmm": "Tensor a, Tensor b, bool a_upper, bool b_upper, Scalar alpha",
     "gemm": "Tensor a, Tensor b, Tensor? c, Scalar alpha, Scalar beta",
     "gemmt": "Tensor a, Tensor b, bool upper, SymInt diagonal, Scalar alpha, Scalar? fill",
     "syrk": "Tensor a, Tensor? c, Scalar alpha, Scalar beta",
@@ -72,9 +74,16 @@ OP_ARGUMENTS = {
     "cholesky_inverse": "Tensor factor, bool upper",
 }
 LAST = "ScalarType? out_dtype, str? kernel"
+OPTIONS = "SymInt? window=None, Scalar? softcap=None, Tensor? sinks=None, Tensor? segment_ids=None"
+APPENDED = {
+    "gemmt": ", Tensor? c=None, Scalar beta=1., bool mirror=False",
+    "causal_probs": f", {OPTIONS}",
+    "causal_attention": f", {OPTIONS}, Scalar dropout_p=0., Tensor? seeds=None",
+}
+ARGUMENTS = {name: f"{own}, {LAST}{APPENDED.get(name, '')}" for name, own in OP_ARGUMENTS.items()}
 SCHEMAS = {
-    **{name: f"({own}, {LAST}) -> Tensor" for name, own in OP_ARGUMENTS.items()},
-    **{f"{name}_out": f"(Tensor(a!) out, {own}, {LAST}) -> ()" for name, own in OP_ARGUMENTS.items()},
+    **{name: f"({arguments}) -> Tensor" for name, arguments in ARGUMENTS.items()},
+    **{f"{name}_out": f"(Tensor(a!) out, {arguments}) -> ()" for name, arguments in ARGUMENTS.items()},
     "causal_attention_backward": "(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? key_mask, "
     "SymInt? diagonal, Scalar? scale) -> (Tensor, Tensor, Tensor)",
     "cholesky_ex": f"(Tensor a, bool upper, {LAST}) -> (Tensor, Tensor)",
@@ -82,7 +91,9 @@ SCHEMAS = {
 PRODUCT_KERNELS = (
     "sm90|sm90_256x256|sm90_256x128|sm90_128x256|sm90_128x128|sm90_128x64|sm90_64x64|sm90_32x64|sm90_32x32|"
     "sm90_scores|sm80|sm80_128x128|sm80_64x128|sm80_64x64|sm80_32x32|sm80_small|vector|cutlass_sm90|"
-    "cutlass_sm80|tri_naive|tri_registers|tri_vectorized|tri_shared|tiled|reference"
+    "cutlass_sm80|tri_naive|tri_registers|tri_vectorized|tri_shared|tiled|reference|sm90_128x192|sm90_64x128|"
+    "sm80_small_16x16|sm80_small_32x32|sm80_small_16x64|sm80_strided|sm80_strided_64x64|sm80_strided_32x32|"
+    "sm80_strided_16x16|few_rows|dots|direct|simt|simt_128x128|simt_64x64"
 )
 ATTENTION_KERNELS = "sm90|sm80|decode|products|softmax|tiled|reference"
 SOLVE_KERNELS = "blocked|sm80|strips|vector|small|cutlass_sm80|reference"
@@ -96,13 +107,18 @@ COMMAND_LINES = [
     "bench cliffs|solve_cliffs --seed 1 --count 2 --solves-plot x.png",
     "bench --load x y --json|--markdown",
     "bench --shape 1,8,8 --shape 2,8,8 --dtype bfloat16|float16|tf32|float32|float64",
-    "bench --op trmm|trmm_backward|syrk|gemmt|gemm",
+    "bench --op trmm|trmm_backward|trtrmm|syrk|gemmt|gemm",
     "bench --op trimat_forward|causal_scores|causal_probs|causal_attention",
+    "bench --op causal_softmax|causal_attention_backward",
+    "bench --peer cublas|eager|layouts|matmul|sdpa|torch.compile",
     "bench --op trsm|trtri|cholesky_ex|cholesky_backward|cholesky_solve|cholesky_inverse",
     f"emit {'|'.join(OP_ARGUMENTS)} --shape 1,8,8 --kernel tiled --arch sm_90 --ptx",
     f"emit --dtype {DTYPES} --out-dtype float32",
     "emit --tf32|--upper|--right|--unit|--add|--no-fill|--key-mask|--column-major",
-    "emit --column-major a b out",
+    "bench|emit --shared|--b-upper|--add-narrow|--mirror|--one-query|--grouped|--window|--documents",
+    "bench|emit --column-major|--unaligned a b out",
+    "tune --seconds 5 --seed 1 --jobs 2 --output x --save-timings|--from-timings y",
+    "tune --precision 16-bit tf32 float32 float64 complex64 complex128",
     f"precompile --arch sm_80 sm_90 --dtype float32 {DTYPES} --jobs 2 --list",
     f"precompile --kernel tiled {PRODUCT_KERNELS}|{ATTENTION_KERNELS}|{SOLVE_KERNELS}",
 ]
@@ -149,6 +165,10 @@ def test_a_signature(name):
     assert signature_breaks(getattr(Released, name), getattr(tc, name)) == []
 
 
+def test_every_export_is_recorded():
+    assert set(tc.__all__) - set(vars(Released)) == {"optim"}
+
+
 @pytest.mark.parametrize("name", ATTRIBUTES)
 def test_a_class(name):
     cls = getattr(tc, name)
@@ -188,9 +208,9 @@ def test_a_schema(name):
 
 
 def test_the_kernel_names():
-    assert set(PRODUCT_KERNELS.split("|")) <= set(products.KERNELS)
-    assert set(ATTENTION_KERNELS.split("|")) <= set(attention.KERNELS)
-    assert set(SOLVE_KERNELS.split("|")) <= set(solves.KERNELS)
+    assert {*PRODUCT_KERNELS.split("|"), "panels"} == set(products.KERNELS)  # It has nothing to precompile.
+    assert set(ATTENTION_KERNELS.split("|")) == set(attention.KERNELS)
+    assert set(SOLVE_KERNELS.split("|")) == set(solves.KERNELS)
 
 
 @pytest.mark.parametrize("line", COMMAND_LINES, ids=lambda line: line[:40])
