@@ -1,4 +1,4 @@
-"""Attention as a plan of products and a softmax."""
+"""Attention and its gradients as plans of products."""
 
 import itertools
 import random
@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import trimat_cutlass as tc
+from tests.support.attention_gradients import gradient_faults
 from tests.support.attention_harness import Case, fault_of
-from tests.support.attention_ops import causal_attention
+from tests.support.attention_ops import causal_attention, with_gradients
 from trimat_cutlass._attention.kernels import products
 from trimat_cutlass._attention.problem import Kind
 
@@ -19,7 +20,7 @@ PLACEMENTS = ("tight", "padded", "packed", "odd", "strided", "columns")
 
 @pytest.fixture(params=["host_card", pytest.param("cuda", marks=pytest.mark.gpu)])
 def card(request, monkeypatch):
-    monkeypatch.setattr(products, "_SCORE_BYTES", 1)  # so that short sequences have several blocks
+    monkeypatch.setattr(products, "_BLOCK_BYTES", 1)  # so that short sequences have several blocks
     if request.param == "host_card":
         request.getfixturevalue("host_card")
     return "cuda" if request.param == "cuda" else "cpu"
@@ -55,6 +56,36 @@ def cases_of(kind, dtype):
 def test_it_matches_float64(card, kind, dtype):
     faults = [fault for case in cases_of(kind, dtype) if (fault := fault_of("products", case, card))]
     assert not faults, f"{len(faults)} faults:\n" + "\n".join(faults[:8])
+
+
+EVERY_OPTION = {"window": 45, "softcap": 2.0, "sinks": True, "dropout_p": 0.2, "document": 60}
+
+
+def backward_cases(dtype):
+    base = Case(Kind.ATTENTION, dtype, 140, 140, 40, 19, batch=(1, 2), grouped=True)
+    yield from (replace(base, queries=n, keys=n, batch=(3, 1)) for n in (1, 9, 129))
+    yield replace(base, queries=1, keys=2100, inputs="odd")
+    yield replace(base, queries=12, keys=12, head=300, batch=(2, 2, 2, 3), inputs="packed", mask="random")
+    yield replace(base, queries=270, keys=30, diagonal=0, output="odd", scale=-0.1)
+    yield replace(base, keys=300, diagonal=3, mask="left", inputs="columns", scale=0.0)
+    yield replace(base, queries=170, diagonal=-33, mask="strided", wide=dtype.itemsize == 2)
+    yield replace(base, queries=20, keys=400, window=70, inputs="strided", output="packed")
+    yield replace(base, queries=400, keys=20, diagonal=0, window=9, batch=(1, 1))
+    yield replace(base, diagonal=-140)
+    yield replace(base, diagonal=-2, **EVERY_OPTION)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FLOAT, DOUBLE], ids=str)
+def test_gradients_by_blocks_match_float64(card, dtype):
+    faults = [x for case in backward_cases(dtype) for x in gradient_faults("blocks", case, card, "tiled")]
+    assert not faults, f"{len(faults)} faults:\n" + "\n".join(faults[:8])
+
+
+def test_gradients_by_blocks_take_one_plan(host_card, monkeypatch):
+    monkeypatch.setattr(products, "_BLOCK_BYTES", 1)
+    host_card.skip_kernels()
+    with_gradients(tc.causal_attention, torch.zeros(3, 1, 2, 1024, 64, dtype=DOUBLE))
+    assert len(host_card.planned) == 2
 
 
 @pytest.mark.parametrize("scale", [0.3, -0.3, 0.0])

@@ -30,7 +30,10 @@ def largest_terms(setting, operands, grad):
 def run_backward(kernel, q, k, v, others, grad, *, forward=None, wide=False, output="tight", **options):
     """The gradients, after the kernel `forward`. The last dimension of the batch is the group."""
     out = torch.empty(grad.shape, dtype=torch.float32 if wide else q.dtype, device=q.device)
-    others = {**(others or {}), "statistics": torch.full((*grad.shape[:-1], 2), math.nan, device=q.device)}
+    statistics = q.new_full(
+        (*grad.shape[:-1], 2), math.nan, dtype=torch.promote_types(q.dtype, torch.float32)
+    )
+    others = {**(others or {}), "statistics": statistics}
     run(forward, Kind.ATTENTION, q, k, v, others, out, **options)
     tensors = {"q": q, "k": k, "v": v, **others, "out": out, "grad_out": grad}
     tensors |= {f"grad_{name}": allocate(tensors[name].shape, q.dtype, output, q.device) for name in "qkv"}
@@ -61,9 +64,8 @@ def gradient_faults(kernel, case, device, forward=None):
     for name, ours, (wanted, peer, term, zeros) in zip(RESULTS, found, expectations, strict=True):
         # Twice PyTorch's own error, or a few roundings: in a small case it may have none by luck.
         largest = torch.maximum(wanted.abs().max(), term)
-        rounding = torch.finfo(narrow).eps * (
-            8 * largest.clamp(min=1) if narrow == torch.float32 else largest
-        )
+        rounding = torch.finfo(narrow).eps * (8 * largest.clamp(min=1) if narrow.itemsize > 2 else largest)
+        rounding *= 32 if narrow == torch.float64 else 1  # where the reference is no better than the kernel
         allowed = torch.maximum(2 * (peer - wanted).abs().max(), rounding)
         error = (ours - wanted).abs()
         wrong = ~(error <= torch.where(zeros, 0, allowed))

@@ -1,11 +1,11 @@
-"""Runs the very CUDA text of attention's tensor-core kernels on the CPU, as host_threads.py does."""
+"""Runs the very CUDA text of attention's kernels on the CPU, as host_threads.py does."""
 
 import ctypes
+import functools
 import re
 from pathlib import Path
 
 from tests.support import host_threads
-from tests.support.host_kernels import run_on_host
 from trimat_cutlass._jit.source import full_source
 
 # These are PTX, and attention_threads.h has its own.
@@ -20,6 +20,7 @@ _EDITS = {
 }
 
 
+@functools.cache
 def _for_host(program):
     text = full_source(program)
     for pattern, replacement in _EDITS.items():
@@ -29,14 +30,7 @@ def _for_host(program):
     return program._replace(entry="with_maps", text=prelude + text + entry)
 
 
-def use_real_kernels(host_card):
-    """Copies of operands keep their stand-ins."""
-
-    def run(seen):
-        if seen.program.entry in ("trimat_pack", "trimat_attention_split"):
-            return run_on_host(seen, host_card.driver.workspace)
-        program = _for_host(seen.program)
-        host_threads._library(program).set_parameters(ctypes.c_void_p(seen.parameters))
-        return host_threads.run_threads(seen._replace(program=program))
-
-    host_card.driver.on_launch = run
+def run_attention_threads(seen):
+    program = _for_host(seen.program)
+    host_threads._library(program).set_parameters(ctypes.c_void_p(seen.parameters))
+    return host_threads.run_threads(seen._replace(program=program))

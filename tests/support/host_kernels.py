@@ -8,6 +8,7 @@ import re
 import torch
 
 from tests.support.attention_ops import is_kept, masked_softmax, same_document
+from tests.support.attention_threads import run_attention_threads
 from tests.support.fake_driver import FakeMap
 from tests.support.host_threads import run_threads
 from trimat_cutlass._attention.kernels import backward, decode, documents, group_parts, operands
@@ -363,8 +364,10 @@ def _muon_symmetric(seen, config):
 @torch.no_grad()
 def run_on_host(seen, workspace):
     config, name = config_of(seen.program), seen.program.entry.removeprefix("trimat_")
-    if name.startswith("muon") and "sm90" not in name:  # these need no stand-in
+    if name == "move" or (name.startswith("muon") and "sm90" not in name):  # these need no stand-in
         return run_threads(seen)
+    if name == "attention_backward_weights":
+        return run_attention_threads(seen)
     if name in ("sm90", "sm80", "sm90_scores", "sm80_small", "sm80_strided"):
         return _engine(seen, config, workspace)
     own = {

@@ -1,6 +1,6 @@
 """The gradients of attention from probabilities that are computed again, a block of rows at a time.
 
-It serves the CPU, and the calls that no fused kernel takes.
+It is the `torch` kernel, which serves the CPU.
 """
 
 from collections.abc import Mapping
@@ -14,12 +14,6 @@ from .._torch.compat import softmax_gradient
 from .._torch.entry import apply
 from .._torch.registration import OPERATIONS
 from .form import Block, Form, Weighing, finite, log_sum_gradient
-
-
-def backward_form(tensors: Mapping[str, Tensor], diagonal: int, window: int | None, is_capped: bool) -> Form:
-    """From the tensors of `describe_backward`. Its `out` is the incoming gradient."""
-    own: dict[str, Any] = {slot: x for slot, x in tensors.items() if slot in Form._fields}
-    return Form(**own | {"out": tensors["grad_out"]}, diagonal=diagonal, window=window, is_capped=is_capped)
 
 
 def gradients_by_blocks(form: Form, weighing: Weighing, tensors: Mapping[str, Tensor]) -> None:

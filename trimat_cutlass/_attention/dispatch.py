@@ -1,36 +1,22 @@
 """Picks the kernel for softmax and attention: a pure function of the problem and the card."""
 
-from collections.abc import Mapping, Sequence
-
 import torch
 
 from .._jit.spec import Card
 from .._plan.family import Family
-from .._plan.kernel import HALF_TYPES, Kernel, TorchKernel
-from .blocks import backward_form, gradients_by_blocks
-from .form import BLOCK_ROWS, Weighing
-from .kernels import backward, decode, plain, products, tensor_cores
+from .._plan.kernel import HALF_TYPES, Kernel
+from .kernels import backward, backward_blocks, decode, plain, products, tensor_cores
 from .problem import Attention, Backward, Kind
 
 KERNELS = {
     kernel.name: kernel for kernel in (*tensor_cores.KERNELS, decode.KERNEL, products.KERNEL, *plain.KERNELS)
 }
-
-
-def _by_blocks(g: Backward, tensors: Mapping[str, torch.Tensor], scalars: Sequence[float]) -> None:
-    p = g.forward
-    gradients_by_blocks(
-        backward_form(tensors, p.diagonal, p.window, p.is_capped), Weighing(*scalars), tensors
-    )
-
-
-_BLOCKS = TorchKernel[Backward]("blocks", KERNELS["tiled"].features, compute=_by_blocks)
-BACKWARD_KERNELS = {kernel.name: kernel for kernel in (*backward.KERNELS, _BLOCKS)}
+BACKWARD_KERNELS = {kernel.name: kernel for kernel in (*backward.KERNELS, backward_blocks.KERNEL)}
 
 _MOST_SPLIT_QUERIES = 128
 _FEW_KEYS = 4
 # One block adds up a query's gradient on tensor cores, which truncate: by up to 2 ** -10 over so many keys.
-_MOST_KEYS_OF_FEW_QUERIES = 2**18
+_FEW_QUERIES, _MOST_KEYS_OF_FEW_QUERIES = 256, 2**18
 
 
 def _default(p: Attention, card: Card) -> tuple[Kernel[Attention], str]:
@@ -73,12 +59,12 @@ def _is_decoding(p: Attention, card: Card) -> bool:
 
 def _default_backward(g: Backward, card: Card) -> tuple[Kernel[Backward], str]:
     p = g.forward
-    if p.queries <= BLOCK_ROWS and p.seen_keys > _MOST_KEYS_OF_FEW_QUERIES:
-        return _BLOCKS, "its products split the long sums of so few queries"
+    if p.queries <= _FEW_QUERIES and p.seen_keys > _MOST_KEYS_OF_FEW_QUERIES:
+        return backward_blocks.KERNEL, "its products split the long sums of so few queries"
     for kernel in backward.KERNELS[_is_short(p) :]:
         if (refusal := kernel.refusal(g, card)) is None:
             return kernel, "it is fused, and runs on this card's tensor cores"
-    return _BLOCKS, f"no fused kernel can serve this call: {refusal}"
+    return backward_blocks.KERNEL, f"no fused kernel can serve this call: {refusal}"
 
 
 ATTENTION = Family(KERNELS, _default)

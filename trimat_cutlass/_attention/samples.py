@@ -30,7 +30,6 @@ from .backward import _causal_attention_gradients
 from .ops import _causal_attention_saving, causal_attention, causal_probs, causal_softmax
 
 _GROUP = 4
-_WIDEST_FUSED_BYTES = 512  # of a head, in the backward pass
 _WINDOWS = 8  # in a sequence
 _DOCUMENTS = (3000, 100, 1500, 700, 2500, 392)  # their shares of a sequence
 
@@ -232,12 +231,11 @@ def _attention_backward(make: Maker, *sizes: int) -> Sample:
 
     exact = (call.result, *(Reference(x.shape, partial(slices, i)) for i, x in enumerate(call.args)))
     eager = Contender(lambda: with_backward(call.sdpa, call.args, gradient), exact)
-    calls: list[partial[Any]] = [partial(_causal_attention_saving, *call.args, **call.keywords)]
-    if q.dtype != torch.float64 and q.shape[-1] * q.itemsize <= _WIDEST_FUSED_BYTES:
-        statistics = q.new_empty(*q.shape[:-1], 2, dtype=torch.float32)
-        calls.append(
-            partial(_causal_attention_gradients, gradient, *call.args, gradient, statistics, **call.keywords)
-        )
+    statistics = q.new_empty(*q.shape[:-1], 2, dtype=torch.promote_types(q.dtype, torch.float32))
+    calls: list[partial[Any]] = [
+        partial(_causal_attention_saving, *call.args, **call.keywords),
+        partial(_causal_attention_gradients, gradient, *call.args, gradient, statistics, **call.keywords),
+    ]
 
     def flex() -> Peers:
         if not q.is_cuda:  # where it has no backward pass

@@ -11,14 +11,16 @@ import torch
 from ..._jit.spec import Card, Value
 from ..._plan.builder import Builder
 from ..._plan.kernel import HALF_TYPES, Kernel, ceil_div, dtype_features, dtype_name
-from ..._plan.matrix import VECTOR_BYTES, Matrix
+from ..._plan.matrix import Matrix
 from ..._products.dispatch import PRODUCTS
 from ..._products.problem import Product, Structure
 from ..problem import KEY_MASK, KIND_FEATURES, Attention, Kind
 from .plain import plan_softmax
 
-_SCORE_BYTES = 2**28  # of a block, unless that leaves it fewer than _ROWS
-_ROWS = 128
+_BLOCK_BYTES = 2**28  # unless that leaves it fewer than ROWS
+ROWS = 128
+_VECTOR = 8  # elements, so that buffers of all types have one pitch
+_SHORT_ROW = 32
 
 
 def _limit(p: Attention, card: Card) -> str | None:
@@ -34,29 +36,64 @@ def _limit(p: Attention, card: Card) -> str | None:
     return None
 
 
-def _multiply(
-    p: Attention, builder: Builder, structure: Structure, a: Matrix, b: Matrix, d: Matrix, alpha: Value
+def rows_of_a_block(p: Attention, score_bytes: int) -> int:
+    return max(1, _BLOCK_BYTES // (ROWS * p.batch_count * max(p.seen_keys, 1) * score_bytes)) * ROWS
+
+
+def pitch(cols: int) -> int:
+    """Rows that are long enough for an engine are aligned for it. Shorter ones move fastest without gaps."""
+    return ceil_div(cols, _VECTOR) * _VECTOR if cols > _SHORT_ROW else cols
+
+
+def buffer(builder: Builder, dtype: torch.dtype, batch: tuple[int, ...], rows: int, cols: int) -> Matrix:
+    # As a block, it has strides of 0 along sizes of 1.
+    return builder.matrix("block", dtype, batch, rows, cols, pitch(cols)).block(0, 0, rows, cols)
+
+
+def multiply(
+    p: Attention,
+    builder: Builder,
+    structure: Structure,
+    factors: tuple[Matrix, Matrix],
+    d: Matrix,
+    diagonal: int,
+    alpha: Value = 1.0,
+    per_key: bool = False,
+    adds: bool = False,
 ) -> None:
-    diagonal = p.diagonal
-    if diagonal >= p.keys - 1:
+    """`diagonal` is that of the scores. A result `per_key` takes them transposed, and sums its group."""
+    a, b = factors
+    keys = d.cols if structure is Structure.RESULT else a.cols
+    sums = per_key and p.batch[-1] > 1
+    if diagonal >= keys - 1:
         structure, diagonal = Structure.DENSE, 0
-    scalars = alpha, 0.0, 0.0, 0.0, 0.0
-    product = Product(structure, a, b, None, d, p.batch, diagonal=diagonal, tf32=p.tf32, scalars=scalars)
-    PRODUCTS.add(product.oriented, builder)
+    if per_key:
+        a, diagonal = a.transposed, -diagonal
+    product = Product(
+        structure,
+        a,
+        b,
+        d if adds else None,
+        d,
+        p.batch,
+        upper=per_key and structure is Structure.OPERAND,
+        diagonal=diagonal,
+        tf32=p.tf32,
+        sums=sums,
+        scalars=(alpha, 0.0, float(adds), 0.0, 0.0),
+    )
+    if d.cols:
+        PRODUCTS.add(product.oriented, builder)
 
 
 def _score_buffer(p: Attention, builder: Builder) -> Matrix:
-    dtype = torch.promote_types(p.dtype, torch.float32)
-    per_vector = VECTOR_BYTES // dtype.itemsize
-    pitch = ceil_div(p.keys, per_vector) * per_vector
-    scores = builder.matrix("scores", dtype, p.batch, p.queries, p.keys, pitch)
-    return scores.block(0, 0, p.queries, p.keys)  # for strides of 0 along sizes of 1
+    return buffer(builder, torch.promote_types(p.dtype, torch.float32), p.batch, p.queries, p.keys)
 
 
 def _probabilities(p: Attention, builder: Builder, probs: Matrix) -> None:
     assert p.k
     scores = _score_buffer(p, builder) if probs.dtype in HALF_TYPES else probs
-    _multiply(p, builder, Structure.RESULT, p.q, p.k.transposed, scores, "scale")
+    multiply(p, builder, Structure.RESULT, (p.q, p.k.transposed), scores, p.diagonal, "scale")
     step = replace(p, kind=Kind.SOFTMAX, q=scores, k=None, v=None, out=probs)
     plan_softmax(step, builder, (1.0, "scale", 0.0, 1.0))
 
@@ -74,14 +111,14 @@ def _plan(p: Attention, builder: Builder) -> None:
     if p.v is None:
         _probabilities(p, builder, p.out)
         return
-    step = max(1, _SCORE_BYTES // (_ROWS * p.batch_count * p.seen_keys * p.dtype.itemsize)) * _ROWS
+    step = rows_of_a_block(p, p.dtype.itemsize)
     for top in range(0, p.queries, step):
         block = _block(p, top, min(step, p.queries - top))
         assert block.v
         with builder:
             probs = _score_buffer(block, builder)
             _probabilities(block, builder, probs)
-            _multiply(block, builder, Structure.OPERAND, probs, block.v, block.out, 1.0)
+            multiply(block, builder, Structure.OPERAND, (probs, block.v), block.out, block.diagonal)
 
 
 _KINDS = {KIND_FEATURES[Kind.PROBS], KIND_FEATURES[Kind.ATTENTION]}

@@ -7,9 +7,9 @@ import torch
 from ..._plan.builder import Builder
 from ..._plan.kernel import ceil_div
 from ..._plan.matrix import VECTOR_BYTES, Matrix
+from ..._plan.move import is_column_major, move
 from ..problem import Factorization, Kind, Solve, Substitution
 from .halving import Method, Planner
-from .move import is_column_major, move
 
 _SPARE_BYTES = 2**25
 

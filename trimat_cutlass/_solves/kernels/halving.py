@@ -10,10 +10,10 @@ from ..._jit.spec import Card, Value
 from ..._plan.builder import Builder
 from ..._plan.kernel import ceil_div
 from ..._plan.matrix import Matrix
+from ..._plan.move import move
 from ..._products.dispatch import PRODUCTS
 from ..._products.problem import Product, Structure
 from ..problem import Factorization, Substitution
-from .move import move
 
 ALIGNMENT = 128  # of the halves: the side of the engines' float32 and float64 tiles
 # A kernel matrix has most of its weight in a factor's first columns. In one sum with them the other terms

@@ -8,8 +8,8 @@ from ..._jit.spec import Launch, Pointer, Program, Value, layout_checks
 from ..._plan.builder import Builder
 from ..._plan.kernel import Strides, ceil_div, config_struct, dtype_name
 from ..._plan.matrix import BATCH_RANK, VECTOR_BYTES, Matrix
+from ..._plan.move import is_column_major, move
 from ..problem import Factorization, Substitution
-from .move import is_column_major, move
 
 CHAIN_SHARED_BYTES = 16
 _CLEARED_ROW = 256  # words

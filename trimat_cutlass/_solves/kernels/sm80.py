@@ -9,9 +9,9 @@ from ..._jit.spec import Card, Program
 from ..._plan.builder import Builder
 from ..._plan.kernel import LINE_BYTES, ceil_div
 from ..._plan.matrix import Matrix
+from ..._plan.move import is_column_major
 from ..problem import Factorization, Substitution
 from .launches import CHAIN_SHARED_BYTES, launch, program
-from .move import is_column_major
 
 TILE = 64
 _THREADS = 128

@@ -8,9 +8,9 @@ from ..._jit.spec import Card
 from ..._plan.builder import Builder
 from ..._plan.kernel import ceil_div
 from ..._plan.matrix import VECTOR_BYTES
+from ..._plan.move import is_column_major
 from ..problem import Substitution
 from .launches import launch, program
-from .move import is_column_major
 
 # So many entries of 32 systems fit in registers.
 MOST_ORDER = {torch.float32: 512, torch.float64: 256}

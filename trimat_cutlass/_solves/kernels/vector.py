@@ -9,9 +9,9 @@ from ..._jit.spec import Card
 from ..._plan.builder import Builder
 from ..._plan.kernel import ceil_div
 from ..._plan.matrix import VECTOR_BYTES, Matrix
+from ..._plan.move import is_column_major
 from ..problem import Substitution
 from .launches import CHAIN_SHARED_BYTES, launch, program
-from .move import is_column_major
 
 _MOST_WARPS = 4  # that solve
 _RING_BYTES = 16  # for each element of a square

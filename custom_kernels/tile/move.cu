@@ -1,6 +1,7 @@
 // Copies a band of diagonals between any strides and types, or writes zeros.
 #include "arch/overlap.cuh"
-#include "solves/system.cuh"
+#include "arch/predicated.cuh"
+#include "tile/batch.cuh"
 
 namespace trimat {
 
@@ -16,7 +17,7 @@ struct Move {
 }  // namespace trimat
 
 // Lanes write neighbours in a row. Each takes a run of rows, so that a transposed source gives whole sectors.
-extern "C" __global__ void __launch_bounds__(256) trimat_solve_move(const __grid_constant__ trimat::Move p) {
+extern "C" __global__ void __launch_bounds__(256) trimat_move(const __grid_constant__ trimat::Move p) {
   using namespace trimat;
   using In = Config::In;
   using Out = Config::Out;
@@ -28,16 +29,20 @@ extern "C" __global__ void __launch_bounds__(256) trimat_solve_move(const __grid
   if (flat >= p.batch[0] * p.batch[1] * p.batch[2]) return;
   const int col = index - run * p.cols, top = (run - flat * runs) * kRun;
   const BatchIndex matrix = BatchIndex::of(flat, p.batch);
-  const auto from = View<const In>::of(p.from, p.from_strides, matrix).from(top, col);
-  const auto to = View<Out>::of(p.to, p.to_strides, matrix).from(top, col);
+  const In* from =
+      static_cast<const In*>(p.from) + p.from_strides.start(matrix) + p.from_strides.at(top, col);
+  Out* to = static_cast<Out*>(p.to) + p.to_strides.start(matrix) + p.to_strides.at(top, col);
   const int64 first = max(col - top - int64(p.high), int64(0)),
               last = min(col - top - int64(p.low), p.rows - top - int64(1));
   const auto counts = [&](int i) { return (first <= i) & (i <= last); };
 
   In values[kRun] = {};
 #pragma unroll
-  for (int i = 0; i < kRun; ++i)
-    load_if(counts(i) & bool(p.from), from.data + i * from.row_stride, values[i]);
+  for (int i = 0; i < kRun; ++i) load_if(counts(i) & bool(p.from), from + i * p.from_strides.row, values[i]);
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) store_if(counts(i), to.data + i * to.row_stride, convert<Out>(values[i]));
+  for (int i = 0; i < kRun; ++i) {
+    const auto wide = convert<Accumulator<In>>(values[i]);
+    if (Config::kFinite && wide - wide != 0) values[i] = In{};
+    store_if(counts(i), to + i * p.to_strides.row, convert<Out>(values[i]));
+  }
 }

@@ -1,12 +1,12 @@
-"""Converts, mirrors and clears matrices, by custom_kernels/solves/move.cu."""
+"""Converts, mirrors and clears matrices, by custom_kernels/tile/move.cu."""
 
 import ctypes
 import math
 
-from ..._jit.spec import Launch, Program, layout_checks
-from ..._plan.builder import Builder
-from ..._plan.kernel import Strides, ceil_div, config_struct, dtype_name
-from ..._plan.matrix import BATCH_RANK, Matrix
+from .._jit.spec import Launch, Program, layout_checks
+from .builder import Builder
+from .kernel import Strides, ceil_div, config_struct, dtype_name
+from .matrix import BATCH_RANK, Matrix
 
 _THREADS = 256
 _RUN = 8
@@ -30,15 +30,22 @@ def move(
     target: Matrix,
     batch: tuple[int, ...],
     band: tuple[int, int] | None = None,
+    finite: bool = False,
 ) -> None:
-    """Copies the entries with `band[0] <= column - row <= band[1]`, or all. Without a source they are 0."""
+    """Copies the entries with `band[0] <= column - row <= band[1]`, or all. Without a source they are 0.
+
+    With `finite`, NaN and Inf become 0 too.
+    """
+    if not (target.rows and target.cols):
+        return
     low, high = band or (-target.rows, target.cols)
     if is_column_major(target):
         source, target, low, high = source and source.transposed, target.transposed, -high, -low
     dtype = (source or target).dtype
-    text = config_struct(In=dtype, Out=target.dtype, kRun=_RUN) + '#include "solves/move.cu"\n' + _CHECKS
+    config = config_struct(In=dtype, Out=target.dtype, kRun=_RUN, kFinite=finite)
+    label = f"{dtype_name(dtype)} to {dtype_name(target.dtype)}{', finite' * finite}"
     launch = Launch(
-        Program("trimat_solve_move", f"{dtype_name(dtype)} to {dtype_name(target.dtype)}", text),
+        Program("trimat_move", label, config + '#include "tile/move.cu"\n' + _CHECKS),
         ceil_div(math.prod(batch) * ceil_div(target.rows, _RUN) * target.cols, _THREADS),
         _THREADS,
         _Arguments(None, None, Strides.of(source), Strides.of(target), batch, *target[2:4], low, high),
