@@ -11,8 +11,11 @@ import trimat_cutlass as tc
 from tests.support.attention_gradients import gradient_faults
 from tests.support.attention_harness import Case, fault_of
 from tests.support.attention_ops import causal_attention, with_gradients
+from tests.test_compile import check
+from trimat_cutlass._attention.backward import _causal_attention_gradients
 from trimat_cutlass._attention.kernels import products
 from trimat_cutlass._attention.problem import Kind
+from trimat_cutlass._jit.spec import Card
 
 FLOAT, DOUBLE = torch.float32, torch.float64
 PLACEMENTS = ("tight", "padded", "packed", "odd", "strided", "columns")
@@ -79,6 +82,15 @@ def backward_cases(dtype):
 def test_gradients_by_blocks_match_float64(card, dtype):
     faults = [x for case in backward_cases(dtype) for x in gradient_faults("blocks", case, card, "tiled")]
     assert not faults, f"{len(faults)} faults:\n" + "\n".join(faults[:8])
+
+
+@pytest.mark.parametrize("capability", [80, 90, 120])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, DOUBLE], ids=str)
+def test_the_pass_between_the_products_compiles_and_does_not_spill(dtype, capability):
+    card, x = Card.typical(capability), torch.empty(2, 4, 300, 320, dtype=dtype, device="meta")
+    statistics = x.new_empty(2, 4, 300, 2, dtype=torch.promote_types(dtype, FLOAT))
+    plan = tc.explain(_causal_attention_gradients, *[x] * 5, statistics, arch=card.arch)
+    check([x for x in plan._choice.work.launches if "weights" in x.program.entry], card, tuned=True)
 
 
 def test_gradients_by_blocks_take_one_plan(host_card, monkeypatch):

@@ -1,6 +1,7 @@
 """Plans for large calls, made with no GPU: their kernels, their memory, and the programs that they need."""
 
 import itertools
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -79,9 +80,7 @@ def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capa
         calls += [(cholesky, 999, {"upper": True}), (cholesky_inverse, 9, {"kernel": "reference"})]
         for op, n, options in calls:
             work = plan(op, 1, n, dtype=dtype, arch=card.arch, **options)._choice.work
-            launches |= {
-                launch.program: launch for launch in work.launches if "solve" in launch.program.entry
-            }
+            launches |= {x.program: x for x in work.launches if re.search("solve|move", x.program.entry)}
     assert len({program.entry for program in launches}) == 8
     with ThreadPoolExecutor(2) as pool:
         found = pool.map(lambda launch: faults(launch, card, tuned=capability == 90), launches.values())

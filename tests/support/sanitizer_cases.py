@@ -89,6 +89,7 @@ def unmasked_attention_calls(dtype):
     for queries, keys in [(67, 131), (1, 200)]:
         q, k = random(dtype, 2, queries, 40), random(dtype, 2, keys, 40)
         yield _causal_attention_saving, (q, k, k), {}
+        yield _causal_attention_gradients, (q, q, k, k, *_causal_attention_saving(q, k, k)), {}
 
 
 def solve_calls(dtype):
@@ -116,7 +117,7 @@ FAMILIES = {
     "steps": (product_calls, (F32,), ("tri_naive", "tri_registers", "tri_vectorized", "tri_shared")),
     "attention_sm90": (attention_calls, (BF16, F32), ("sm90",)),
     "attention_sm80": (attention_calls, (BF16, F32), ("sm80", "decode")),
-    "attention_products": (unmasked_attention_calls, (F32, F64), ("products", "decode")),
+    "attention_products": (unmasked_attention_calls, (F32, F64), ("products", "decode", "blocks")),
     "attention_simt": (attention_calls, (BF16,), ("softmax", "tiled", "reference")),
     "solves": (solve_calls, (BF16, F64), ("small", "vector", "strips", "sm80")),
 }

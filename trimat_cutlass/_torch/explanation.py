@@ -45,5 +45,5 @@ def validate_for(work: Work, card: Card, call: Call, lowering: Lowering) -> None
     from .._plan.validator import validate
 
     views = {slot: view for slot, view in zip(work.pointers, lowering.views, strict=True) if view}
-    results = [slot for slot, (source, _) in views.items() if source >= len(call.tensors)]
+    results = [slot for slot, (source, x) in views.items() if source >= len(call.tensors) and x.numel()]
     validate(work, card, {slot: extent(x) for slot, (_, x) in views.items()}, results)
