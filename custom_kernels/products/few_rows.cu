@@ -2,13 +2,9 @@
 // columns, and its warps share out k. b goes from memory straight into the fragments of d.mT = b.mT @ a.mT.
 #include "arch/overlap.cuh"
 #include "arch/sm80.cuh"
-#include "products/product.cuh"
+#include "products/parts.cuh"
 
 namespace trimat {
-
-struct FewRowsArguments {
-  Product product;
-};
 
 using In = Config::In;
 constexpr int kMostWarps = Config::kMostWarps, kCols = 64, kInFlight = 2;
@@ -43,25 +39,26 @@ struct Slice {
 }  // namespace trimat
 
 extern "C" __global__ void __launch_bounds__(32 * trimat::kMostWarps, 18 / trimat::kMostWarps)
-    trimat_few_rows(const __grid_constant__ trimat::FewRowsArguments args) {
+    trimat_few_rows(const __grid_constant__ trimat::PartedProduct args) {
   using namespace trimat;
   __shared__ float of_warps[kMostWarps][8][kCols + 1];
   const Product& p = args.product;
   const uint32 across = ceil_div(p.n, kCols);
-  const Elements<In, Config::Out, float> matrix{p, BatchIndex::of(blockIdx.x / across, p.batch)};
+  const Elements<In, Config::Out, float> matrix{p, BatchIndex::of(args.block() / across, p.batch)};
   const int warps = blockDim.x / 32, warp = warp_index(), group = lane_index() / 4, member = lane_index() % 4;
-  const int left = blockIdx.x % across * kCols, own = left + 8 * group;
-  const int first = 16 * warp + 4 * member, apart = 16 * warps;
+  const int left = args.block() % across * kCols, own = left + 8 * group;
+  const Range part = args.own_k();
+  const int first = part.begin + 16 * warp + 4 * member, apart = 16 * warps;
   const int64 a_step = p.a_strides.col, b_step = p.b_strides.row;
   auto row = static_cast<const uint16*>(p.a) + p.a_strides.start(matrix.batch) + p.a_strides.at(group, first);
   auto cols = static_cast<const In*>(p.b) + p.b_strides.start(matrix.batch) + first * b_step + own;
-  const int of_a = group < p.m ? p.k - first : 0, of_b = own < p.n ? p.k - first : 0;
+  const int of_a = group < p.m ? part.end - first : 0, of_b = own < p.n ? part.end - first : 0;
   wait_for_previous_kernel();
   let_next_kernel_start();
 
   float sums[4][4] = {};
 #pragma unroll 1
-  for (int done = 0; done + 16 * warp < p.k;) {
+  for (int done = 0; done + 16 * warp < part.end - part.begin;) {
     Slice slices[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i, done += apart, row += apart * a_step, cols += apart * b_step)
@@ -78,6 +75,6 @@ extern "C" __global__ void __launch_bounds__(32 * trimat::kMostWarps, 18 / trima
 #pragma unroll
     for (int other = 0; other < kMostWarps; ++other)
       if (other < warps) total += of_warps[other][i / kCols][i % kCols];
-    if (left + i % kCols < p.n) matrix.store(i / kCols, left + i % kCols, total);
+    if (left + i % kCols < p.n) matrix.store(i / kCols, left + i % kCols, total, args.own_offset());
   }
 }

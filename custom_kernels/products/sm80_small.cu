@@ -170,5 +170,6 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
 
   Sums sums = {}, imaginary = {};
   if (p.computed().touches(top, left, kRows, kCols)) accumulate(sums, imaginary, p, batch, top, left);
+  let_next_kernel_start();
   store<Sum, Config::kStoresRows>(sums, imaginary, args, batch, top, left);
 }

@@ -145,11 +145,12 @@ def test_rows_that_straddle_cache_lines_get_the_tile_that_loads_least(structure)
 
 
 @pytest.mark.parametrize(
-    ("n", "k", "chosen"), [(20000, 568, True), (8192, 4096, True), (680, 6815, False), (4096, 9, False)]
+    ("n", "k", "launches"), [(20000, 568, 1), (8192, 4096, 1), (680, 6815, 2), (4096, 9, 0)]
 )
-def test_few_rows_takes_a_sum_that_its_blocks_can_share_out(n, k, chosen):
+def test_few_rows_splits_a_long_sum_only_to_fill_the_card(n, k, launches):
     a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((3, k), (k, n)))
-    assert (tc.explain(tc.gemm, a, b, arch="sm_90").kernel == "few_rows") == chosen
+    plan = tc.explain(tc.gemm, a, b, arch="sm_90")
+    assert len(plan._choice.work.launches) * (plan.kernel == "few_rows") == launches
 
 
 def test_precompile_builds_what_common_shapes_need():

@@ -149,6 +149,14 @@ def test_tile_that_shares_its_name_matches_float64(pytestconfig, monkeypatch, ke
     test_kernel_matches_float64(pytestconfig, "sm90", dtype)
 
 
+@pytest.mark.gpu
+def test_few_rows_in_parts_matches_float64():
+    card, base = Card.of_device(torch.cuda.current_device()), Case(torch.bfloat16, DENSE, 3, 200, 1999)
+    cases = [base, base._replace(m=8, k=7001, wide=True), base._replace(m=72, n=1, layouts="crr")]
+    assert all(len(PRODUCTS.choose(problem(x), card, "few_rows").work.launches) == 2 for x in cases)
+    assert_all_right(cases, "cuda", functools.partial(launch, "few_rows", card))
+
+
 def is_trimmed(launch):
     return "trimmed" in launch.program.label and launch.arguments.early_blocks > 0
 

@@ -1,8 +1,6 @@
 """`few_rows`: up to eight rows against a row-major matrix, by custom_kernels/products/few_rows.cu."""
 
-import ctypes
-
-from ..._jit.spec import Card, Launch, Program, layout_checks
+from ..._jit.spec import Card, Launch, Program
 from ..._plan.builder import Builder
 from ..._plan.kernel import (
     HALF_TYPES,
@@ -14,19 +12,13 @@ from ..._plan.kernel import (
     dtype_name,
 )
 from ..problem import Product, Structure, structure_features
-from .arguments import PRODUCT_LAYOUT_CHECKS, ProductArguments, product_values
+from .arguments import product_values
+from .parts import PARTED_CHECKS, PartedArguments, launch_in_parts
 
 ROWS, _COLS, _VECTOR = 8, 64, 8
 _SHARING_WARPS, _LONE_WARPS = 6, 16  # of a block that shares its multiprocessor, and of one that does not
 _TURN = 32  # of k, which a warp reads at once
-_LEAST_K, _K_OF_ONE_BLOCK, _K_PER_BLOCK = 40, 1400, 40
-
-
-class _Arguments(ctypes.Structure):
-    _fields_ = (("product", ProductArguments),)
-
-
-_CHECKS = PRODUCT_LAYOUT_CHECKS + layout_checks(_Arguments, "trimat::FewRowsArguments")
+_LEAST_K, _K_OF_ONE_BLOCK, _K_OF_A_PART = 40, 1536, 192
 
 
 def _lying(p: Product) -> Product:
@@ -48,26 +40,37 @@ def _limit(p: Product, card: Card) -> str | None:
     return None
 
 
+def _parts(p: Product, card: Card) -> int:
+    """Of k, where the blocks would leave much of the card idle for longer than a second launch takes."""
+    if p.k <= _K_OF_ONE_BLOCK:
+        return 1
+    return max(min(card.multiprocessors // _blocks(p), p.k // _K_OF_A_PART), 1)
+
+
 def beats_tiles(p: Product, card: Card) -> bool:
-    """Timed on an H100. It does not split k across blocks, so few of those suit only a short sum."""
-    fits = p.k >= _LEAST_K and max(p.m, p.n) >= _COLS and p.k <= _K_OF_ONE_BLOCK + _K_PER_BLOCK * _blocks(p)
-    return fits and KERNELS[0].refusal(p, card) is None
+    """Timed on an H100."""
+    return p.k >= _LEAST_K and max(p.m, p.n) >= _COLS and KERNELS[0].refusal(p, card) is None
 
 
 def _plan(p: Product, builder: Builder) -> None:
-    p = _lying(p)
-    most = _LONE_WARPS if _blocks(p) <= builder.card.multiprocessors else _SHARING_WARPS
-    config = config_struct(In=p.dtype, Out=p.d.dtype, kMostWarps=most)
-    label = f"{dtype_name(p.dtype)} to {dtype_name(p.d.dtype)}, up to {most} warps"
-    launch = Launch(
-        Program("trimat_few_rows", label, config + '#include "products/few_rows.cu"\n' + _CHECKS),
-        _blocks(p),
-        32 * min(max(ceil_div(p.k, _TURN), p.m // 2, 1), most),
-        _Arguments(ProductArguments.of(p)),
-        product_values(p),
-        overlaps_previous=builder.card.capability >= 90,
-    )
-    builder.launch(launch)
+    p, card = _lying(p), builder.card
+    parts = _parts(p, card)
+    most = _LONE_WARPS if _blocks(p) * parts <= card.multiprocessors else _SHARING_WARPS
+    warps = min(max(ceil_div(p.k, _TURN * parts), p.m // 2, 1), most)
+
+    def launch_of(p: Product, parted: PartedArguments) -> Launch:
+        config = config_struct(In=p.dtype, Out=p.d.dtype, kMostWarps=most)
+        label = f"{dtype_name(p.dtype)} to {dtype_name(p.d.dtype)}, up to {most} warps"
+        return Launch(
+            Program("trimat_few_rows", label, config + '#include "products/few_rows.cu"\n' + PARTED_CHECKS),
+            _blocks(p),
+            32 * warps,
+            parted,
+            product_values(p),
+            overlaps_previous=card.capability >= 90,
+        )
+
+    launch_in_parts(p, builder, parts, _TURN, launch_of)
 
 
 _FEATURES = dtype_features(*HALF_TYPES) | structure_features(Structure.DENSE, with_c=True)
