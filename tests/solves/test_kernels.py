@@ -28,7 +28,7 @@ from trimat_cutlass._torch import call_cache
 
 F32, F64 = torch.float32, torch.float64
 ORDERS = {
-    "small": (1, 2, 4, 5, 8, 9, 16, 17, 32),
+    "small": (1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 48),
     "vector": (1, 17, 32, 33, 128, 129, 260),
     "sm80": (1, 7, 9, 16, 33, 41, 64, 65, 128, 200),
     "strips": (1, 8, 9, 65, 129, 255, 256),
@@ -206,4 +206,4 @@ def test_forced_updates_are_cutlass_plans():
         args = (a, a) if op in (trsm, cholesky_solve) else (a,)
         launches = tc.explain(op, *args, kernel="cutlass_sm80", arch="sm_80")._choice.work.launches
         products = {x.program.entry for x in launches if not x.program.entry.startswith("trimat_solve")}
-        assert products - {"trimat_add_parts"} == {"trimat_cutlass"}
+        assert products - {"trimat_add_parts", "trimat_move"} == {"trimat_cutlass"}

@@ -19,6 +19,7 @@ from .kernels.halving import Method
 from .problem import FACTORIZATION, SUBSTITUTION, Factorization, Solve, Substitution
 
 _SMALL_AREA = 512  # of x
+_MANY_MATRICES = 32  # for each multiprocessor
 _VECTOR_MAIL_BYTES = 2**25
 _ENGINE_COLUMNS = 128
 # Multiply-adds. From here on, an engine saves more on the product between two halves than its launch costs.
@@ -42,6 +43,19 @@ def _suits_strips(step: Substitution | Factorization, card: Card) -> bool:
         return False
     is_thin = step.x.cols <= strips.SLAB and step.a.rows > 2 * sm80.TILE
     return is_thin or strips.run_at_once(step, card)
+
+
+def _suits_registers(step: Substitution, card: Card) -> bool:
+    """The longest order has a long chain, which only very many matrices hide."""
+    n, cols = step.a.rows, step.x.cols
+    hides_chain = math.prod(step.batch) >= _MANY_MATRICES * card.multiprocessors
+    return n <= small.ORDERS[-1 if hides_chain else -2] and 1 < cols <= _SMALL_AREA // n
+
+
+def _strips_beat_vectors(step: Substitution, card: Card) -> bool:
+    """From its second block on, `vector` needs another launch, which takes longer than a short strip."""
+    is_short = vector.BLOCK_ORDER < step.a.rows <= 2 * vector.BLOCK_ORDER
+    return step.x.cols > sm80.TILE or (is_short and strips.run_at_once(step, card))
 
 
 def _substitute(step: Substitution, builder: Builder) -> None:
@@ -132,10 +146,10 @@ def _default(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
         step: Substitution | Factorization = Factorization(p.a, x, p.info, p.batch)
     else:
         step = Substitution(p.a, p.b, x, p.batch, triangular_b=p.triangular_b)
-        if p.a.rows <= small.ORDERS[-1] and 1 < x.cols <= _SMALL_AREA // p.a.rows:
+        if _suits_registers(step, card):
             return KERNELS["small"], "a few short systems would leave most of a tile empty"
         is_for_strips = _suits_strips(step, card)
-        may_be_vectors = not (step.triangular_x or (is_for_strips and x.cols > sm80.TILE))
+        may_be_vectors = not (step.triangular_x or (is_for_strips and _strips_beat_vectors(step, card)))
         if may_be_vectors and _vector_beats_tiles(p, card):
             return KERNELS["vector"], "so few columns are bound by the chain of their entries"
         if is_for_strips:

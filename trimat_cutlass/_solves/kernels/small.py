@@ -7,7 +7,7 @@ from ..._plan.kernel import ceil_div
 from ..problem import Factorization, Substitution
 from .launches import launch, program
 
-ORDERS = (4, 8, 16, 32)
+ORDERS = (4, 8, 16, 32, 48)
 MOST_FACTORED = 16
 THREADS = 128
 

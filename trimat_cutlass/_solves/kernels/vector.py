@@ -14,6 +14,7 @@ from ..problem import Substitution
 from .launches import CHAIN_SHARED_BYTES, launch, program
 
 _MOST_WARPS = 4  # that solve
+BLOCK_ORDER = 32 * _MOST_WARPS
 _RING_BYTES = 16  # for each element of a square
 # By the systems of a warp, in float32: its step of the chain, and a multiprocessor's time for a square of
 # 32 x 32 and for solving one.
@@ -28,7 +29,7 @@ class Layout(NamedTuple):
 
 
 def layout(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) -> Layout:
-    chunks, steps = ceil_div(x.rows, 32), ceil_div(x.rows, 32 * _MOST_WARPS)
+    chunks, steps = ceil_div(x.rows, 32), ceil_div(x.rows, BLOCK_ORDER)
 
     def with_columns(columns: int) -> Layout:
         sequences, (step, square, solve) = (
@@ -37,7 +38,7 @@ def layout(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) ->
         )
         busy = sequences / card.multiprocessors * chunks * ((chunks + 1) / 2 * square + solve)
         # Every entry that one block hands to the next takes twice its own size.
-        mail_bytes = sequences * (steps - 1) * 32 * _MOST_WARPS * columns * 2 * dtype.itemsize
+        mail_bytes = sequences * (steps - 1) * BLOCK_ORDER * columns * 2 * dtype.itemsize
         return Layout(max(chunks * step, busy) * dtype.itemsize / 4, columns, sequences * steps, mail_bytes)
 
     return min(map(with_columns, _MICROSECONDS))
@@ -48,7 +49,7 @@ def substitute(step: Substitution, builder: Builder) -> None:
     _, columns, blocks, mail_bytes = layout(step.x, step.batch, dtype, builder.card)
     warps, stages = min(chunks, _MOST_WARPS), _RING_BYTES // dtype.itemsize
     row_major, square = not is_column_major(step.a), 32 * (32 + VECTOR_BYTES // dtype.itemsize)
-    elements = 32 * _MOST_WARPS * columns + warps * min(stages, chunks) * square
+    elements = BLOCK_ORDER * columns + warps * min(stages, chunks) * square
     code = program(
         "vector",
         dtype,
