@@ -11,6 +11,13 @@ TRIMAT_INLINE void wait_for_previous_kernel() {
 #endif
 }
 
+// This may come before the wait, since L2 sees all that is written later.
+TRIMAT_INLINE void prefetch_sector(const void* global) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+#endif
+}
+
 // The next kernel still waits, as above, for this one's results. Calling this while the card is partly
 // taken makes the next kernel's blocks crowd onto the free multiprocessors.
 TRIMAT_INLINE void let_next_kernel_start() {

@@ -100,9 +100,6 @@ TRIMAT_INLINE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-TRIMAT_INLINE void prefetch_sector(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
-}
 TRIMAT_INLINE void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

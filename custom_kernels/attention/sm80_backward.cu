@@ -17,7 +17,8 @@ constexpr int kStageBytes = 2 * kStep * kRowBytes + kRowPairBytes;
 template <bool kOfQueries, int kRows>
 TRIMAT_INLINE void copy_tile(const Backward& g, uint32 tile, BatchIndex batch, int first) {
   const Attention& p = g.forward;
-  const auto counts = wanted_rows<kRows, kThreads>(first, [&](int row) {
+  WantedRows<kRows, kThreads> counts{first};
+  counts.keep([&](int row) {
     return kOfQueries ? !Warp::sees_no_key(g.rows_of(batch), row)
                       : Warp::Visible{p, batch}.needs(0, p.queries, row);
   });

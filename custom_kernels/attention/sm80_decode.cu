@@ -33,11 +33,26 @@ struct Block {
   // Hidden keys become zeros without being read. They may be NaN, or most of a static cache.
   TRIMAT_INLINE void copy_stage(uint32 stage, int tile) const {
     const int first = tile * kKeyTile;
-    const auto seen = wanted_rows<kKeyTile, kThreads>(
-        first, [&](int key) { return Visible{p, batch}.needs(top, kSlabRows, key); });
+    const Visible visible{p, batch};
+    const int end = visible.keys_of_any(top, kSlabRows).end;
+    WantedRows<kKeyTile, kThreads> seen{first};
+    seen.keep([&](int key) { return key < end && !visible.passes_over(key); });
+    // With no branch between them, a thread's reads of the mask travel together.
+    if (p.key_mask) seen.keep([&](int key) { return p.key_counts(batch, min(key, p.keys - 1)); });
     copy<kKeyTile, kHeadPanels>(stage, p.k, p.k_strides, first, p.head_size, seen);
     copy<kKeyTile, kValuePanels>(stage + kHeadPanels * kPanelBytes, p.v, p.v_strides, first, p.value_size,
                                  seen);
+  }
+
+  // Memory would otherwise idle while the previous kernel ends. More than a tile would slow that one.
+  TRIMAT_INLINE void prefetch_first_tile(Range tiles) const {
+    const int key = tiles.begin * kKeyTile + threadIdx.x / 2;
+    if (tiles.begin == tiles.end || key >= Visible{p, batch}.keys_of_any(top, kSlabRows).end) return;
+    const bool of_values = threadIdx.x % 2;
+    const Strides& strides = of_values ? p.v_strides : p.k_strides;
+    const In* matrix = static_cast<const In*>(of_values ? p.v : p.k) + strides.start(batch);
+    for (int col = 0; col < (of_values ? p.value_size : p.head_size); col += kPanel)
+      prefetch_sector(matrix + key * strides.row + col);
   }
 
   TRIMAT_INLINE void attend(uint32 shared, Range tiles, Softmax& softmax, Fragment<kValue>& total) const {
@@ -90,9 +105,13 @@ extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads)
   const Attention& p = d.attention;
   const DecodeJob job(p, Visible{p}.query_tile_count(), kSlabRows);
   const Block block{p, job.batch, job.top};
+  const auto own_tiles = [&] {
+    return Visible{p, block.batch}.split_of_key_tiles(job.top / kSlabRows, job.split, d.splits);
+  };
+  if (!p.key_mask && !p.documents) block.prefetch_first_tile(own_tiles());
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const Range tiles = Visible{p, block.batch}.split_of_key_tiles(job.top / kSlabRows, job.split, d.splits);
+  const Range tiles = own_tiles();
   if (tiles.begin == tiles.end) return;
 
   Softmax softmax(p, block.batch, block.top, job.split == 0 && threadIdx.x < 32);

@@ -48,16 +48,25 @@ TRIMAT_INLINE void multiply(Tile<float, 2, kSize, 2>& sum, const LeftOperand<Pie
   }
 }
 
-// For Loader::load_rows: asks `wanted` about all of this thread's rows at once, since it may read memory.
-template <int kRows, int kThreads, class Wanted>
-TRIMAT_INLINE auto wanted_rows(int first, Wanted wanted) {
-  constexpr uint32 kRowsAtOnce = kThreads / 8;
-  uint32 bits = 0;
+// For Loader::load_rows: which of this thread's rows are wanted. It asks about all at once, since that may
+// read memory.
+template <int kRows, int kThreads>
+struct WantedRows {
+  static constexpr uint32 kRowsAtOnce = kThreads / 8;
+  int first;
+  uint32 bits = ~0u;
+
+  template <class Wanted>
+  TRIMAT_INLINE void keep(Wanted wanted) {
+    uint32 kept = 0;
 #pragma unroll
-  for (int i = 0; i < kRows / kRowsAtOnce; ++i)
-    bits |= uint32(wanted(first + i * kRowsAtOnce + threadIdx.x / 8)) << i;
-  return [=](int row) { return bool(bits >> (row - first) / kRowsAtOnce & 1); };
-}
+    for (int i = 0; i < kRows / kRowsAtOnce; ++i)
+      kept |= uint32(wanted(first + i * kRowsAtOnce + threadIdx.x / 8)) << i;
+    bits &= kept;
+  }
+
+  TRIMAT_INLINE bool operator()(int row) const { return bits >> (row - first) / kRowsAtOnce & 1; }
+};
 
 // Fills one step of `left` from the 16 rows at `slab`, in a tile of kRows rows.
 template <int kRows, class Piece, int kPieces, int kCols>

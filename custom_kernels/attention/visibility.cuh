@@ -86,8 +86,9 @@ struct Visibility {
 
   // Whether a key up to the last query's diagonal is seen by no query. It must not be multiplied: it may be
   // NaN.
-  TRIMAT_INLINE bool hides(int64 key) const {
-    if (!p.key_counts(batch, key)) return true;
+  TRIMAT_INLINE bool hides(int64 key) const { return !p.key_counts(batch, key) || passes_over(key); }
+  // The same, but for the key mask.
+  TRIMAT_INLINE bool passes_over(int64 key) const {
     const Range queries = queries_of_key(key);
     return kIsLocal && queries.begin == queries.end;
   }

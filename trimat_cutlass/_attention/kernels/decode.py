@@ -18,6 +18,8 @@ QUERY_TILE = 16
 _KEY_TILE = 64
 # Enough loads in flight for a block to keep its multiprocessor's share of memory busy.
 _RING_BYTES = 96 * 1024
+# A key mask or a narrow head leaves a block waiting on itself, so several share a multiprocessor.
+_SHARING_BLOCKS, _SHARING_RING_BYTES, _NARROW_HEAD = 3, 64 * 1024, 32
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 _MERGE_SLICES = 8
 # For float32 and float64, which ordinary cores keep up with.
@@ -81,12 +83,15 @@ def _program(p: Attention, entry: str, file: str, **members: int) -> Program:
 
 def _on_tensor_cores(p: Attention, builder: Builder) -> _Main:
     card, jobs = builder.card, job_count(p)
-    most_stages = max(2, _RING_BYTES // (_shared_bytes(p, 1) - _shared_bytes(p, 0)))
+    shares = p.key_mask or max(p.head_size, p.value_size) <= _NARROW_HEAD
+    ring_bytes = _SHARING_RING_BYTES if shares else _RING_BYTES
+    most_stages = max(2, ring_bytes // (_shared_bytes(p, 1) - _shared_bytes(p, 0)))
     stages = max(n for n in range(2, most_stages + 1) if _shared_bytes(p, n) <= card.shared_bytes)
     shared_bytes = _shared_bytes(p, stages)
     # A block for each multiprocessor. Where whole splits would leave many idle, two, if they fit.
     fills = card.multiprocessors % jobs <= card.multiprocessors // 8
-    resident = 1 if fills or 2 * shared_bytes + _RESERVED_BYTES > card.shared_bytes else 2
+    fitting = (card.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+    resident = min(_SHARING_BLOCKS if shares else 1 if fills else 2, fitting)
     program = _program(p, "decode", "sm80_decode", kHead=padded(p.head_size), kStages=stages)
     splits = max(1, resident * card.multiprocessors // jobs)
     return _Main(prepare_operands(p, builder), program, 128, shared_bytes, splits)
