@@ -58,6 +58,12 @@ def test_a_slightly_wrong_result_does_not_agree(recipe):
             assert right <= tolerance < wrong, case.call
 
 
+def test_pytorchs_own_gradients_agree_where_a_tiny_head_cancels():
+    sample = Case("", "causal_attention_backward", "bfloat16", (968, 13, 21, 2)).sample(CPU)
+    for result, reference in zip(sample.eager.call(), sample.references, strict=True):
+        assert errors(reference, [result])[0] <= TOLERANCES["bfloat16"]
+
+
 @pytest.mark.parametrize("device", [CPU, torch.device("meta")])
 def test_tensors_are_laid_out_as_the_variant_says(device):
     variant = Variant(("add",), column_major=("a", "out"), unaligned=("b", "out"))

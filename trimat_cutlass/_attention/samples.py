@@ -131,7 +131,8 @@ class _Attention:
 
         causal = products.exact_triangle(Reference(shape, scores), -math.inf)
         self.keywords, hidden, self.probs = _masking(make, causal, q.device)
-        self.is_unaligned = bool({"a", "b"} & set(make.variant.unaligned))
+        is_strided_row = any(x.shape[-2] == 1 and x.stride(-2) == 1 for x in self.args)
+        self.is_unaligned = is_strided_row or bool({"a", "b"} & set(make.variant.unaligned))
         self.is_causal = not (make.has("one_query") or self.keywords)
         self.attn_mask = cache(lambda: ~mask if self.keywords and (mask := hidden()) is not None else None)
         self.result = Reference(q.shape, self._result_slices)
@@ -165,8 +166,11 @@ class _Attention:
         for rows, probs, _ in self.probs.slices():
             terms = grad[..., rows, :] * self.times(probs, v)
             slopes = (self.times(grad[..., rows, :], v.mT) - terms.sum(-1, keepdim=True)).mul_(probs)
-            # Rounding the result moves the mean that the slopes are measured from.
-            slope_squares = slopes.square().addcmul_(probs.square(), terms.square().sum(-1, keepdim=True))
+            # Rounding the result, and the weights in it, moves the mean that the slopes are measured from.
+            moved = terms.square().addcmul_(
+                grad[..., rows, :].square(), self.times(probs.square(), v.square())
+            )
+            slope_squares = slopes.square().addcmul_(probs.square(), moved.sum(-1, keepdim=True))
             for power, weights in enumerate((slopes, slope_squares), 1):
                 of_q[power - 1, ..., rows, :] = self.times(weights, (self.scale * k) ** power)
                 of_k[power - 1] += (
@@ -230,7 +234,9 @@ def _attention_backward(make: Maker, *sizes: int) -> Sample:
         yield slice(None), *exact_gradients()[index]
 
     exact = (call.result, *(Reference(x.shape, partial(slices, i)) for i, x in enumerate(call.args)))
-    eager = Contender(lambda: with_backward(call.sdpa, call.args, gradient), exact)
+    # cuDNN faults on an unaligned gradient.
+    aligned = gradient.clone if "out" in make.variant.unaligned else lambda: gradient
+    eager = Contender(lambda: with_backward(call.sdpa, call.args, aligned()), exact)
     statistics = q.new_empty(*q.shape[:-1], 2, dtype=torch.promote_types(q.dtype, torch.float32))
     calls: list[partial[Any]] = [
         partial(_causal_attention_saving, *call.args, **call.keywords),
