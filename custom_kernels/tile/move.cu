@@ -8,7 +8,8 @@ namespace trimat {
 struct Move {
   const void* from;  // null for zeros
   void* to;
-  Strides from_strides, to_strides;
+  const void* gate;  // where it is 0, so is the copy
+  Strides from_strides, to_strides, gate_strides;
   uint32 batch[3];
   int rows, cols;
   int low, high;  // of column - row. The rest is neither read nor written.
@@ -21,6 +22,7 @@ extern "C" __global__ void __launch_bounds__(256) trimat_move(const __grid_const
   using namespace trimat;
   using In = Config::In;
   using Out = Config::Out;
+  using Gate = Either<Config::kGateBytes == 1, bool, Accumulator<In>>;
   constexpr int kRun = Config::kRun;
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -32,13 +34,18 @@ extern "C" __global__ void __launch_bounds__(256) trimat_move(const __grid_const
   const In* from =
       static_cast<const In*>(p.from) + p.from_strides.start(matrix) + p.from_strides.at(top, col);
   Out* to = static_cast<Out*>(p.to) + p.to_strides.start(matrix) + p.to_strides.at(top, col);
+  const Gate* gate =
+      static_cast<const Gate*>(p.gate) + p.gate_strides.start(matrix) + p.gate_strides.at(top, col);
   const int64 first = max(col - top - int64(p.high), int64(0)),
               last = min(col - top - int64(p.low), p.rows - top - int64(1));
   const auto counts = [&](int i) { return (first <= i) & (i <= last); };
 
   In values[kRun] = {};
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) load_if(counts(i) & bool(p.from), from + i * p.from_strides.row, values[i]);
+  for (int i = 0; i < kRun; ++i) {
+    const bool is_open = !Config::kGateBytes || (counts(i) && gate[i * p.gate_strides.row] != 0);
+    load_if(counts(i) & is_open & bool(p.from), from + i * p.from_strides.row, values[i]);
+  }
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
     const auto wide = convert<Accumulator<In>>(values[i]);

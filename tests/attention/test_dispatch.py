@@ -42,7 +42,7 @@ def test_the_default_is_the_cards_tensor_core_kernel(kind, capability):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"dtype": torch.float64, "window": 5}, "float64"),
+        ({"dtype": torch.float64, "diagonal": -1}, "float64"),
         ({"head": 577}, "1 to 576"),
         ({"head": 64, "value": 600}, "1 to 576"),
         ({"dtype": torch.float32, "head": 256, "diagonal": -1}, "1 to 128"),
@@ -62,16 +62,15 @@ def test_what_tensor_cores_cannot_serve_goes_to_tiled_with_the_reason(options, r
 @pytest.mark.parametrize("kind", FUSED)
 def test_float64_and_wide_float32_heads_go_through_the_products(kind, capability):
     for dtype, head in ((torch.float64, 64), (torch.float32, 256)):
-        assert ATTENTION.choose(problem(kind, dtype, head), Card.typical(capability)).kernel == "products"
+        for p in (problem(kind, dtype, head), problem(kind, dtype, head, window=5, is_capped=True)):
+            assert ATTENTION.choose(p, Card.typical(capability)).kernel == "products"
 
 
 def test_wide_heads_and_short_sequences_go_to_sm80_on_hopper_too():
     wide = ATTENTION.choose(problem(Kind.ATTENTION, head=512), HOPPER)
     assert (wide.kernel, len(wide.work.launches)) == ("sm80", 2)
-    assert [ATTENTION.choose(problem(Kind.PROBS, queries=n, keys=n), HOPPER).kernel for n in (64, 65)] == [
-        "sm80",
-        "sm90",
-    ]
+    short = [problem(Kind.ATTENTION, queries=n, keys=n) for n in (64, 65)]
+    assert [ATTENTION.choose(p, HOPPER).kernel for p in short] == ["sm80", "sm90"]
 
 
 def test_stored_scores_have_a_kernel_of_their_own():
@@ -105,7 +104,7 @@ def test_extra_memory_is_none_or_at_most_three_times_the_operands(head, capabili
 
 @pytest.mark.parametrize("kind", Kind)
 def test_a_new_length_needs_no_new_program(kind):
-    lengths = ((200, 150), (777, 777), (1023, 1023), (4096, 4096), (300, 70000))
+    lengths = ((300, 250), (777, 777), (1023, 1023), (4096, 4096), (300, 70000))
     programs = {
         ATTENTION.choose(problem(kind, queries=n, keys=m), HOPPER).work.main.program for n, m in lengths
     }

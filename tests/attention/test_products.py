@@ -13,17 +13,18 @@ from tests.support.attention_harness import Case, fault_of
 from tests.support.attention_ops import causal_attention, with_gradients
 from tests.test_compile import check
 from trimat_cutlass._attention.backward import _causal_attention_gradients
-from trimat_cutlass._attention.kernels import products
+from trimat_cutlass._attention.kernels import stored
 from trimat_cutlass._attention.problem import Kind
 from trimat_cutlass._jit.spec import Card
 
 FLOAT, DOUBLE = torch.float32, torch.float64
 PLACEMENTS = ("tight", "padded", "packed", "odd", "strided", "columns")
+EVERY_OPTION = {"window": 45, "softcap": 2.0, "sinks": True, "dropout_p": 0.2, "document": 60}
 
 
 @pytest.fixture(params=["host_card", pytest.param("cuda", marks=pytest.mark.gpu)])
 def card(request, monkeypatch):
-    monkeypatch.setattr(products, "_BLOCK_BYTES", 1)  # so that short sequences have several blocks
+    monkeypatch.setattr(stored, "_BLOCK_BYTES", 1)  # so that short sequences have several blocks
     if request.param == "host_card":
         request.getfixturevalue("host_card")
     return "cuda" if request.param == "cuda" else "cpu"
@@ -35,6 +36,12 @@ def cases_of(kind, dtype):
     yield replace(base, keys=777, grouped=True, batch=(2, 4))
     yield replace(base, queries=300, keys=40, diagonal=0, batch=(2, 2, 2, 3), inputs="packed", grouped=True)
     yield replace(base, keys=5000, wide=dtype.itemsize == 2, tf32=dtype == FLOAT)
+    small = replace(base, head=40, value=19, batch=(2, 2), grouped=True)
+    options = EVERY_OPTION | {"dropout_p": 0.2 * (kind is Kind.ATTENTION)}
+    yield replace(small, queries=140, keys=140, batch=(1, 2), mask="left", output="columns", **options)
+    yield replace(small, queries=270, keys=400, batch=(1, 1), window=9, scale=-0.1, inputs="odd")
+    yield replace(small, keys=300, window=70, mask="random", wide=dtype.itemsize == 2)
+    yield from (replace(small, queries=40, keys=40, mask=mask) for mask in ("left", "strided"))
     choose = random.Random(kind.name).choice
     for _ in range(8):
         queries, keys = choose((33, 129, 260)), choose((2, 65, 264))
@@ -61,9 +68,6 @@ def test_it_matches_float64(card, kind, dtype):
     assert not faults, f"{len(faults)} faults:\n" + "\n".join(faults[:8])
 
 
-EVERY_OPTION = {"window": 45, "softcap": 2.0, "sinks": True, "dropout_p": 0.2, "document": 60}
-
-
 def backward_cases(dtype):
     base = Case(Kind.ATTENTION, dtype, 140, 140, 40, 19, batch=(1, 2), grouped=True)
     yield from (replace(base, queries=n, keys=n, batch=(3, 1)) for n in (1, 9, 129))
@@ -86,15 +90,20 @@ def test_gradients_by_blocks_match_float64(card, dtype):
 
 @pytest.mark.parametrize("capability", [80, 90, 120])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, DOUBLE], ids=str)
-def test_the_pass_between_the_products_compiles_and_does_not_spill(dtype, capability):
+def test_the_passes_between_the_products_compile_and_do_not_spill(dtype, capability):
     card, x = Card.typical(capability), torch.empty(2, 4, 300, 320, dtype=dtype, device="meta")
     statistics = x.new_empty(2, 4, 300, 2, dtype=torch.promote_types(dtype, FLOAT))
-    plan = tc.explain(_causal_attention_gradients, *[x] * 5, statistics, arch=card.arch)
-    check([x for x in plan._choice.work.launches if "weights" in x.program.entry], card, tuned=True)
+    plans = [
+        tc.explain(_causal_attention_gradients, *[x] * 5, statistics, arch=card.arch),
+        tc.explain(tc.causal_probs, x, x, window=9, softcap=2.0, kernel="products", arch=card.arch),
+    ]
+    passes = [x for plan in plans for x in plan._choice.work.launches if "weights" in x.program.entry]
+    assert len(passes) == 2
+    check(passes, card, tuned=True)
 
 
 def test_gradients_by_blocks_take_one_plan(host_card, monkeypatch):
-    monkeypatch.setattr(products, "_BLOCK_BYTES", 1)
+    monkeypatch.setattr(stored, "_BLOCK_BYTES", 1)
     host_card.skip_kernels()
     with_gradients(tc.causal_attention, torch.zeros(3, 1, 2, 1024, 64, dtype=DOUBLE))
     assert len(host_card.planned) == 2
@@ -117,12 +126,44 @@ def test_the_log_sum_exp_and_the_gradients_are_right(card, scale):
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "kernel"),
-    [(1, 9999, "products"), (3, 3, "products"), (16, 16, "sm80"), (17, 99, "sm90")],
+    ("heads", "queries", "keys", "kernel"),
+    [
+        *((8, *sizes, "products") for sizes in ((1, 9999), (1, 6), (3, 3), (500, 500))),
+        (8, 16, 16, "sm80"),
+        (800, 16, 16, "products"),
+        (80, 17, 99, "sm90"),
+    ],
 )
-def test_it_takes_the_probabilities_of_few_queries_or_keys(queries, keys, kernel):
-    q, k = (torch.empty(8, n, 64, dtype=torch.half, device="meta") for n in (queries, keys))
+def test_it_takes_probabilities_that_would_not_fill_a_fused_kernel(heads, queries, keys, kernel):
+    q, k = (torch.empty(heads, n, 64, dtype=torch.half, device="meta") for n in (queries, keys))
     assert tc.explain(tc.causal_probs, q, k, arch="sm_90").kernel == kernel
+
+
+@pytest.mark.parametrize(
+    ("length", "head", "kernels"),
+    [(16, 128, ["products", "blocks"]), (64, 16, ["products", "blocks"]), (64, 64, ["sm80", "sm80"])],
+)
+def test_both_passes_take_many_heads_that_would_be_mostly_padding(length, head, kernels):
+    x, statistics = (torch.empty(100, 8, length, cols, device="meta") for cols in (head, 2))
+    calls = (tc.causal_attention, x, x, x), (_causal_attention_gradients, *[x] * 5, statistics)
+    assert [tc.explain(*call, arch="sm_90").kernel for call in calls] == kernels
+
+
+def test_a_query_whose_keys_are_all_masked_is_zeros_beside_nan(card):
+    q, k, v = torch.ones(3, 3, 2, dtype=DOUBLE, device=card)
+    v[0], v[2] = torch.nan, torch.tensor([torch.nan, 3])
+    key_mask = torch.tensor([False, True, True], device=card)
+    found = tc.causal_attention(q, k, v, key_mask=key_mask, kernel="products")
+    assert found[0].tolist() == [0, 0] and found[1:, 1].tolist() == [1, 2] and found[2, 0].isnan()
+
+
+@pytest.mark.parametrize("kind", [Kind.SOFTMAX, Kind.PROBS])
+def test_large_column_major_scores_are_transposed(card, kind):
+    case = Case(kind, torch.bfloat16, 130, 150, scale=1.0, inputs="columns", output="columns", mask="random")
+    assert not fault_of("softmax" if kind is Kind.SOFTMAX else "sm80", case, card)
+    x = torch.empty(4, 200, 200, device="meta").mT
+    launches = tc.explain(tc.causal_softmax, x, out=x.clone(), arch="sm_90")._choice.work.launches
+    assert [launch.program.entry for launch in launches] == ["trimat_move", "trimat_softmax", "trimat_move"]
 
 
 def test_the_workspace_grows_no_faster_than_the_length():

@@ -366,7 +366,7 @@ def run_on_host(seen, workspace):
     config, name = config_of(seen.program), seen.program.entry.removeprefix("trimat_")
     if name == "move" or (name.startswith("muon") and "sm90" not in name):  # these need no stand-in
         return run_threads(seen)
-    if name == "attention_backward_weights":
+    if name in ("attention_weights", "attention_backward_weights"):
         return run_attention_threads(seen)
     if name in ("sm90", "sm80", "sm90_scores", "sm80_small", "sm80_strided"):
         return _engine(seen, config, workspace)
@@ -375,6 +375,7 @@ def run_on_host(seen, workspace):
         "muon_sm90_symmetric": _muon_symmetric,
         "vector": _in_parts,
         "dots": _in_parts,
+        "few_rows": _in_parts,
         "simt": _in_parts,
         "cutlass": _in_parts,
         "add_parts": _add_parts,

@@ -30,7 +30,7 @@ def product_calls(dtype):
 
 
 def few_row_calls(dtype):
-    for rows, k in ((3, 5), (8, 601)):
+    for rows, k in ((3, 5), (8, 601), (2, 1700)):
         yield tc.gemm, (random(dtype, 2, rows, k), random(dtype, 2, k, 72)), {}
 
 
@@ -85,11 +85,16 @@ def attention_calls(dtype):
         )
 
 
-def unmasked_attention_calls(dtype):
-    for queries, keys in [(67, 131), (1, 200)]:
+def stored_attention_calls(dtype):
+    masked = {"window": 50, "key_mask": (torch.rand(131) < 0.8).cuda()}
+    for queries, keys, options in [(67, 131, {}), (67, 131, masked), (1, 200, {})]:
         q, k = random(dtype, 2, queries, 40), random(dtype, 2, keys, 40)
-        yield _causal_attention_saving, (q, k, k), {}
-        yield _causal_attention_gradients, (q, q, k, k, *_causal_attention_saving(q, k, k)), {}
+        yield _causal_attention_saving, (q, k, k), options
+        yield (
+            _causal_attention_gradients,
+            (q, q, k, k, *_causal_attention_saving(q, k, k, **options)),
+            options,
+        )
 
 
 def solve_calls(dtype):
@@ -117,7 +122,7 @@ FAMILIES = {
     "steps": (product_calls, (F32,), ("tri_naive", "tri_registers", "tri_vectorized", "tri_shared")),
     "attention_sm90": (attention_calls, (BF16, F32), ("sm90",)),
     "attention_sm80": (attention_calls, (BF16, F32), ("sm80", "decode")),
-    "attention_products": (unmasked_attention_calls, (F32, F64), ("products", "decode", "blocks")),
+    "attention_products": (stored_attention_calls, (F32, F64), ("products", "decode", "blocks")),
     "attention_simt": (attention_calls, (BF16,), ("softmax", "tiled", "reference")),
     "solves": (solve_calls, (BF16, F64), ("small", "vector", "strips", "sm80")),
 }

@@ -4,7 +4,7 @@ import torch
 
 from .._jit.spec import Card
 from .._plan.family import Family
-from .._plan.kernel import HALF_TYPES, Kernel
+from .._plan.kernel import HALF_TYPES, Kernel, ceil_div
 from .kernels import backward, backward_blocks, decode, plain, products, tensor_cores
 from .problem import Attention, Backward, Kind
 
@@ -14,7 +14,10 @@ KERNELS = {
 BACKWARD_KERNELS = {kernel.name: kernel for kernel in (*backward.KERNELS, backward_blocks.KERNEL)}
 
 _MOST_SPLIT_QUERIES = 128
-_FEW_KEYS = 4
+_FEW_KEYS, _SHORT_KEYS = 4, 64
+_TINY_HEAD, _PADDED_HEAD = 8, 64
+_SMALL_AREAS = {2: 512, 4: 1024, 8: 1024}  # of a head's keys, by the bytes of an element
+_PADDING = "most of a fused kernel's tiles would be padding"
 # One block adds up a query's gradient on tensor cores, which truncate: by up to 2 ** -10 over so many keys.
 _FEW_QUERIES, _MOST_KEYS_OF_FEW_QUERIES = 256, 2**18
 
@@ -27,10 +30,10 @@ def _default(p: Attention, card: Card) -> tuple[Kernel[Attention], str]:
 def _rule(p: Attention, card: Card) -> tuple[str, str]:
     if p.kind is Kind.SOFTMAX:
         return "softmax", "it reads only the visible scores"
+    if (reason := _for_products(p, card)) and products.KERNEL.refusal(p, card) is None:
+        return "products", reason
     if _is_decoding(p, card) and decode.KERNEL.refusal(p, card) is None:
         return "decode", "few queries fill the card only if the keys are split"
-    if p.kind is Kind.PROBS and _is_thin(p) and products.KERNEL.refusal(p, card) is None:
-        return "products", "so few queries or keys would leave most of a fused kernel's tile empty"
     on_hopper = KERNELS["sm90"].refusal(p, card) is None and not _is_short(p)
     name, instruction = ("sm90", "wgmma") if on_hopper else ("sm80", "mma.sync")
     if refusal := KERNELS[name].refusal(p, card):
@@ -41,8 +44,27 @@ def _rule(p: Attention, card: Card) -> tuple[str, str]:
     return name, f"float32 runs on this card's tensor cores, by {instruction}, as sums of bfloat16 pieces"
 
 
-def _is_thin(p: Attention) -> bool:
-    return p.keys <= _FEW_KEYS or p.queries <= decode.QUERY_TILE < p.keys
+def _for_products(p: Attention, card: Card) -> str | None:
+    """Why storing the scores beats a fused kernel, if it does. Timed on an H200."""
+    if p.kind is Kind.ATTENTION:
+        is_tiny = p.one_position and p.continues and max(p.head_size, p.value_size) <= _TINY_HEAD
+        return _PADDING if is_tiny or _is_mostly_padding(p, card) else None
+    is_thin = p.keys <= _FEW_KEYS or (p.queries <= decode.QUERY_TILE and p.continues)
+    if is_thin or (p.keys <= _SHORT_KEYS and _has_many_heads(p, card)):
+        return _PADDING
+    tiles = p.batch_count * ceil_div(p.queries, tensor_cores.SM90_QUERY_TILE)
+    if p.keys > _SHORT_KEYS and 4 * tiles <= card.multiprocessors:
+        return "a fused kernel would have too few tiles of queries to fill the card"
+    return None
+
+
+def _has_many_heads(p: Attention, card: Card) -> bool:
+    return p.batch_count >= 2 * card.multiprocessors
+
+
+def _is_mostly_padding(p: Attention, card: Card) -> bool:
+    area = p.keys * min(p.head_size, _PADDED_HEAD)
+    return _is_short(p) and _has_many_heads(p, card) and area <= _SMALL_AREAS[p.dtype.itemsize]
 
 
 def _is_short(p: Attention) -> bool:
@@ -54,13 +76,16 @@ def _is_decoding(p: Attention, card: Card) -> bool:
     """It must not depend on the length of a cache, since all lengths share a plan."""
     most_queries = _MOST_SPLIT_QUERIES if p.dtype in HALF_TYPES else 0
     leaves_card_idle = p.queries <= most_queries and decode.job_count(p) <= card.multiprocessors
-    return (p.continues or p.one_position) and (p.queries <= decode.QUERY_TILE or leaves_card_idle)
+    is_first_token = p.one_position and not _has_many_heads(p, card)
+    return (p.continues or is_first_token) and (p.queries <= decode.QUERY_TILE or leaves_card_idle)
 
 
 def _default_backward(g: Backward, card: Card) -> tuple[Kernel[Backward], str]:
     p = g.forward
     if p.queries <= _FEW_QUERIES and p.seen_keys > _MOST_KEYS_OF_FEW_QUERIES:
         return backward_blocks.KERNEL, "its products split the long sums of so few queries"
+    if _is_mostly_padding(p, card):
+        return backward_blocks.KERNEL, _PADDING
     for kernel in backward.KERNELS[_is_short(p) :]:
         if (refusal := kernel.refusal(g, card)) is None:
             return kernel, "it is fused, and runs on this card's tensor cores"

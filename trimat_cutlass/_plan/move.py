@@ -14,8 +14,8 @@ _RUN = 8
 
 class _Arguments(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("from", "to")),
-        *((f"{name}_strides", Strides) for name in ("from", "to")),
+        *((name, ctypes.c_void_p) for name in ("from", "to", "gate")),
+        *((f"{name}_strides", Strides) for name in ("from", "to", "gate")),
         ("batch", ctypes.c_uint32 * BATCH_RANK),
         *((name, ctypes.c_int32) for name in ("rows", "cols", "low", "high")),
     )
@@ -31,25 +31,31 @@ def move(
     batch: tuple[int, ...],
     band: tuple[int, int] | None = None,
     finite: bool = False,
+    gate: Matrix | None = None,
 ) -> None:
     """Copies the entries with `band[0] <= column - row <= band[1]`, or all. Without a source they are 0.
 
-    With `finite`, NaN and Inf become 0 too.
+    With `finite`, NaN and Inf become 0 too. So do the entries whose `gate` is 0.
     """
     if not (target.rows and target.cols):
         return
     low, high = band or (-target.rows, target.cols)
     if is_column_major(target):
-        source, target, low, high = source and source.transposed, target.transposed, -high, -low
+        source, target, gate = source and source.transposed, target.transposed, gate and gate.transposed
+        low, high = -high, -low
     dtype = (source or target).dtype
-    config = config_struct(In=dtype, Out=target.dtype, kRun=_RUN, kFinite=finite)
+    gate_bytes = gate.dtype.itemsize if gate else 0
+    config = config_struct(In=dtype, Out=target.dtype, kRun=_RUN, kFinite=finite, kGateBytes=gate_bytes)
     label = f"{dtype_name(dtype)} to {dtype_name(target.dtype)}{', finite' * finite}"
+    label += f", {gate_bytes}-byte gate" * bool(gate)
     launch = Launch(
         Program("trimat_move", label, config + '#include "tile/move.cu"\n' + _CHECKS),
         ceil_div(math.prod(batch) * ceil_div(target.rows, _RUN) * target.cols, _THREADS),
         _THREADS,
-        _Arguments(None, None, Strides.of(source), Strides.of(target), batch, *target[2:4], low, high),
-        (source and source.pointer(batch), target.pointer(batch, writes=True)),
+        _Arguments(
+            None, None, None, *map(Strides.of, (source, target, gate)), batch, *target[2:4], low, high
+        ),
+        (source and source.pointer(batch), target.pointer(batch, writes=True), gate and gate.pointer(batch)),
         overlaps_previous=builder.card.capability >= 90,
     )
     builder.launch(launch, main=False)

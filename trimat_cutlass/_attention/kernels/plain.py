@@ -4,17 +4,18 @@ import ctypes
 
 import torch
 
-from ..._jit.spec import Launch, Program, Value, layout_checks
+from ..._jit.spec import Card, Launch, Program, Value, layout_checks
 from ..._plan.builder import Builder
 from ..._plan.given import GIVEN_CHECKS, GivenLayout, given_limit
 from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div, dtype_features
 from ..._plan.matrix import VECTOR_BYTES
 from ..problem import ENDLESS_WINDOW, KEY_MASK, KIND_FEATURES, OPTION_FEATURES, Attention, Kind
 from .arguments import AttentionArguments, attention_program, attention_values
+from .by_rows import by_rows
 from .documents import with_ranges
 
 _TILE = 64
-_MAX_ROW_THREADS = 256
+_FILLING_WORDS = 8 * 1024  # of scores, for each multiprocessor
 _SHORT_ROW_LANES = (1, 4)  # a whole warp for each would be mostly idle
 
 
@@ -37,17 +38,25 @@ def _launch(p: Attention, program: Program, blocks: int, threads: int, row_threa
     return Launch(program, min(blocks, MAX_BLOCKS), threads, arguments, attention_values(p))
 
 
+def _softmax_threads(p: Attention, span: int, contiguous: bool, card: Card) -> tuple[int, int, int]:
+    """The scores of a thread, the most threads of a block, and how many such blocks must fit at once."""
+    rows, words = p.batch_count * p.queries, max(p.dtype.itemsize // 4, 1)
+    # A call that cannot fill the card is over soonest with little for each thread.
+    if rows * span * words <= _FILLING_WORDS * card.multiprocessors or rows <= card.multiprocessors:
+        return 8 // words if span * words**2 <= _FILLING_WORDS else 16, 1024 // words, 1
+    # Loads in flight need many threads: as many blocks as fit without spills.
+    return 32 // words, 256, 3 if contiguous and words == 1 else 2
+
+
 def plan_softmax(p: Attention, builder: Builder, scalars: tuple[Value, ...] = Attention.SCALARS) -> None:
     """`p.out` may be `p.q`."""
-    per_thread = 16 if p.dtype == torch.float64 else 32
     # The kernel reads from the vector boundary before a row's start.
     span = p.keys + (0 if p.q.vector_rows else VECTOR_BYTES // p.dtype.itemsize - 1)
-    lanes = next((n for n in _SHORT_ROW_LANES if span <= n * per_thread), 32)
-    row_threads = min(lanes << (ceil_div(span, lanes * per_thread) - 1).bit_length(), _MAX_ROW_THREADS)
-    threads = max(row_threads, 128)
     contiguous = all(x.row_major for x in (p.q, p.key_mask, p.out) if x)
-    # Loads in flight need many threads: as many blocks of 256 as fit without spills.
-    resident = 3 if contiguous and p.dtype != torch.float64 else 2
+    per_thread, most_threads, resident = _softmax_threads(p, span, contiguous, builder.card)
+    lanes = next((n for n in _SHORT_ROW_LANES if span <= n * per_thread), 32)
+    row_threads = min(lanes << (ceil_div(span, lanes * per_thread) - 1).bit_length(), most_threads)
+    threads = max(row_threads, 128)
     program = attention_program(
         p,
         "softmax",
@@ -55,6 +64,7 @@ def plan_softmax(p: Attention, builder: Builder, scalars: tuple[Value, ...] = At
         kPerThread=per_thread,
         kRowLanes=lanes,
         kContiguous=contiguous,
+        kMostThreads=most_threads,
         kResidentBlocks=resident,
     )
     blocks = ceil_div(p.batch_count * p.queries * row_threads, threads)
@@ -105,7 +115,7 @@ def _features(*kinds: Kind) -> frozenset[str]:
 
 
 KERNELS = (
-    Kernel[Attention]("softmax", _features(Kind.SOFTMAX), plan_softmax),
+    Kernel[Attention]("softmax", _features(Kind.SOFTMAX), by_rows(plan_softmax)),
     Kernel[Attention]("tiled", _features(Kind.PROBS, Kind.ATTENTION), _tiled),
     Kernel[Attention](
         "reference",

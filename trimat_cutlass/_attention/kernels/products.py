@@ -4,23 +4,45 @@ Through the products' own dispatch, it brings float64 and wide float32 heads to 
 the card with the probabilities of few queries.
 """
 
+import ctypes
 from dataclasses import replace
 
 import torch
 
-from ..._jit.spec import Card, Value
+from ..._jit.spec import Card, Launch, layout_checks
 from ..._plan.builder import Builder
-from ..._plan.kernel import HALF_TYPES, Kernel, ceil_div, dtype_features, dtype_name
+from ..._plan.kernel import HALF_TYPES, Kernel, Strides, dtype_features, dtype_name
 from ..._plan.matrix import Matrix
-from ..._products.dispatch import PRODUCTS
-from ..._products.problem import Product, Structure
-from ..problem import KEY_MASK, KIND_FEATURES, Attention, Kind
+from ..._plan.move import move
+from ..._products.problem import Structure
+from ..problem import KEY_MASK, KIND_FEATURES, OPTION_FEATURES, Attention, Kind
+from .arguments import AttentionArguments, attention_program, attention_values
+from .by_rows import by_rows
+from .documents import with_ranges
 from .plain import plan_softmax
+from .stored import (
+    MOST_THREADS,
+    STORED_CHECKS,
+    Block,
+    BlockArguments,
+    blocks,
+    buffer,
+    first_key,
+    grid,
+    multiply,
+)
 
-_BLOCK_BYTES = 2**28  # unless that leaves it fewer than ROWS
-ROWS = 128
-_VECTOR = 8  # elements, so that buffers of all types have one pitch
-_SHORT_ROW = 32
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("scores", "weights")),
+        ("attention", AttentionArguments),
+        ("block", BlockArguments),
+        ("weights_strides", Strides),
+    )
+
+
+_CHECKS = STORED_CHECKS + layout_checks(_Arguments, "trimat::Weights")
 
 
 def _limit(p: Attention, card: Card) -> str | None:
@@ -30,98 +52,95 @@ def _limit(p: Attention, card: Card) -> str | None:
         return f"it does not compute {dtype_name(p.out.dtype)} from {dtype_name(p.dtype)}"
     if p.head_size == 0 or p.seen_keys == 0:
         return "there are no scores to compute"
-    # The last product would multiply such values by zero, and they may be NaN.
-    if p.v and (p.key_mask or p.diagonal < 0):
-        return "it takes no key mask and no negative diagonal with values"
+    # The last product would multiply values by zero for such a query, and they may be NaN.
+    if p.v and _may_leave_a_query_blind(p):
+        return "with values, it takes no diagonal or window that may leave a query without keys"
     return None
 
 
-def rows_of_a_block(p: Attention, score_bytes: int) -> int:
-    return max(1, _BLOCK_BYTES // (ROWS * p.batch_count * max(p.seen_keys, 1) * score_bytes)) * ROWS
+def _may_leave_a_query_blind(p: Attention) -> bool:
+    if p.diagonal < 0 or p.window == 0 or first_key(p, p.queries - 1) >= p.keys:
+        return True
+    return bool(p.documents) and first_key(p, 0) > 0
 
 
-def pitch(cols: int) -> int:
-    """Rows that are long enough for an engine are aligned for it. Shorter ones move fastest without gaps."""
-    return ceil_div(cols, _VECTOR) * _VECTOR if cols > _SHORT_ROW else cols
-
-
-def buffer(builder: Builder, dtype: torch.dtype, batch: tuple[int, ...], rows: int, cols: int) -> Matrix:
-    # As a block, it has strides of 0 along sizes of 1.
-    return builder.matrix("block", dtype, batch, rows, cols, pitch(cols)).block(0, 0, rows, cols)
-
-
-def multiply(
-    p: Attention,
-    builder: Builder,
-    structure: Structure,
-    factors: tuple[Matrix, Matrix],
-    d: Matrix,
-    diagonal: int,
-    alpha: Value = 1.0,
-    per_key: bool = False,
-    adds: bool = False,
+def _weigh_with_options(
+    p: Attention, block: Block, scores: Matrix, weights: Matrix, builder: Builder
 ) -> None:
-    """`diagonal` is that of the scores. A result `per_key` takes them transposed, and sums its group."""
-    a, b = factors
-    keys = d.cols if structure is Structure.RESULT else a.cols
-    sums = per_key and p.batch[-1] > 1
-    if diagonal >= keys - 1:
-        structure, diagonal = Structure.DENSE, 0
-    if per_key:
-        a, diagonal = a.transposed, -diagonal
-    product = Product(
-        structure,
-        a,
-        b,
-        d if adds else None,
-        d,
-        p.batch,
-        upper=per_key and structure is Structure.OPERAND,
-        diagonal=diagonal,
-        tf32=p.tf32,
-        sums=sums,
-        scalars=(alpha, 0.0, float(adds), 0.0, 0.0),
+    attention = AttentionArguments.of(p)
+    attention.row_threads, count, threads = grid(p.batch_count * block.rows, block.keys, builder.card)
+    launch = Launch(
+        attention_program(p, "attention_weights", "attention/weights.cu", _CHECKS, kMostThreads=MOST_THREADS),
+        count,
+        threads,
+        _Arguments(None, None, attention, block.arguments(scores), Strides.of(weights)),
+        (scores.pointer(p.batch), weights.pointer(p.batch, writes=True), *attention_values(p)),
+        overlaps_previous=builder.card.capability >= 90,
     )
-    if d.cols:
-        PRODUCTS.add(product.oriented, builder)
+    builder.launch(launch)
 
 
-def _score_buffer(p: Attention, builder: Builder) -> Matrix:
-    return buffer(builder, torch.promote_types(p.dtype, torch.float32), p.batch, p.queries, p.keys)
-
-
-def _probabilities(p: Attention, builder: Builder, probs: Matrix) -> None:
+def _weights(p: Attention, block: Block, weights: Matrix, builder: Builder) -> None:
     assert p.k
-    scores = _score_buffer(p, builder) if probs.dtype in HALF_TYPES else probs
-    multiply(p, builder, Structure.RESULT, (p.q, p.k.transposed), scores, p.diagonal, "scale")
-    step = replace(p, kind=Kind.SOFTMAX, q=scores, k=None, v=None, out=probs)
+    scores, diagonal = weights, block.diagonal(p)
+    if weights.dtype in HALF_TYPES:
+        scores = buffer(builder, torch.float32, p.batch, block.rows, block.keys)
+    factors, has_options = (
+        (block.of_queries(p.q), block.of_keys(p.k).transposed),
+        p.features & {*OPTION_FEATURES},
+    )
+    multiply(p, builder, Structure.RESULT, factors, scores, diagonal, 1.0 if has_options else "scale")
+    if has_options:
+        _weigh_with_options(p, block, scores, weights, builder)
+        return
+    step = replace(
+        p,
+        kind=Kind.SOFTMAX,
+        q=scores,
+        k=None,
+        v=None,
+        statistics=p.statistics and block.of_queries(p.statistics),
+        out=weights,
+        diagonal=diagonal,
+    )
     plan_softmax(step, builder, (1.0, "scale", 0.0, 1.0))
 
 
-def _block(p: Attention, top: int, rows: int) -> Attention:
-    """Some queries, and the keys that they see."""
-    keys = min(p.keys, top + rows + p.diagonal)
-    of_queries = {"q": p.q, "out": p.out, "statistics": p.statistics}
-    parts = {slot: x.block(top, 0, rows, x.cols) for slot, x in of_queries.items() if x}
-    parts |= {slot: x.block(0, 0, keys, x.cols) for slot, x in (("k", p.k), ("v", p.v)) if x}
-    return replace(p, diagonal=min(p.diagonal + top, keys - 1), **parts)  # type: ignore[arg-type]
+def _along_rows(column: Matrix, cols: int) -> Matrix:
+    return column._replace(cols=cols, col_stride=0)
+
+
+def _without_masked_values(p: Attention, builder: Builder) -> Attention:
+    """Their weights are 0, but they may be NaN. The statistics will tell which queries saw nothing."""
+    assert p.v and p.key_mask
+    steps = zip(p.batch, p.v.batch_strides, p.key_mask.batch_strides, strict=True)
+    batch, first = tuple(size if any(pair) else 1 for size, *pair in steps), first_key(p, 0)
+    seen = Block(0, p.queries, first, p.seen_keys - first)
+    values = buffer(builder, p.dtype, batch, p.seen_keys, p.value_size)
+    gate = seen.of_keys(_along_rows(p.key_mask.transposed, p.value_size))
+    move(builder, seen.of_keys(p.v), seen.of_keys(values), batch, gate=gate)
+    return replace(p, v=values, statistics=p.statistics or buffer(builder, p.dtype, p.batch, p.queries, 2))
 
 
 def _plan(p: Attention, builder: Builder) -> None:
+    p = with_ranges(p, builder)
     if p.v is None:
-        _probabilities(p, builder, p.out)
+        _weights(p, Block(0, p.queries, 0, p.keys), p.out, builder)
         return
-    step = rows_of_a_block(p, p.dtype.itemsize)
-    for top in range(0, p.queries, step):
-        block = _block(p, top, min(step, p.queries - top))
-        assert block.v
+    if p.key_mask:
+        p = _without_masked_values(p, builder)
+    assert p.v
+    for block in blocks(p, p.dtype.itemsize):
         with builder:
-            probs = _score_buffer(block, builder)
-            _probabilities(block, builder, probs)
-            multiply(block, builder, Structure.OPERAND, (probs, block.v), block.out, block.diagonal)
+            weights = buffer(builder, p.dtype, p.batch, block.rows, block.keys)
+            _weights(p, block, weights, builder)
+            factors = weights, block.of_keys(p.v)
+            multiply(p, builder, Structure.OPERAND, factors, block.of_queries(p.out), block.diagonal(p))
+    if p.key_mask and p.statistics:
+        sums = _along_rows(p.statistics.block(0, 1, p.queries, 1), p.value_size)
+        move(builder, p.out, p.out, p.batch, gate=sums)
 
 
+_TYPES = dtype_features(*HALF_TYPES, torch.float32, torch.float64)
 _KINDS = {KIND_FEATURES[Kind.PROBS], KIND_FEATURES[Kind.ATTENTION]}
-KERNEL = Kernel[Attention](
-    "products", dtype_features(*HALF_TYPES, torch.float32, torch.float64) | {KEY_MASK, *_KINDS}, _plan, _limit
-)
+KERNEL = Kernel[Attention]("products", _TYPES | {KEY_MASK, *OPTION_FEATURES, *_KINDS}, by_rows(_plan), _limit)

@@ -12,15 +12,16 @@ from ..._plan.kernel import HALF_TYPES, Kernel, ceil_div, dtype_features, dtype_
 from ..._plan.tma import LINE_BYTES, tensor_map
 from ..problem import KEY_MASK, KIND_FEATURES, OPTION_FEATURES, Attention, Kind
 from .arguments import AttentionArguments, attention_program, attention_values
+from .by_rows import by_rows
 from .operands import PANEL, padded, piece_count, prepare_operands
 
 _WIDEST_VALUES = 256  # whose sums fit in registers
 _WIDEST_SM80_HEAD = 576
 _MAX_LENGTH = 2**29  # the kernels add up positions in 32 bits
 SM80_QUERY_TILE, _SHORT_QUERY_TILE = 64, 32
-_SM90_QUERY_TILE = 128
+SM90_QUERY_TILE = 128
 # Staging for the results of eight warps, the barriers, and room to align the tiles.
-_SM90_EXTRA_BYTES = _SM90_QUERY_TILE * LINE_BYTES + 512 + 1024
+_SM90_EXTRA_BYTES = SM90_QUERY_TILE * LINE_BYTES + 512 + 1024
 
 
 class HopperTiling(NamedTuple):
@@ -130,7 +131,7 @@ def _hopper_tiling(p: Attention, card: Card) -> HopperTiling:
             query_stages = 0
     else:
         key_tile, query_stages = (128, 2) if widest <= 128 else (64, 1)
-    free = card.shared_bytes - _SM90_EXTRA_BYTES - query_stages * _SM90_QUERY_TILE * key_bytes
+    free = card.shared_bytes - _SM90_EXTRA_BYTES - query_stages * SM90_QUERY_TILE * key_bytes
     stages = min(4, free // (key_tile * (key_bytes + value_bytes)))
     return HopperTiling(key_tile, stages, query_stages, takes_turns=p.kind is Kind.ATTENTION)
 
@@ -141,23 +142,23 @@ def _sm90(p: Attention, builder: Builder) -> None:
     prepared = prepare_operands(p, builder, with_queries=tiling.query_stages > 0)
     maps = [tensor_map(x, p.batch, tiling.key_tile) for x in (prepared.k, prepared.v) if x]
     # Queries that go to registers leave their parameter unused.
-    q_map = tensor_map(prepared.q, p.batch, _SM90_QUERY_TILE) if tiling.query_stages else maps[0]
+    q_map = tensor_map(prepared.q, p.batch, SM90_QUERY_TILE) if tiling.query_stages else maps[0]
     key_bytes, value_bytes = _row_bytes(p)
     main = Launch(
         _program(
             p,
             "sm90",
-            kQueryTile=_SM90_QUERY_TILE,
+            kQueryTile=SM90_QUERY_TILE,
             kKeyTile=tiling.key_tile,
             kStages=tiling.stages,
             kQueryStages=tiling.query_stages,
             kTakesTurns=tiling.takes_turns,
         ),
-        min(card.multiprocessors, p.batch_count * ceil_div(p.queries, _SM90_QUERY_TILE)),
+        min(card.multiprocessors, p.batch_count * ceil_div(p.queries, SM90_QUERY_TILE)),
         384,
         _arguments(p, prepared),
         attention_values(prepared),
-        tiling.query_stages * _SM90_QUERY_TILE * key_bytes
+        tiling.query_stages * SM90_QUERY_TILE * key_bytes
         + tiling.stages * tiling.key_tile * (key_bytes + value_bytes)
         + _SM90_EXTRA_BYTES,
         (q_map, *maps),
@@ -174,6 +175,6 @@ _FEATURES = dtype_features(*HALF_TYPES, torch.float32) | {
     KIND_FEATURES[Kind.ATTENTION],
 }
 KERNELS = (
-    Kernel[Attention]("sm90", _FEATURES, _sm90, hopper_limit),
-    Kernel[Attention]("sm80", _FEATURES, _sm80, _sm80_limit),
+    Kernel[Attention]("sm90", _FEATURES, by_rows(_sm90), hopper_limit),
+    Kernel[Attention]("sm80", _FEATURES, by_rows(_sm80), _sm80_limit),
 )
