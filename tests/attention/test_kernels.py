@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support.attention_harness import Case, eager, fault_of, run, visible_of
+from trimat_cutlass._attention.kernels import plain
 from trimat_cutlass._attention.problem import Kind
 
 pytestmark = pytest.mark.gpu
@@ -151,6 +152,16 @@ def check_empty_sizes(kernel, dtype):
     assert not result_of(kernel, Kind.PROBS, q, k, v, diagonal=-9).any(), "no visible key"
     probs = result_of(kernel, Kind.PROBS, q[..., :0], k[..., :0], v, diagonal=3)
     assert probs[:, 0].tolist() == [[0.25, 0.25, 0.25, 0.25, 0]] * 2, "a head size of 0"
+
+
+@pytest.mark.parametrize("dtype", [BF16, HALF, FLOAT, DOUBLE], ids=str)
+def test_the_softmax_of_a_full_card_matches_float64(monkeypatch, dtype):
+    threads = plain._softmax_threads
+    monkeypatch.setattr(
+        plain, "_softmax_threads", lambda *x: threads(*x[:3], x[3]._replace(multiprocessors=0))
+    )
+    check("softmax", cases_of(Kind.SOFTMAX, dtype))
+    check_extremes("softmax", Kind.SOFTMAX, dtype)
 
 
 # One test for each kernel and type, so that parallel workers never compile the same program.
