@@ -111,6 +111,12 @@ def test_a_new_length_needs_no_new_program(kind):
     assert len(programs) == 1
 
 
+@pytest.mark.parametrize(("length", "copier"), [(8, "trimat_move"), (9, "trimat_pack")])
+def test_a_few_unaligned_rows_are_copied_without_tiles(length, copier):
+    work = ATTENTION.choose(problem(Kind.ATTENTION, queries=length, keys=length, offset=1), HOPPER).work
+    assert [launch.program.entry for launch in work.launches[:-1]] == [copier] * 3
+
+
 def test_decoding_reads_a_groups_keys_once():
     decoding = problem(Kind.ATTENTION, queries=1)
     assert (decoding.queries, decoding.batch_count, decoding.diagonal) == (3, 8, 1023)

@@ -153,6 +153,11 @@ def test_few_rows_splits_a_long_sum_only_to_fill_the_card(n, k, launches):
     assert len(plan._choice.work.launches) * (plan.kernel == "few_rows") == launches
 
 
+def test_one_query_on_many_short_keys_reads_them_as_vectors():
+    q, k = (torch.empty(80, rows, 40, dtype=torch.bfloat16, device="meta") for rows in (1, 27224))
+    assert tc.explain(tc.causal_scores, q, k, arch="sm_90").kernel == "dots"
+
+
 def test_precompile_builds_what_common_shapes_need():
     card = Card.typical(90)
     built = catalogue.launches(catalogue.calls(catalogue.Precision(torch.bfloat16, torch.bfloat16)), card)

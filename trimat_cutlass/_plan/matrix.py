@@ -60,6 +60,10 @@ class Matrix(NamedTuple):
             last += sum(map(mul, batch, steps)) - sum(steps)
         return _new(Pointer, (slot, offset, (last + 1) * dtype.itemsize if rows and cols else 0, writes))
 
+    def own_sizes(self, batch: Sequence[int]) -> tuple[int, ...]:
+        """The batch, with 1 where this matrix broadcasts."""
+        return tuple(size if step else 1 for size, step in zip(batch, self.batch_strides, strict=True))
+
     def with_batch_strides(self, steps: tuple[int, ...]) -> Matrix:
         return _new(Matrix, (*self[:6], steps, *self[7:]))
 

@@ -51,7 +51,7 @@ def pack(
         by_columns = not by_rows and _packs_by_columns(matrix)
         if by_columns:
             matrix, low, high = matrix.transposed, -high, -low
-        sizes = tuple(size if step else 1 for size, step in zip(batch, matrix.batch_strides, strict=True))
+        sizes = matrix.own_sizes(batch)
         packed = builder.matrix("packed", matrix.dtype, sizes, matrix.rows, matrix.cols, _pitch(matrix))
         tiles = math.prod(sizes) * ceil_div(matrix.rows, TILE) * ceil_div(matrix.cols, TILE)
         copies.append(

@@ -21,6 +21,7 @@ _FEW_COLUMNS = 4
 _SMALL_RESULT, _SMALL_OPERAND = 32 * 32, 2**20  # elements
 _LONG_K, _VERY_LONG_K = 256, 2**14
 _REREAD_SUMS = ((8, 4096), (16, 1024))  # the result's shorter side, and k
+_MANY_ROWS, _SHORT_ROW = 2**18, 32
 _ENGINE_MICROSECONDS = 2.0  # no estimate of an engine is less
 
 
@@ -76,12 +77,21 @@ def is_open(p: Product) -> bool:
     return p.k < _LARGE_SIDE and not has_large_scores
 
 
+def _thrashes_direct(p: Product) -> bool:
+    """Each lane of `direct` would walk a row of its own, which L1 does not keep between its loads."""
+    matrix = p.a if p.n == 1 else p.b.transposed
+    is_gemv = min(p.m, p.n) == 1 and p.structure in (Structure.DENSE, Structure.RESULT)
+    is_large = p.batch_count * p.m * p.n >= _MANY_ROWS
+    return is_gemv and is_large and p.k > _SHORT_ROW and matrix.vector_rows
+
+
 def entrants(p: Product, card: Card) -> Iterator[Entrant]:
     """Those that are accurate enough, the quickest to estimate first."""
     # Each patch of `dots` reads its own rows and columns, and on long ones L2 bounds that.
     side = min(p.m, p.n)
     rereads = not p.dtype.is_complex and any(side > least and p.k >= k for least, k in _REREAD_SUMS)
-    yield from (x for x in _ON_ORDINARY_CORES if not (rereads and x.name == "dots"))
+    losers = {"dots": rereads, "direct": _thrashes_direct(p)}
+    yield from (x for x in _ON_ORDINARY_CORES if not losers.get(x.name))
     is_long_float32 = p.dtype in (torch.float32, torch.complex64) and not p.tf32 and p.k >= _LONG_K
     if not is_long_float32:  # these add it up in one chain
         yield from _WITHOUT_PIPELINE

@@ -32,7 +32,7 @@ def with_ranges(p: Attention, builder: Builder) -> Attention:
     """The problem with `documents` as the kernels read them: a pair of int32 for each position."""
     if (ids := p.documents) is None:
         return p
-    sizes = tuple(size if step else 1 for size, step in zip(p.batch, ids.batch_strides, strict=True))
+    sizes = ids.own_sizes(p.batch)
     ranges = builder.matrix("documents", torch.int64, sizes, 1, ids.cols, ids.cols)
     text = config_struct(kBytes=ids.dtype.itemsize) + '#include "attention/documents.cu"\n' + _CHECKS
     launch = Launch(

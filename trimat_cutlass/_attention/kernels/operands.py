@@ -10,11 +10,14 @@ from ..._jit.spec import Launch, Program, layout_checks
 from ..._plan.builder import Builder
 from ..._plan.kernel import Strides, ceil_div, config_struct
 from ..._plan.matrix import BATCH_RANK, Matrix
+from ..._plan.move import move
 from ..._plan.pack import pack
 from ..problem import Attention
 from .documents import with_ranges
 
 PANEL = 64  # 16-bit columns in a line of shared memory
+_FEW_ROWS = 8  # which would leave the tiles of `pack` nearly empty
+_VECTOR = 8  # 16-bit elements
 _SPLIT_THREADS = 256
 _SPLIT_PER_THREAD = 8
 
@@ -60,11 +63,16 @@ def prepared(matrix: Matrix, p: Attention, builder: Builder, width: int | None =
     """One operand. `width` is that of each piece of float32, by default the least."""
     if matrix.dtype == torch.float32:
         return _split(builder, matrix, p.batch, piece_count(p), width or padded(matrix.cols))
-    return pack(builder, [matrix], p.batch, row_major=[True])[0]
+    if matrix.rows > _FEW_ROWS or matrix.vector_rows:
+        return pack(builder, [matrix], p.batch, row_major=[True])[0]
+    sizes, pitch = matrix.own_sizes(p.batch), matrix.cols + -matrix.cols % _VECTOR
+    copy = builder.matrix("packed", matrix.dtype, sizes, matrix.rows, matrix.cols, pitch)
+    move(builder, matrix, copy, sizes)
+    return copy
 
 
 def _split(builder: Builder, matrix: Matrix, batch: tuple[int, ...], pieces: int, width: int) -> Matrix:
-    sizes = tuple(size if step else 1 for size, step in zip(batch, matrix.batch_strides, strict=True))
+    sizes = matrix.own_sizes(batch)
     split = builder.matrix("split", torch.bfloat16, sizes, matrix.rows, pieces * width, pieces * width)
     per_row, per_block = math.prod(sizes) * width, _SPLIT_THREADS * _SPLIT_PER_THREAD
     text = config_struct(kPieces=pieces) + '#include "attention/split.cu"\n' + _SPLIT_CHECKS

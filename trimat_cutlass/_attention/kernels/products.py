@@ -85,10 +85,8 @@ def _weights(p: Attention, block: Block, weights: Matrix, builder: Builder) -> N
     scores, diagonal = weights, block.diagonal(p)
     if weights.dtype in HALF_TYPES:
         scores = buffer(builder, torch.float32, p.batch, block.rows, block.keys)
-    factors, has_options = (
-        (block.of_queries(p.q), block.of_keys(p.k).transposed),
-        p.features & {*OPTION_FEATURES},
-    )
+    factors = block.of_queries(p.q), block.of_keys(p.k).transposed
+    has_options = not p.features.isdisjoint(OPTION_FEATURES)
     multiply(p, builder, Structure.RESULT, factors, scores, diagonal, 1.0 if has_options else "scale")
     if has_options:
         _weigh_with_options(p, block, scores, weights, builder)
@@ -113,8 +111,7 @@ def _along_rows(column: Matrix, cols: int) -> Matrix:
 def _without_masked_values(p: Attention, builder: Builder) -> Attention:
     """Their weights are 0, but they may be NaN. The statistics will tell which queries saw nothing."""
     assert p.v and p.key_mask
-    steps = zip(p.batch, p.v.batch_strides, p.key_mask.batch_strides, strict=True)
-    batch, first = tuple(size if any(pair) else 1 for size, *pair in steps), first_key(p, 0)
+    batch, first = tuple(map(max, p.v.own_sizes(p.batch), p.key_mask.own_sizes(p.batch))), first_key(p, 0)
     seen = Block(0, p.queries, first, p.seen_keys - first)
     values = buffer(builder, p.dtype, batch, p.seen_keys, p.value_size)
     gate = seen.of_keys(_along_rows(p.key_mask.transposed, p.value_size))
