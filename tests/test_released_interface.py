@@ -112,6 +112,7 @@ COMMAND_LINES = [
     "bench --op causal_softmax|causal_attention_backward",
     "bench --peer cublas|eager|layouts|matmul|sdpa|torch.compile",
     "bench --op trsm|trtri|cholesky_ex|cholesky_backward|cholesky_solve|cholesky_inverse",
+    "bench --op trsm_backward|trtri_backward|cholesky_solve_backward|cholesky_inverse_backward",
     f"emit {'|'.join(OP_ARGUMENTS)} --shape 1,8,8 --kernel tiled --arch sm_90 --ptx",
     f"emit --dtype {DTYPES} --out-dtype float32",
     "emit --tf32|--upper|--right|--unit|--add|--no-fill|--key-mask|--column-major",

@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
   const uint32 ticket = chain.ticket(), sequence = ticket % sequences;
   const int step = ticket / sequences, strip = sequence % strips, top = strip * kTile, left = step * kTile;
   const System<T> system(p, sequence / strips, Config::kReversed);
-  const int first_step = p.triangular_x ? strip : 0;
+  const int first_step = system.inverts ? strip : 0;
 
   Tile tile{min(p.columns - top, kTile), min(p.n - left, kTile)};
   const bool by_pairs = Config::kLeftRowMajor && p.x_vectors, is_last = left + kTile >= p.n;

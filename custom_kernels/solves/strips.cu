@@ -257,7 +257,7 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kThreads, 1)
   const int top = blockIdx.x % strips * kSystems, warp = warp_index();
   const System<T> system(p, blockIdx.x / strips, Config::kReversed);
   const Strip strip{
-      p, system, top, p.triangular_x ? top / 8 : 0, ceil_div(p.n, 8), reinterpret_cast<T*>(memory)};
+      p, system, top, system.inverts ? top / 8 : 0, ceil_div(p.n, 8), reinterpret_cast<T*>(memory)};
   wait_for_previous_kernel();
   if (warp < kHolders) {
     Holder holder{strip, warp};

@@ -16,7 +16,6 @@ struct Substitution {
   Strides a_strides, b_strides, x_strides;
   uint32 batch[3];
   int n, columns, upper, unit;
-  int triangular_x;          // b, and so x, is square and has zeros outside the triangle
   int a_vectors, x_vectors;  // whether its lines are made of whole, aligned vectors
 };
 

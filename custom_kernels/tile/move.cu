@@ -5,6 +5,8 @@
 
 namespace trimat {
 
+enum Change { kUnchanged, kFinite, kPlusTranspose };
+
 struct Move {
   const void* from;  // null for zeros
   void* to;
@@ -23,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(256) trimat_move(const __grid_const
   using In = Config::In;
   using Out = Config::Out;
   using Gate = Either<Config::kGateBytes == 1, bool, Accumulator<In>>;
-  constexpr int kRun = Config::kRun;
+  constexpr int kRun = Config::kRun, kChange = Config::kChange;
   wait_for_previous_kernel();
   let_next_kernel_start();
   const uint64 index = uint64(blockIdx.x) * blockDim.x + threadIdx.x, run = index / p.cols;
@@ -31,8 +33,8 @@ extern "C" __global__ void __launch_bounds__(256) trimat_move(const __grid_const
   if (flat >= p.batch[0] * p.batch[1] * p.batch[2]) return;
   const int col = index - run * p.cols, top = (run - flat * runs) * kRun;
   const BatchIndex matrix = BatchIndex::of(flat, p.batch);
-  const In* from =
-      static_cast<const In*>(p.from) + p.from_strides.start(matrix) + p.from_strides.at(top, col);
+  const In* source = static_cast<const In*>(p.from) + p.from_strides.start(matrix);
+  const In *from = source + p.from_strides.at(top, col), *mirror = source + p.from_strides.at(col, top);
   Out* to = static_cast<Out*>(p.to) + p.to_strides.start(matrix) + p.to_strides.at(top, col);
   const Gate* gate =
       static_cast<const Gate*>(p.gate) + p.gate_strides.start(matrix) + p.gate_strides.at(top, col);
@@ -40,16 +42,18 @@ extern "C" __global__ void __launch_bounds__(256) trimat_move(const __grid_const
               last = min(col - top - int64(p.low), p.rows - top - int64(1));
   const auto counts = [&](int i) { return (first <= i) & (i <= last); };
 
-  In values[kRun] = {};
+  In values[kRun] = {}, mirrored[kRun] = {};
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
     const bool is_open = !Config::kGateBytes || (counts(i) && gate[i * p.gate_strides.row] != 0);
     load_if(counts(i) & is_open & bool(p.from), from + i * p.from_strides.row, values[i]);
+    if (kChange == kPlusTranspose) load_if(counts(i), mirror + i * p.from_strides.col, mirrored[i]);
   }
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
     const auto wide = convert<Accumulator<In>>(values[i]);
-    if (Config::kFinite && wide - wide != 0) values[i] = In{};
+    if (kChange == kFinite && wide - wide != 0) values[i] = In{};
+    if (kChange == kPlusTranspose) values[i] = convert<In>(wide + convert<Accumulator<In>>(mirrored[i]));
     store_if(counts(i), to + i * p.to_strides.row, convert<Out>(values[i]));
   }
 }

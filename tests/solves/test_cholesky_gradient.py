@@ -1,60 +1,115 @@
-"""The gradient of a large factorization, which is taken by halves."""
+"""The gradient of a factorization: its plan, by formula and by halves, and its own derivatives."""
+
+import functools
+import random
 
 import pytest
 import torch
 
 import trimat_cutlass as tc
-from trimat_cutlass._solves import cholesky_gradient
+from tests.solves.test_kernels import BATCHES, laid_out
+from tests.solves.test_stability import JITTERS, matrices
+from tests.support.product_ops import INF, NAN, assert_same
+from tests.support.solve_ops import assert_close, hidden, rbf_matrix, well_conditioned
+from trimat_cutlass._solves.cholesky_gradient import _cholesky_gradient
+from trimat_cutlass._solves.kernels import gradient
+from trimat_cutlass._torch import call_cache
+
+F32, F64 = torch.float32, torch.float64
 
 
-@pytest.fixture(autouse=True)
-def formulas(monkeypatch):
-    """Small matrices are halved too. It gives the orders that are left to the closed formula."""
-    orders, formula = [], cholesky_gradient._by_formula
-
-    def recorded(factor, grad):
-        orders.append(factor.shape[-1])
-        return formula(factor, grad)
-
-    monkeypatch.setattr(cholesky_gradient, "WORTH_HALVING", 0)
-    monkeypatch.setattr(cholesky_gradient, "HALVED_STEP", 2)
-    monkeypatch.setattr(cholesky_gradient, "_by_formula", recorded)
-    return orders
+@pytest.fixture(params=["formula", "halves"])
+def method(request, monkeypatch, early_halving):
+    if request.param == "halves":
+        monkeypatch.setattr(gradient, "HALVED_BYTES", 0)
+        monkeypatch.setattr(gradient, "LEAF_ORDER", 16)
 
 
-def positive(*shape, device=None):
-    x = torch.randn(*shape, shape[-1], dtype=torch.float64, device=device)
-    return x @ x.mT + torch.eye(shape[-1], device=device)
+def pytorchs(a, grad, upper=False):
+    a = a.detach().requires_grad_()
+    return torch.autograd.grad(torch.linalg.cholesky(a, upper=upper), a, grad)[0]
+
+
+def exact(factor, grad):
+    factor, grad = torch.broadcast_tensors(factor.cpu().double().tril(), grad.cpu().double())
+    return pytorchs(factor @ factor.mT, grad)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64, torch.bfloat16], ids=str)
+def test_it_is_pytorchs_and_symmetric_and_reads_only_triangles(card, method, dtype):
+    rng = random.Random(str(dtype))
+    for n in (1, 2, 8, 9, 16, 17, 32, 33, 64, 70, 141):
+        batches = rng.choice(BATCHES if n < 100 else BATCHES[:3])
+        factor = torch.linalg.cholesky(well_conditioned(*batches[0], n)).to(dtype)
+        grad = torch.randn(*batches[1], n, n).to(dtype)
+        layouts = rng.choices(("rows", "columns", "padded", "spaced"), k=2)
+        given = [laid_out(hidden(x), kind, card)[0] for x, kind in zip((factor, grad), layouts, strict=True)]
+        result = _cholesky_gradient(*given)
+        assert_close(result, exact(factor, grad), (n, batches, layouts))
+        assert_same(result, result.mT)
 
 
 @pytest.mark.parametrize("upper", [False, True])
-def test_it_is_pytorchs_and_symmetric_and_reads_one_triangle(upper, device, formulas):
-    a = positive(2, 11, device=device).requires_grad_()
-    grad, nan = torch.randn_like(a), torch.full_like(a, torch.nan)
-    (want,) = torch.autograd.grad(torch.linalg.cholesky(a, upper=upper), a, grad)
-    grad += nan.tril(-1) if upper else nan.triu(1)
-    (got,) = torch.autograd.grad(tc.cholesky(a, upper=upper), a, grad)
-    torch.testing.assert_close(got, want, rtol=1e-10, atol=1e-12)
-    assert torch.equal(got, got.mT) and formulas == [3, 2, 2, 2, 2]
+def test_the_backward_pass_is_one_call_also_from_an_expanded_gradient(host_card, upper):
+    a = well_conditioned(2, 20).requires_grad_()
+    tc.cholesky(a, upper=upper).sum().backward()
+    assert_close(a.grad, pytorchs(a, torch.ones_like(a), upper))
+    assert len(host_card.launched) == 2
 
 
-def test_it_has_derivatives_and_batches(formulas):
-    def factor(a):
-        return tc.cholesky(a + a.mT)
-
-    a = positive(5).requires_grad_()
-    assert torch.autograd.gradcheck(factor, a, check_batched_grad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(factor, a, check_batched_grad=True, fast_mode=True)
-    assert set(formulas) == {2, 3}
+def test_halves_leave_the_formula_only_the_corners(monkeypatch):
+    orders, a = [], torch.empty(4200, 4200, device="meta")
+    formula = gradient._by_formula
+    monkeypatch.setattr(gradient, "_by_formula", lambda *x: (orders.append(x[1].rows), formula(*x)))
+    tc.explain(_cholesky_gradient, a, a, arch="sm_90")
+    assert orders == [1128, 1024, 1024, 1024]
 
 
-def test_transforms_and_the_compiler_get_the_formula(formulas):
-    def loss(a):
-        return tc.cholesky_ex(a)[0].square().log1p().sum()
+@pytest.mark.parametrize("dtype", JITTERS, ids=str)
+def test_a_kernel_s_hyperparameter_gets_as_accurate_a_gradient_as_from_pytorch(card, method, dtype):
+    """Its terms cancel, and so must their errors. For a scale it is known: the factor goes by its root."""
+    n, errors = 200, {tc.cholesky: 0, torch.linalg.cholesky: 0}
+    a = rbf_matrix(n, JITTERS[dtype], dtype).to(card)
+    for weights in torch.randn(8, n, n, dtype=dtype).tril().to(card):
+        for factorize in errors:
+            factor = factorize(leaf := a.clone().requires_grad_())
+            (found,) = torch.autograd.grad(factor, leaf, weights)
+            errors[factorize] += abs((found.double() * a).sum() - (factor.double() * weights).sum() / 2)
+    assert errors[tc.cholesky] <= 4 * errors[torch.linalg.cholesky]
 
-    a = positive(6).requires_grad_()
-    (compiled,) = torch.autograd.grad(torch.compile(loss, backend="aot_eager", fullgraph=True)(a), a)
-    transformed = torch.func.grad(loss)(a.detach())
-    assert set(formulas) == {6}
-    (want,) = torch.autograd.grad(loss(a), a)
-    torch.testing.assert_close((compiled, transformed), (want, want))
+
+@pytest.mark.parametrize("dtype", JITTERS, ids=str)
+def test_verify_passes_on_ill_conditioned_factors(target, method, dtype):
+    for a in matrices(100, dtype):
+        factor = torch.linalg.cholesky(a)
+        smooth = torch.cholesky_solve(a[:, 50:51] + 1e-3, factor)
+        for grad in (
+            torch.randn_like(a),
+            factor.diagonal().reciprocal().diag(),
+            smooth @ (smooth.mT @ factor),
+        ):
+            assert tc.verify(_cholesky_gradient, factor.to(target), grad.to(target))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, F32, F64], ids=str)
+def test_verify_tells_right_from_wrong(monkeypatch, dtype):
+    tensors, run = (well_conditioned(20).to(dtype), torch.randn(20, 20).to(dtype)), call_cache.run
+    assert tc.verify(_cholesky_gradient, *tensors)
+
+    def spoiled(fault, operation, call):
+        result = run(operation, call)
+        result[-1, -1] += fault * result.abs().max()
+        return result
+
+    for fault in (NAN, INF, torch.finfo(dtype).eps * (32 if dtype.itemsize == 2 else 1024)):
+        monkeypatch.setattr(call_cache, "run", functools.partial(spoiled, fault))
+        assert not tc.verify(_cholesky_gradient, *tensors), fault
+
+
+def test_it_has_derivatives_of_two_orders_in_both_modes_and_batches():
+    tensors = well_conditioned(2, 1, 3).requires_grad_(), torch.randn(2, 3, 3, dtype=F64, requires_grad=True)
+    assert torch.autograd.gradcheck(
+        _cholesky_gradient, tensors, check_forward_ad=True, check_batched_grad=True
+    )
+    assert torch.autograd.gradgradcheck(_cholesky_gradient, tensors, check_fwd_over_rev=True, fast_mode=True)
+    torch.library.opcheck(torch.ops.trimat_cutlass._cholesky_gradient.default, (*tensors, None, None))

@@ -11,6 +11,7 @@ import trimat_cutlass as tc
 from tests.support.solve_ops import PLAIN, cholesky, cholesky_inverse, cholesky_solve, trsm, trtri
 from tests.test_compile import faults
 from trimat_cutlass._jit.spec import Card
+from trimat_cutlass._solves.cholesky_gradient import _cholesky_gradient
 
 F32, F64 = torch.float32, torch.float64
 
@@ -21,7 +22,7 @@ def plan(op, batch, n, columns=1, dtype=F32, arch="sm_90", turned=(False, False)
         return x.mT if by_columns else x
 
     a, b = empty(n, n, turned[0]), empty(n, columns, turned[1])
-    args = {trsm: (a, b), cholesky_solve: (b, a)}.get(op, (a,))
+    args = {trsm: (a, b), cholesky_solve: (b, a), _cholesky_gradient: (a, a)}.get(op, (a,))
     return tc.explain(op, *args, arch=arch, **options, **({"out": b} if turned[1] else {}))
 
 
@@ -61,10 +62,11 @@ def test_a_shared_triangle_takes_a_batch_of_vectors_as_columns():
 
 
 @pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.__name__)
-def test_the_workspace_is_at_most_the_result_and_64_mb(op):
+@pytest.mark.parametrize("dtype", [F32, F64, torch.float16], ids=str)
+def test_the_workspace_is_at_most_the_result_and_64_mb(op, dtype):
     sizes = [(1, 4096), (1, 16384), (1, 16383), (1, 47000), (3, 9001), (512, 1001), (2**20, 17), (5000, 300)]
     widths = (1, 2, 129, 5001) if op in (trsm, cholesky_solve) else (None,)
-    for (batch, n), columns, dtype, arch in itertools.product(sizes, widths, (F32, F64), ("sm_90", "sm_86")):
+    for (batch, n), columns, arch in itertools.product(sizes, widths, ("sm_90", "sm_86")):
         work = plan(op, batch, n, columns or n, dtype, arch)._choice.work
         result_bytes = batch * n * (columns or n) * dtype.itemsize
         assert work.workspace_bytes <= result_bytes + 64 * 2**20, (batch, n, columns, dtype, arch)
@@ -75,7 +77,7 @@ def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capa
     card, launches = Card.typical(capability), {}
     layouts = list(itertools.product((False, True), repeat=2))[: 4 if capability == 90 else 1]
     for dtype in (F32, F64, torch.bfloat16):
-        calls = [(op, n, {}) for op in (trsm, cholesky) for n in (4, 8, 16, 32, 64, 999)]
+        calls = [(op, n, {}) for op in (trsm, cholesky, _cholesky_gradient) for n in (4, 8, 16, 32, 64, 999)]
         calls += [(trsm, 32, {"columns": 8}), (trsm, 64, {"columns": 64})]
         calls += [(trsm, 999, {"columns": columns, "upper": True}) for columns in (1, 999)]
         calls += [(trsm, 999, {"columns": 999, "turned": turned}) for turned in layouts]
@@ -84,7 +86,7 @@ def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capa
         for op, n, options in calls:
             work = plan(op, 1, n, dtype=dtype, arch=card.arch, **options)._choice.work
             launches |= {x.program: x for x in work.launches if re.search("solve|move", x.program.entry)}
-    assert len({program.entry for program in launches}) == 8
+    assert len({program.entry for program in launches}) == 9
     with ThreadPoolExecutor(2) as pool:
         found = pool.map(lambda launch: faults(launch, card, tuned=capability == 90), launches.values())
     assert not [fault for each in found for fault in each]

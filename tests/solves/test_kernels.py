@@ -23,7 +23,6 @@ from tests.support.solve_ops import (
     well_conditioned,
 )
 from trimat_cutlass._solves.kernels import strips, vector
-from trimat_cutlass._solves.triangular import divided_triangle
 from trimat_cutlass._torch import call_cache
 
 F32, F64 = torch.float32, torch.float64
@@ -126,16 +125,6 @@ def test_16_bits_are_solved_in_float32_and_rounded_once(card, early_halving, op,
         check(op, kernel, n, dtype, card, rng)
     tensors = [x.to(card) for x in operands(op, 20, dtype=dtype)[0]]
     assert_same(op(*tensors, out_dtype=F32), op(*(x.float() for x in tensors)))
-
-
-@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
-@pytest.mark.parametrize(
-    ("n", "batches"), [(9, ((), ())), (70, ((), (2,))), (120, ((2,), (2,))), (273, ((), ()))]
-)
-def test_a_triangle_is_divided_by_a_triangle(card, early_halving, n, batches, dtype):
-    a, b = operands(trsm, n, n, batches, dtype)[0]
-    expected = PLAIN[trsm](a.double(), b.double().tril(), left=False, alpha=0.5)
-    assert_close(divided_triangle(b.tril().to(card), hidden(a, upper=False).to(card), 0.5), expected)
 
 
 @pytest.mark.parametrize("kernel", ORDERS)

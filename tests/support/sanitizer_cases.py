@@ -10,6 +10,7 @@ from tests.support.muon_cases import take_muon_steps
 from trimat_cutlass._attention.backward import _causal_attention_gradients
 from trimat_cutlass._attention.ops import _causal_attention_saving
 from trimat_cutlass._products.kernels import scores, sm90
+from trimat_cutlass._solves.cholesky_gradient import _cholesky_gradient
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 
@@ -104,6 +105,12 @@ def solve_calls(dtype):
         yield solves.cholesky_solve, (b, a), {}
         if columns < 10:
             yield solves.trtri, (a[0, :70, :70],), {"upper": True}
+    for n in (5, 13, 41):
+        yield (
+            _cholesky_gradient,
+            (solves.well_conditioned(3, n).to("cuda", dtype), random(dtype, 3, n, n)),
+            {},
+        )
 
 
 FAMILIES = {

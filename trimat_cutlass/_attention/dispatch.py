@@ -5,7 +5,7 @@ import torch
 from .._jit.spec import Card
 from .._plan.family import Family
 from .._plan.kernel import HALF_TYPES, Kernel, ceil_div
-from .kernels import backward, backward_blocks, decode, plain, products, tensor_cores
+from .kernels import backward, backward_blocks, decode, operands, plain, products, tensor_cores
 from .problem import Attention, Backward, Kind
 
 KERNELS = {
@@ -15,7 +15,7 @@ BACKWARD_KERNELS = {kernel.name: kernel for kernel in (*backward.KERNELS, backwa
 
 _MOST_SPLIT_QUERIES = 128
 _FEW_KEYS, _SHORT_KEYS = 4, 64
-_TINY_HEAD, _PADDED_HEAD = 8, 64
+_TINY_HEAD = 8
 _SMALL_AREAS = {2: 512, 4: 1024, 8: 1024}  # of a head's keys, by the bytes of an element
 _PADDING = "most of a fused kernel's tiles would be padding"
 # One block adds up a query's gradient on tensor cores, which truncate: by up to 2 ** -10 over so many keys.
@@ -63,7 +63,7 @@ def _has_many_heads(p: Attention, card: Card) -> bool:
 
 
 def _is_mostly_padding(p: Attention, card: Card) -> bool:
-    area = p.keys * min(p.head_size, _PADDED_HEAD)
+    area = p.keys * min(p.head_size, operands.PANEL)
     return _is_short(p) and _has_many_heads(p, card) and area <= _SMALL_AREAS[p.dtype.itemsize]
 
 

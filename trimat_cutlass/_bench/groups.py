@@ -168,10 +168,11 @@ def _sizes() -> Iterator[Case]:
 
 def _orders() -> Iterator[Case]:
     orders = (1, 4, 16, 17, 33, 64, 65, 200, 512, 1001, 2048, 4097, 8192)
+    of_squares = ("trtri", "cholesky_ex", "cholesky_backward", "cholesky_inverse")
     for precision, n in itertools.product(("float32", "float64"), orders):
         for batch in sorted({1, min(max(2**23 // n**2, 1), 2**16)}):
-            calls: list[tuple[str, tuple[int, ...]]]
-            calls = [(op, (batch, n)) for op in ("trtri", "cholesky_ex", "cholesky_inverse")]
+            calls: list[tuple[str, tuple[int, ...]]] = [(op, (batch, n)) for op in of_squares]
+            calls += [("cholesky_solve", (batch, n, 8))]
             calls += [("trsm", (batch, n, columns)) for columns in sorted({1, 8, n})]
             yield from (Case("", op, precision, shape, cliffs.TARGET) for op, shape in calls)
     for op, shape in (("cholesky_ex", (1, 32768)), ("trsm", (1, 32768, 1)), ("trsm", (1, 32768, 512))):

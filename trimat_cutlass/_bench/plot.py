@@ -21,8 +21,10 @@ _STYLES = {
 }
 _SOLVE_PANELS: dict[str, Callable[[Row], bool]] = {
     "cholesky_ex": lambda row: row.op == "cholesky_ex",
-    "trtri": lambda row: row.op == "trtri",
+    "cholesky_ex with backward": lambda row: row.op == "cholesky_backward",
+    "cholesky_solve, 8 columns": lambda row: row.op == "cholesky_solve",
     "cholesky_inverse": lambda row: row.op == "cholesky_inverse",
+    "trtri": lambda row: row.op == "trtri",
     "trsm, n columns": lambda row: row.op == "trsm" and row.shape[2] == row.shape[1],
     "trsm, 8 columns": lambda row: row.op == "trsm" and row.shape[2] == 8,
     "trsm, 1 column": lambda row: row.op == "trsm" and row.shape[2] == 1,
@@ -76,8 +78,8 @@ def draw_solves(report: Report, path: Path) -> None:
     from matplotlib.ticker import LogLocator
 
     points = sorted(_points(report, "orders"), key=lambda point: point[0].shape[1])
-    figure = Figure(figsize=(12.6, 7), layout="constrained")
-    panels = figure.subplots(2, 3, sharex=True, sharey=True)
+    figure = Figure(figsize=(14, 7), layout="constrained")
+    panels = figure.subplots(2, 4, sharex=True, sharey=True)
     lines = {}
     for (title, belongs), panel in zip(_SOLVE_PANELS.items(), panels.flat, strict=True):
         panel.axhline(1, color="black", linewidth=0.8)

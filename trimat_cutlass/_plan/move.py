@@ -1,6 +1,7 @@
 """Converts, mirrors and clears matrices, by custom_kernels/tile/move.cu."""
 
 import ctypes
+import enum
 import math
 
 from .._jit.spec import Launch, Program, layout_checks
@@ -24,18 +25,26 @@ class _Arguments(ctypes.Structure):
 _CHECKS = layout_checks(_Arguments, "trimat::Move")
 
 
+class Change(enum.IntEnum):
+    """What happens to the entries on their way. The values are those of move.cu."""
+
+    NONE = 0
+    FINITE = 1  # NaN and Inf become 0
+    PLUS_TRANSPOSE = 2  # of the source, which must not be the target
+
+
 def move(
     builder: Builder,
     source: Matrix | None,
     target: Matrix,
     batch: tuple[int, ...],
     band: tuple[int, int] | None = None,
-    finite: bool = False,
+    change: Change = Change.NONE,
     gate: Matrix | None = None,
 ) -> None:
     """Copies the entries with `band[0] <= column - row <= band[1]`, or all. Without a source they are 0.
 
-    With `finite`, NaN and Inf become 0 too. So do the entries whose `gate` is 0.
+    So are the entries whose `gate` is 0.
     """
     if not (target.rows and target.cols):
         return
@@ -45,8 +54,9 @@ def move(
         low, high = -high, -low
     dtype = (source or target).dtype
     gate_bytes = gate.dtype.itemsize if gate else 0
-    config = config_struct(In=dtype, Out=target.dtype, kRun=_RUN, kFinite=finite, kGateBytes=gate_bytes)
-    label = f"{dtype_name(dtype)} to {dtype_name(target.dtype)}{', finite' * finite}"
+    config = config_struct(In=dtype, Out=target.dtype, kRun=_RUN, kChange=int(change), kGateBytes=gate_bytes)
+    label = f"{dtype_name(dtype)} to {dtype_name(target.dtype)}"
+    label += f", {change.name.lower().replace('_', ' ')}" * bool(change)
     label += f", {gate_bytes}-byte gate" * bool(gate)
     launch = Launch(
         Program("trimat_move", label, config + '#include "tile/move.cu"\n' + _CHECKS),

@@ -26,6 +26,7 @@ def _kernels() -> Family[Any]:
 class SolveOperation(KernelOperation):
     autocasts = False
     saves_result = True
+    reads_layouts = False
     sources: tuple[int, int] = (0, 1)  # the tensors of the call that a and b are views of
 
     @abc.abstractmethod
@@ -52,7 +53,9 @@ def check_square(name: str, x: Tensor) -> None:
 
 def widened(x: Tensor, result_dtype: torch.dtype = torch.float32) -> Tensor:
     """In the type that solves work in."""
-    return x.double() if torch.float64 in (x.dtype, result_dtype) else x.float()
+    if result_dtype is torch.float64:
+        return x.double()
+    return x if x.dtype.itemsize > 2 else x.float()
 
 
 def triangle(x: Tensor, upper: bool, strict: bool = False) -> Tensor:

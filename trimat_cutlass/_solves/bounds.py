@@ -90,6 +90,19 @@ def of_symmetric_inverse(form: Form, dtype: torch.dtype) -> list[Expectation]:
     ]
 
 
+def of_gradient(factor: Tensor, grad: Tensor, exact: Tensor, dtype: torch.dtype) -> list[Expectation]:
+    """The residual of `tril(2 * x @ L) = tril(grad)`, under `L.mT` and against its largest term."""
+    lower, given = factor.double().tril(), grad.double().tril()
+    excused = ~(_all_finite(exact.to(dtype)) & _all_finite(lower))
+
+    def residual(x: Tensor) -> Tensor:
+        size = lower.abs().mT @ (2 * _size(x) @ lower.abs() + given.abs())
+        return (lower.mT @ (2 * x.double() @ lower - given)).tril() / size.amax((-2, -1), keepdim=True)
+
+    allowance = 2 * _allowance(exact.shape[-1], factor.dtype, dtype)
+    return [_small(exact, allowance, excused, residual), _small(exact, 0, excused, lambda x: x - x.mT)]
+
+
 def of_factor(
     a: Tensor, upper: bool, dtype: torch.dtype, info_of: Callable[[Tensor], Tensor]
 ) -> list[Expectation]:

@@ -16,10 +16,8 @@ from .._torch.overlap import check_writable
 from .._torch.registration import OPERATIONS, register
 from . import bounds
 from .base import Gradients, SolveOperation, check_square, mirrored, widened
-from .cholesky_gradient import factorization_gradient, half_triangle
-from .exact import LOWER, product
+from .cholesky_gradient import _cholesky_gradient, factor_tangent
 from .problem import Form, Kind
-from .triangular import trsm
 
 
 class _Result(NamedTuple):
@@ -143,14 +141,13 @@ class _Cholesky(SolveOperation):
         return (False,)
 
     def gradients(self, call: Call, result: Any, grad: Any, needed: Sequence[bool]) -> Gradients:
-        factor, of_factor = (widened(x[0].mT if call.flags.upper else x[0]) for x in (result, grad))
-        return (factorization_gradient(factor, of_factor).to(call.tensors[0].dtype),)
+        factor, of_factor = (result[0].mT, grad[0].mT) if call.flags.upper else (result[0], grad[0])
+        return (_cholesky_gradient(factor, of_factor),)
 
     def tangent(self, call: Call, tangents: Sequence[Any]) -> tuple[Tensor, None]:
         upper = call.flags.upper
         factor = cholesky_ex(widened(call.tensors[0].mT if upper else call.tensors[0]))[0]
-        half = trsm(factor, mirrored(widened(tangents[0]), upper))
-        moved = product(factor, half_triangle(trsm(factor.mT, half, upper=True, left=False)), LOWER, LOWER)
+        moved = factor_tangent(factor, mirrored(widened(tangents[0]), upper))
         return (moved.mT if upper else moved).to(call.dtype), None
 
 

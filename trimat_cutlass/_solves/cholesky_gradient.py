@@ -1,50 +1,93 @@
-"""The gradient of a Cholesky factorization."""
+"""The derivatives of a Cholesky factorization.
+
+The gradient is one operation: as separate calls, its steps would keep a small matrix waiting for the host.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch.compat import is_watched
-from .exact import LOWER, UPPER, product
-from .triangular import divided_triangle, trsm
+from .._plan.family import Family
+from .._products.folding import total
+from .._torch.checks import broadcast
+from .._torch.entry import apply
+from .._torch.operation import RESULT_OPTIONS, Call, Expectation, Shape
+from .._torch.registration import register
+from . import bounds
+from .base import Gradients, SolveOperation, check_square, mirrored, widened
+from .exact import LOWER, product
+from .problem import Form, Kind
+from .triangular import trsm
 
-# n**3, over the batch. Below this, halving adds more to the chain of solves than it saves in work.
-WORTH_HALVING = 2**33
-HALVED_STEP = 128
+
+def _cholesky_gradient(factor: Tensor, grad: Tensor, kernel: str | None = None) -> Tensor:
+    """From the lower triangles of a factor and of its gradient: the x with `tril(2 * x @ factor) = grad`.
+
+    It is symmetric bit for bit.
+    """
+    return apply(_GRADIENT, (factor, grad), (), (), None, None, kernel)
 
 
-def half_triangle(x: Tensor) -> Tensor:
-    """The lower triangle with half of its diagonal, which with its transpose makes up a symmetric matrix."""
-    lower = x.tril()
+def factor_tangent(factor: Tensor, symmetric: Tensor) -> Tensor:
+    """How a lower factor moves as its matrix does."""
+    lower = trsm(factor.mT, trsm(factor, symmetric), upper=True, left=False).tril()
     lower.diagonal(dim1=-2, dim2=-1).mul_(0.5)
-    return lower
+    return product(factor, lower, LOWER, LOWER)
 
 
-def factorization_gradient(factor: Tensor, grad: Tensor) -> Tensor:
-    """From a lower factor and the lower triangle of its gradient. It is symmetric bit for bit."""
-    # Blocks are written in place, which would cost a compiler copies, and a guard on the order.
-    is_plain = type(factor) is type(grad) is Tensor and not (torch.compiler.is_compiling() or is_watched())
-    return _by_halves(factor, grad) if is_plain else _by_formula(factor, grad)
+def _in_pytorch(factor: Tensor, grad: Tensor) -> Tensor:
+    x = mirrored(factor.tril().mT @ grad.tril()) / 4
+    for _ in range(2):
+        x = torch.linalg.solve_triangular(factor.mT, x, upper=True).mT
+    return x + x.mT
 
 
-def _by_formula(factor: Tensor, grad: Tensor) -> Tensor:
-    middle = half_triangle(product(factor.mT, grad, UPPER, LOWER))
-    half = trsm(factor.mT, divided_triangle(middle, factor, 0.5), upper=True)
-    return half + half.mT
+class _Gradient(SolveOperation):
+    name = "_cholesky_gradient"
+    schema = f"Tensor factor, Tensor grad, {RESULT_OPTIONS}"
+    core_ranks = (2, 2, 2)
+
+    def family(self) -> Family[Any]:
+        from .dispatch import GRADIENTS
+
+        return GRADIENTS
+
+    def shape(self, call: Call) -> Shape:
+        factor, grad = call.tensors
+        check_square("factor", factor)
+        if grad.shape[-2:] != factor.shape[-2:]:
+            raise ValueError(f"grad has shape {tuple(grad.shape)}; expected matrices like those of factor")
+        return (*broadcast("factor", factor.shape[:-2], "grad", grad.shape[:-2]), *factor.shape[-2:])
+
+    def form(self, call: Call, *results: Any) -> Form:
+        return Form(Kind.GRADIENT, call.tensors[0], call.tensors[1], results[0])
+
+    def compute(self, call: Call, *results: Tensor) -> None:
+        results[0].copy_(_in_pytorch(*(widened(x, results[0].dtype) for x in call.tensors)))
+
+    def expected(self, call: Call, reference: Callable[[Call], Any], splits: bool) -> list[Expectation]:
+        factor, grad = call.tensors
+        return bounds.of_gradient(factor, grad, _in_pytorch(factor.double(), grad.double()), call.dtype)
+
+    def saves(self, needed: Sequence[bool]) -> Sequence[bool]:
+        return True, False
+
+    def gradients(self, call: Call, result: Tensor, grad: Tensor, needed: Sequence[bool]) -> Gradients:
+        grad = widened(grad)
+        moved = factor_tangent(widened(call.tensors[0]), (grad + grad.mT) / 2)
+        of_factor = product(widened(result), moved, of_result=LOWER, alpha=-2.0) if needed[0] else None
+        return of_factor, moved if needed[1] else None
+
+    def tangent(self, call: Call, tangents: Sequence[Tensor | None]) -> Tensor:
+        (factor, grad), (of_factor, of_grad) = map(widened, call.tensors), tangents
+        moved = total(
+            of_grad is not None and widened(of_grad),
+            of_factor is not None
+            and product(_cholesky_gradient(factor, grad), widened(of_factor), of_b=LOWER, alpha=-2.0),
+        )
+        return _cholesky_gradient(factor, moved).to(call.dtype)
 
 
-def _by_halves(factor: Tensor, grad: Tensor) -> Tensor:
-    """Runs a blocked factorization backwards, in as little as a third of the formula's work."""
-    order = factor.shape[-1]
-    half = order // (2 * HALVED_STEP) * HALVED_STEP
-    if not half or factor.numel() * order <= WORTH_HALVING:
-        return _by_formula(factor, grad)
-    first, last = slice(half), slice(half, None)
-    corner, panel = factor[..., first, first], factor[..., last, first]
-    result = grad.new_empty(grad.shape)
-    result[..., last, last] = of_last = _by_halves(factor[..., last, last], grad[..., last, last])
-    moved = product(of_last, panel, alpha=-2.0).add_(grad[..., last, first])
-    result[..., last, first] = of_panel = trsm(corner, moved, left=False, alpha=0.5)
-    result[..., first, last] = of_panel.mT
-    moved = product(of_panel.mT, panel, of_result=LOWER, alpha=-2.0).add_(grad[..., first, first])
-    result[..., first, first] = _by_halves(corner, moved)
-    return result
+_GRADIENT = register(_Gradient())

@@ -14,9 +14,9 @@ from .._plan.builder import Builder
 from .._plan.family import Family
 from .._plan.given import given_limit
 from .._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, dtype_features
-from .kernels import compose, reference, sm80, small, strips, vector
+from .kernels import gradient, reference, sm80, small, strips, vector, widening
 from .kernels.halving import Method
-from .problem import FACTORIZATION, SUBSTITUTION, Factorization, Solve, Substitution
+from .problem import FACTORIZATION, GRADIENT, SUBSTITUTION, Factorization, Solve, Substitution
 
 _SMALL_AREA = 512  # of x
 _MANY_MATRICES = 32  # for each multiprocessor
@@ -66,7 +66,7 @@ def _halves(step: Substitution | Factorization, card: Card) -> bool:
     n, matrices = step.a.rows, math.prod(step.batch)
     if _suits_strips(step, card):
         return False
-    if isinstance(step, Substitution) and not step.triangular_x:
+    if isinstance(step, Substitution) and step.b:
         has_many_systems = step.systems >= _WORTH_STRIPS[step.x.dtype] and step.x.cols >= sm80.TILE
         if n > _longest_strip(step) and has_many_systems and strips.run_at_once(step, card):
             return True
@@ -84,8 +84,7 @@ def _strips_limit(p: Solve, card: Card) -> str | None:
     return f"it is for orders up to {most}" if p.a.rows > most else None
 
 
-def _vector_limit(p: Solve, card: Card) -> str | None:
-    shape = vector.layout(p.x, p.batch, p.working_dtype, card)
+def _vector_refusal(shape: vector.Layout) -> str | None:
     if shape.blocks > MAX_BLOCKS:
         return "it counts systems in 32 bits"
     if shape.mail_bytes > _VECTOR_MAIL_BYTES:
@@ -93,10 +92,15 @@ def _vector_limit(p: Solve, card: Card) -> str | None:
     return None
 
 
-def _vector_beats_tiles(p: Solve, card: Card) -> bool:
+def _vector_limit(p: Solve, card: Card) -> str | None:
+    return _vector_refusal(vector.layout(p.x, p.batch, p.working_dtype, card))
+
+
+def _vector_beats_tiles(step: Substitution, card: Card) -> bool:
     """It has the shorter chain, but reads the triangle again for every few columns."""
-    sizes = p.x, p.batch, p.working_dtype, card
-    return vector.layout(*sizes).microseconds < sm80.thin_microseconds(*sizes) and not _vector_limit(p, card)
+    sizes = step.x, step.batch, step.x.dtype, card
+    shape = vector.layout(*sizes)
+    return shape.microseconds < sm80.thin_microseconds(*sizes) and not _vector_refusal(shape)
 
 
 def _cutlass_limit(p: Solve, card: Card) -> str | None:
@@ -108,26 +112,31 @@ def _cutlass_limit(p: Solve, card: Card) -> str | None:
 _TYPES = dtype_features(*HALF_TYPES, torch.float32, torch.float64)
 
 
-def _kernel(
-    name: str, method: Method, limit: Callable[[Solve, Card], str | None] = lambda p, card: None
-) -> Kernel[Solve]:
+_METHODS = {
+    "blocked": Method(_substitute, sm80.factor, _halves),
+    "sm80": Method(sm80.substitute, sm80.factor),
+    "strips": Method(strips.substitute, None),
+    "vector": Method(vector.substitute, None),
+    "small": Method(small.substitute, small.factor),
+    "cutlass_sm80": Method(sm80.substitute, sm80.factor, lambda step, card: True, "cutlass_sm80"),
+}
+
+
+def _kernel(name: str, limit: Callable[[Solve, Card], str | None] = lambda p, card: None) -> Kernel[Solve]:
+    method = _METHODS[name]
     features = _TYPES | {SUBSTITUTION, *[FACTORIZATION] * bool(method.factor)}
-    return Kernel(name, features, functools.partial(compose.plan, method), limit)
+    return Kernel(name, features, functools.partial(widening.plan, method), limit)
 
 
 KERNELS = {
     kernel.name: kernel
     for kernel in (
-        _kernel("blocked", Method(_substitute, sm80.factor, _halves)),
-        _kernel("sm80", Method(sm80.substitute, sm80.factor)),
-        _kernel("strips", Method(strips.substitute, None), _strips_limit),
-        _kernel("vector", Method(vector.substitute, None), _vector_limit),
-        _kernel("small", Method(small.substitute, small.factor), _small_limit),
-        _kernel(
-            "cutlass_sm80",
-            Method(sm80.substitute, sm80.factor, lambda step, card: True, "cutlass_sm80"),
-            _cutlass_limit,
-        ),
+        _kernel("blocked"),
+        _kernel("sm80"),
+        _kernel("strips", _strips_limit),
+        _kernel("vector", _vector_limit),
+        _kernel("small", _small_limit),
+        _kernel("cutlass_sm80", _cutlass_limit),
         Kernel[Solve](
             "reference",
             _TYPES | {SUBSTITUTION, FACTORIZATION},
@@ -138,25 +147,58 @@ KERNELS = {
 }
 
 
-def _default(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
-    if p.a.rows <= small.MOST_FACTORED:
-        return KERNELS["small"], "triangles this small fit in registers"
-    x = p.x._replace(dtype=p.working_dtype)
-    if p.info:
-        step: Substitution | Factorization = Factorization(p.a, x, p.info, p.batch)
-    else:
-        step = Substitution(p.a, p.b, x, p.batch, triangular_b=p.triangular_b)
+def _best(step: Substitution | Factorization, card: Card) -> tuple[str, str]:
+    """A kernel's name, and the reason."""
+    if step.a.rows <= small.MOST_FACTORED:
+        return "small", "triangles this small fit in registers"
+    if isinstance(step, Substitution):
         if _suits_registers(step, card):
-            return KERNELS["small"], "a few short systems would leave most of a tile empty"
+            return "small", "a few short systems would leave most of a tile empty"
         is_for_strips = _suits_strips(step, card)
-        may_be_vectors = not (step.triangular_x or (is_for_strips and _strips_beat_vectors(step, card)))
-        if may_be_vectors and _vector_beats_tiles(p, card):
-            return KERNELS["vector"], "so few columns are bound by the chain of their entries"
+        may_be_vectors = step.b and not (is_for_strips and _strips_beat_vectors(step, card))
+        if may_be_vectors and _vector_beats_tiles(step, card):
+            return "vector", "so few columns are bound by the chain of their entries"
         if is_for_strips:
-            return KERNELS["strips"], "a block that solves its systems whole waits for no other"
+            return "strips", "a block that solves its systems whole waits for no other"
     if _halves(step, card):
-        return KERNELS["blocked"], "most of the work is in large products, which the engines do best"
-    return KERNELS["sm80"], "one launch of tiles that wait for each other has the shortest chain"
+        return "blocked", "most of the work is in large products, which the engines do best"
+    return "sm80", "one launch of tiles that wait for each other has the shortest chain"
+
+
+def _default(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
+    x = p.x._replace(dtype=p.working_dtype)
+    step = Factorization(p.a, x, p.info, p.batch) if p.info else Substitution(p.a, p.b, x, p.batch)
+    name, reason = _best(step, card)
+    return KERNELS[name], reason
+
+
+def _substitute_by_best(step: Substitution, builder: Builder) -> None:
+    _METHODS[_best(step, builder.card)[0]].substitute(step, builder)
+
+
+def _plan_small_gradient(p: Solve, builder: Builder) -> None:
+    assert p.b
+    small.gradient(p.a, p.b, p.x, p.batch, builder)
+
+
+def _small_gradient_limit(p: Solve, card: Card) -> str | None:
+    if p.a.rows > gradient.LEAF_ORDER:
+        return f"it is for orders up to {gradient.LEAF_ORDER}"
+    return None if p.a.dtype == p.x.dtype else "its result has the dtype of the factor"
+
+
+_plan_blocked_gradient = functools.partial(widening.plan, Method(_substitute_by_best, None, _halves))
+GRADIENT_KERNELS = {
+    "small": Kernel("small", _TYPES | {GRADIENT}, _plan_small_gradient, _small_gradient_limit),
+    "blocked": Kernel[Solve]("blocked", _TYPES | {GRADIENT}, _plan_blocked_gradient),
+}
+
+
+def _default_gradient(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
+    if _small_gradient_limit(p, card):
+        return GRADIENT_KERNELS["blocked"], "each of its steps gets the kernel that suits it"
+    return GRADIENT_KERNELS["small"], "a matrix this small fits in shared memory"
 
 
 SOLVES = Family(KERNELS, _default)
+GRADIENTS = Family(GRADIENT_KERNELS, _default_gradient)

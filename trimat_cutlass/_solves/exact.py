@@ -36,6 +36,8 @@ def product(
 
 def product_like(like: Tensor, a: Tensor, b: Tensor, of_result: int, alpha: float) -> Tensor:
     """A triangle of `alpha * a @ b`, summed to the batch of `like` with no matrix for each term."""
+    if a.shape[:-2] == like.shape[:-2] == b.shape[:-2]:
+        return product(a, b, WHOLE, WHOLE, of_result, alpha)
     return product(*fold_batch(like, a, b), of_result=of_result, alpha=alpha).reshape(like.shape)
 
 
@@ -72,8 +74,8 @@ class _Product(ProductOperation):
     def gradients(self, call: Call, result: None, grad: Tensor, needed: Sequence[bool]) -> Gradients:
         (a, b), (of_a, of_b, of_result), alpha = call.tensors, call.flags, call.scalars.alpha
         return (
-            product(grad, b.mT, of_result, -of_b, of_a, alpha).sum_to_size(a.shape) if needed[0] else None,
-            product(a.mT, grad, -of_a, of_result, of_b, alpha).sum_to_size(b.shape) if needed[1] else None,
+            product(grad, b.mT, of_result, -of_b, of_a, alpha) if needed[0] else None,
+            product(a.mT, grad, -of_a, of_result, of_b, alpha) if needed[1] else None,
         )
 
     def tangent(self, call: Call, tangents: Sequence[Tensor | None]) -> Tensor:

@@ -48,7 +48,7 @@ def _as_lower(x: Tensor, call: Call) -> Tensor:
 
 
 def _as_given(lower: Tensor, call: Call) -> Tensor:
-    return (lower.mT if call.flags.upper else lower).to(call.tensors[0].dtype)
+    return lower.mT if call.flags.upper else lower
 
 
 class _CholeskySolve(SolveOperation):
@@ -86,7 +86,7 @@ class _CholeskySolve(SolveOperation):
         return False, True
 
     def gradients(self, call: Call, result: Tensor, grad: Tensor, needed: Sequence[bool]) -> Gradients:
-        b, factor = call.tensors[0], _as_lower(call.tensors[1], call)
+        factor = _as_lower(call.tensors[1], call)
         x, solved = widened(result), cholesky_solve(widened(grad), factor)
         grad_factor = None
         if needed[1]:
@@ -94,7 +94,7 @@ class _CholeskySolve(SolveOperation):
             images = product(factor.mT, torch.cat((x, solved), -1), of_a=UPPER)
             both = torch.cat((solved, x), -1)
             grad_factor = _as_given(product_like(factor, both, images.mT, LOWER, -1.0), call)
-        return solved.sum_to_size(b.shape).to(b.dtype) if needed[0] else None, grad_factor
+        return solved if needed[0] else None, grad_factor
 
     def tangent(self, call: Call, tangents: Sequence[Tensor | None]) -> Tensor:
         (db, moved), b, factor = tangents, widened(call.tensors[0]), _as_lower(call.tensors[1], call)

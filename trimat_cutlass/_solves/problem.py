@@ -23,6 +23,7 @@ class Kind(enum.Enum):
     TRIANGLE = enum.auto()  # tri(a) @ x = alpha * b
     FACTORED = enum.auto()  # tri(a) @ tri(a).mT @ x = b
     FACTORIZATION = enum.auto()  # x @ x.mT = a
+    GRADIENT = enum.auto()  # tri(2 * x @ tri(a)) = tri(b), for a symmetric x
 
 
 class Form(NamedTuple):
@@ -36,7 +37,6 @@ class Form(NamedTuple):
     upper: bool = False
     left: bool = True
     unit: bool = False
-    triangular_b: bool = False  # a promise that b is square, with zeros outside the triangle of a
 
 
 class GivenSolve(NamedTuple):
@@ -64,20 +64,20 @@ class Solve:
     batch: tuple[int, ...]
     upper: bool
     unit: bool
-    triangular_b: bool
     repeats: tuple[Repeat, ...]
     given: GivenSolve = field(repr=False)
 
     @property
     def features(self) -> frozenset[str]:
-        return dtype_features(self.a.dtype) | {FACTORIZATION if self.info else SUBSTITUTION}
+        step = GRADIENT if self.kind is Kind.GRADIENT else FACTORIZATION if self.info else SUBSTITUTION
+        return dtype_features(self.a.dtype) | {step}
 
     @property
     def working_dtype(self) -> torch.dtype:
         return torch.promote_types(self.a.dtype, torch.float32)
 
 
-FACTORIZATION, SUBSTITUTION = "a factorization", "a solve or an inverse"
+FACTORIZATION, SUBSTITUTION, GRADIENT = "a factorization", "a solve or an inverse", "a gradient"
 
 
 class Substitution(NamedTuple):
@@ -90,11 +90,6 @@ class Substitution(NamedTuple):
     upper: bool = False
     unit: bool = False
     alpha: Value = 1.0
-    triangular_b: bool = False
-
-    @property
-    def triangular_x(self) -> bool:
-        return self.triangular_b or not self.b
 
     @property
     def systems(self) -> int:
@@ -127,10 +122,9 @@ def describe_solve(form: Form) -> Solve:
     elif kind is Kind.FACTORED and upper:
         matrices[0], upper = matrices[0].transposed, False
     sizes, matrices = merge_batch(batch, matrices)
-    if form.b is not None:
+    if form.b is not None and kind is not Kind.GRADIENT:
         sizes, matrices = fold_batch_into_columns(sizes, matrices)
     fitted, matrices, repeats = fit_batch(sizes, matrices)
     found = {x.slot: x for x in matrices}
     a, b, x, info = found["a"], found.get("b"), found["x"], found.get("info")
-    triangular_b = form.triangular_b and x.rows == x.cols  # unless a batch became columns
-    return Solve(kind, a, b, x, info, fitted, upper, form.unit, triangular_b, repeats, given)
+    return Solve(kind, a, b, x, info, fitted, upper, form.unit, repeats, given)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._products import samples as products
+from .._torch.operation import as_tuple
 from .._torch.sample import (
     ROLES,
     Contender,
@@ -22,8 +24,9 @@ from .._torch.sample import (
     Variant,
     with_backward,
 )
-from .base import mirrored, widened
+from .base import mirrored, triangle, widened
 from .cholesky import cholesky_ex
+from .cholesky_gradient import _cholesky_gradient
 from .factored import cholesky_inverse, cholesky_solve
 from .triangular import trsm, trtri
 
@@ -40,23 +43,34 @@ def _square(make: Maker, count: int, n: int) -> Tensor:
     return a
 
 
-def _exact(function: Callable[..., Tensor], args: tuple[Tensor, ...], shape: Sizes) -> Reference:
-    """Every entry depends on many others, so its spread is the size of a typical one."""
+def _exact(function: Callable[..., Any], args: tuple[Tensor, ...], shape: Sizes) -> Reference:
+    """Every entry depends on many others, so its spread is the size of a typical one.
+
+    The function may also give the spread of a last sum, after its result.
+    """
 
     def slices() -> Slices:
-        whole = function(*(x.double() for x in args))
-        spread = whole.norm(dim=(-2, -1), keepdim=True) / (shape[-2] * shape[-1]) ** 0.5
+        whole, *of_sum = as_tuple(function(*(x.double() for x in args)))
+        typical = whole.norm(dim=(-2, -1), keepdim=True) / (shape[-2] * shape[-1]) ** 0.5
+        spread = sum(of_sum, typical).expand(shape)
         for rows in products.row_slices(shape, shape[-1]):
-            yield rows, whole[..., rows, :], spread
+            yield rows, whole[..., rows, :], spread[..., rows, :]
 
     return Reference(shape, slices)
 
 
-def _in_pytorch(function: Callable[..., Tensor], args: tuple[Tensor, ...], exact: Reference) -> Contender:
+def _for_dtype(plain: Callable[..., Tensor], dtype: torch.dtype) -> Callable[..., Tensor]:
     """PyTorch solves nothing in 16 bits, so a user would convert."""
-    if args[0].itemsize > 2:
-        return Contender(partial(function, *args), (exact,))
-    return Contender(lambda: function(*map(widened, args)).to(args[0].dtype), (exact,))
+    return plain if dtype.itemsize > 2 else lambda *args: plain(*map(widened, args)).to(dtype)
+
+
+def _in_pytorch(plain: Callable[..., Tensor], args: tuple[Tensor, ...], exact: Reference) -> Contender:
+    return Contender(partial(_for_dtype(plain, args[0].dtype), *args), (exact,))
+
+
+@dataclass
+class _SolveSample(Sample):
+    plain: Callable[..., Tensor] = field(kw_only=True)  # the same function in PyTorch
 
 
 def _sample(
@@ -67,12 +81,13 @@ def _sample(
     keywords: dict[str, Any],
     result_like: Tensor,
     counts: tuple[int, int],
-) -> Sample:
+) -> _SolveSample:
     exact = _exact(plain, args, tuple(result_like.shape))
-    return Sample(make, function, args, keywords, (exact,), counts, _in_pytorch(plain, args, exact))
+    eager = _in_pytorch(plain, args, exact)
+    return _SolveSample(make, function, args, keywords, (exact,), counts, eager, plain=plain)
 
 
-def _trsm(make: Maker, count: int, m: int, n: int) -> Sample:
+def _trsm(make: Maker, count: int, m: int, n: int) -> _SolveSample:
     triangles, right = 1 if make.has("shared") else count, make.has("right")
     a, b = _square(make, triangles, m), make("b", *_batch(count), *((n, m) if right else (m, n)))
     keywords = {"upper": make.has("upper"), "left": not right, "unitriangular": make.has("unit")}
@@ -93,7 +108,7 @@ def _cubic_counts(count: int, n: int, thirds: int) -> tuple[int, int]:
     return thirds * count * n * (n + 1) * (n + 2) // 6, count * (products.triangle_size(n) + n * n)
 
 
-def _trtri(make: Maker, count: int, n: int) -> Sample:
+def _trtri(make: Maker, count: int, n: int) -> _SolveSample:
     a, keywords = _square(make, count, n), {"upper": make.has("upper"), "unitriangular": make.has("unit")}
     identity = cache(lambda dtype: torch.eye(n, dtype=dtype, device=a.device))
 
@@ -103,7 +118,7 @@ def _trtri(make: Maker, count: int, n: int) -> Sample:
     return _sample(make, trtri, plain, (a,), keywords, a, _cubic_counts(count, n, 1))
 
 
-class _FactorSample(Sample):
+class _FactorSample(_SolveSample):
     """Only the factor is compared, which has no `out` of its own."""
 
     def options(self, kernel: str | None) -> dict[str, Any]:
@@ -118,7 +133,7 @@ def _factor_in_pytorch(a: Tensor, upper: bool = False) -> Tensor:
     return torch.linalg.cholesky_ex(a, upper=upper).L
 
 
-def _cholesky(make: Maker, count: int, n: int) -> Sample:
+def _cholesky(make: Maker, count: int, n: int) -> _SolveSample:
     a, keywords = _square(make, count, n), {"upper": make.has("upper")}
     if not a.is_meta:
         a.copy_(mirrored(a))
@@ -128,20 +143,7 @@ def _cholesky(make: Maker, count: int, n: int) -> Sample:
     )
 
 
-def _cholesky_backward(make: Maker, count: int, n: int) -> Sample:
-    sample, gradient = _cholesky(make, count, n), make("out", *_batch(count), n, n)
-
-    def plain(a: Tensor, given: Tensor) -> tuple[Tensor, ...]:
-        return with_backward(lambda x: _factor_in_pytorch(widened(x)).to(x.dtype), (a,), given)
-
-    args = (*sample.args, gradient)
-    sample.references += (_exact(lambda *x: plain(*x)[1], args, tuple(gradient.shape)),)
-    sample.counts, sample.gradient = _cubic_counts(count, n, 3), gradient
-    sample.eager = Contender(partial(plain, *args), sample.references)
-    return sample
-
-
-def _cholesky_solve(make: Maker, count: int, m: int, n: int) -> Sample:
+def _cholesky_solve(make: Maker, count: int, m: int, n: int) -> _SolveSample:
     factor, b, keywords = (
         _square(make, count, m),
         make("b", *_batch(count), m, n),
@@ -155,10 +157,50 @@ def _cholesky_solve(make: Maker, count: int, m: int, n: int) -> Sample:
     return _sample(make, cholesky_solve, plain, (b, factor), keywords, b, counts)
 
 
-def _cholesky_inverse(make: Maker, count: int, n: int) -> Sample:
+def _cholesky_inverse(make: Maker, count: int, n: int) -> _SolveSample:
     factor, keywords = _square(make, count, n), {"upper": make.has("upper")}
     plain = partial(torch.cholesky_inverse, upper=keywords["upper"])
     return _sample(make, cholesky_inverse, plain, (factor,), keywords, factor, _cubic_counts(count, n, 2))
+
+
+def _backward(build: Callable[..., Any], factor: int | None, make: Maker, *sizes: int) -> Sample:
+    """With the gradients of all arguments. `factor` is the place of a Cholesky factor among them.
+
+    Some releases of PyTorch read all of that, and give it a gradient outside its triangle too.
+    """
+    sample, upper = build(make, *sizes), make.has("upper")
+    args, gradient = sample.args, make("out", *sample.references[0].shape)
+    if factor is not None and not gradient.is_meta:
+        args[factor].copy_(triangle(args[factor], upper))
+
+    def of_argument(index: int, is_masked: bool) -> Reference:
+        def exact(given: Tensor, *wide: Tensor) -> tuple[Tensor, ...]:
+            x, *grads = with_backward(sample.plain, wide, given)
+            whole = triangle(grads[index], upper) if is_masked else grads[index]
+            if len(args) == 1 or index != (factor or 0):
+                return (whole,)
+            # That of a triangle is a sum over its systems.
+            solved, x = grads[1 - index].square(), x.square().mT
+            terms = x @ solved if make.has("right") else solved @ x
+            return whole, (terms if factor is None else terms + terms.mT).sum_to_size(whole.shape).sqrt()
+
+        return _exact(exact, (gradient, *args), tuple(args[index].shape))
+
+    theirs = [of_argument(index, False) for index in range(len(args))]
+    ours = [of_argument(index, True) if index == factor else x for index, x in enumerate(theirs)]
+    eager = partial(with_backward, _for_dtype(sample.plain, make.dtype), args, gradient)
+    sample.eager = Contender(eager, (*sample.references, *theirs))
+    sample.references, sample.gradient, sample.peers = (*sample.references, *ours), gradient, {}
+    sample.counts = 3 * sample.counts[0], sample.counts[1]
+    return sample
+
+
+def _cholesky_backward(make: Maker, count: int, n: int) -> Sample:
+    sample = _backward(_cholesky, None, make, count, n)
+    assert sample.gradient is not None
+    factor = sample.gradient.new_empty(sample.gradient.shape)
+    sample.gradient_calls = (partial(_cholesky_gradient, factor, sample.gradient),)
+    return sample
 
 
 # (batch, order). The odd orders have unaligned rows.
@@ -191,11 +233,17 @@ def _recipe(
     return Recipe(name, build, size_names, typical, own, (peers,), _LARGEST[:rank], spread, in_graphs=False)
 
 
+def _and_backward(recipe: Recipe, factor: int | None = None) -> tuple[Recipe, Recipe]:
+    """The gradients are made of solves and products, whose programs other recipes spread over."""
+    name, build = f"{recipe.name}_backward", partial(_backward, recipe.build, factor)
+    return recipe, recipe._replace(name=name, build=build, strongest_peers=("eager",), spread=tuple)
+
+
 RECIPES = (
-    _recipe("trsm", _trsm, "batch,M,N", *products.OF_TRMM, peers="layouts"),
-    _recipe("trtri", _trtri, "batch,N", "upper", "unit"),
+    *_and_backward(_recipe("trsm", _trsm, "batch,M,N", *products.OF_TRMM, peers="layouts")),
+    *_and_backward(_recipe("trtri", _trtri, "batch,N", "upper", "unit")),
     _recipe("cholesky_ex", _cholesky, "batch,N", "upper"),
     _recipe("cholesky_backward", _cholesky_backward, "batch,N"),
-    _recipe("cholesky_solve", _cholesky_solve, "batch,M,N", "upper"),
-    _recipe("cholesky_inverse", _cholesky_inverse, "batch,N", "upper"),
+    *_and_backward(_recipe("cholesky_solve", _cholesky_solve, "batch,M,N", "upper"), factor=1),
+    *_and_backward(_recipe("cholesky_inverse", _cholesky_inverse, "batch,N", "upper"), factor=0),
 )

@@ -51,11 +51,6 @@ def trtri(
     return apply(_TRTRI, (a,), (upper, unitriangular), (), out, out_dtype, kernel)
 
 
-def divided_triangle(b: Tensor, a: Tensor, alpha: float) -> Tensor:
-    """The `x` with `x @ a.tril() = alpha * b`, for a third of the work: `b` must be a lower triangle."""
-    return apply(_OF_TRIANGLE, (a, b), (False, False, False), (alpha,), None, None, None)
-
-
 class _Trsm(SolveOperation):
     name = "trsm"
     schema = f"Tensor a, Tensor b, bool upper, bool left, bool unitriangular, Scalar alpha, {RESULT_OPTIONS}"
@@ -91,7 +86,7 @@ class _Trsm(SolveOperation):
         return ((None, None), free, free) if call.tensors[1].dim() > 1 else ((None, None), (None,), (None,))
 
     def compute(self, call: Call, *results: Tensor) -> None:
-        _, a, b, x, _, upper, left, unit, _ = self.form(call, *results)
+        _, a, b, x, _, upper, left, unit = self.form(call, *results)
         assert b is not None
         given = call.scalars.alpha * widened(b, x.dtype)
         x.copy_(
@@ -107,17 +102,19 @@ class _Trsm(SolveOperation):
         return True, False
 
     def gradients(self, call: Call, result: Tensor, grad: Tensor, needed: Sequence[bool]) -> Gradients:
-        (a, b), (upper, left, unit), alpha = call.tensors, call.flags, call.scalars.alpha
-        x, grad = (widened(self.form(call, each).x) for each in (result, grad))
-        scale = 1.0 if needed[0] else alpha
-        solved = trsm(widened(a).mT, grad, upper=not upper, left=left, unitriangular=unit, alpha=scale)
+        a, (upper, left, unit), alpha = call.tensors[0], call.flags, call.scalars.alpha
+        is_vector, axis = result.dim() < a.dim(), -1 if left else -2
+        x, grad = (result.unsqueeze(axis), grad.unsqueeze(axis)) if is_vector else (result, grad)
+        turned, scale = widened(a).mT, 1.0 if needed[0] else alpha
+        solved = trsm(turned, widened(grad), upper=not upper, left=left, unitriangular=unit, alpha=scale)
         grad_a = grad_b = None
         if needed[0]:
-            grad_a = product_like(a, *((solved, x.mT) if left else (x.mT, solved)), part(upper), -1.0)
-            grad_a = (triangle(grad_a, upper, strict=True) if unit else grad_a).to(a.dtype)
+            x = widened(x).mT
+            grad_a = product_like(a, *((solved, x) if left else (x, solved)), part(upper), -1.0)
+            grad_a = triangle(grad_a, upper, strict=True) if unit else grad_a
         if needed[1]:
-            grad_b = solved.sum_to_size(self.as_matrices(call).tensors[1].shape).reshape(b.shape)
-            grad_b = (grad_b * alpha if needed[0] and alpha != 1 else grad_b).to(b.dtype)
+            grad_b = solved.squeeze(axis) if is_vector else solved
+            grad_b = grad_b * alpha if needed[0] and alpha != 1 else grad_b
         return grad_a, grad_b
 
     def tangent(self, call: Call, tangents: Sequence[Tensor | None]) -> Tensor:
@@ -130,16 +127,6 @@ class _Trsm(SolveOperation):
             moved = product(da, x, of_a=part(upper)) if left else product(x, da, of_b=part(upper))
         given = total(moved, db is not None and alpha * widened(db).reshape(b.shape))
         return trsm(a, given, **options).reshape(self.shape(call)).to(call.dtype)
-
-
-class _TrsmOfTriangle(_Trsm):
-    name = "_trsm_of_triangle"
-
-    def form(self, call: Call, *results: Any) -> Form:
-        return super().form(call, *results)._replace(triangular_b=True)
-
-    def axes(self, call: Call) -> Sequence[Axes]:
-        return ((None, None),) * 3
 
 
 class _Trtri(SolveOperation):
@@ -177,7 +164,7 @@ class _Trtri(SolveOperation):
         own = part(upper)
         # The triangle of x @ grad @ x needs only that triangle of x @ grad.
         whole = product(product(x, widened(grad), -own, own), x, own, -own, alpha=-1.0)
-        return (triangle(whole, upper, unit).to(call.tensors[0].dtype),)
+        return (triangle(whole, upper, unit),)
 
     def tangent(self, call: Call, tangents: Sequence[Any]) -> Tensor:
         (upper, unit), own = call.flags, part(call.flags.upper)
@@ -186,4 +173,4 @@ class _Trtri(SolveOperation):
         return product(moved, x, own, own, alpha=-1.0).to(call.dtype)
 
 
-_TRSM, _OF_TRIANGLE, _TRTRI = register(_Trsm()), register(_TrsmOfTriangle()), register(_Trtri())
+_TRSM, _TRTRI = register(_Trsm()), register(_Trtri())

@@ -31,7 +31,7 @@ def recorder(op: Operation) -> Callable[..., Any]:
     Autograd looks at each argument, so all that is no tensor comes as one.
     """
     count, saves_result, single = len(op.tensors), op.saves_result, op.results == 1
-    spares_result = op.spares_result
+    spares_result, reads_layouts = op.spares_result, op.reads_layouts
 
     @functools.cache
     def unsaved(needs: tuple[bool, ...]) -> list[int]:
@@ -42,8 +42,9 @@ def recorder(op: Operation) -> Callable[..., Any]:
         result = function(*arguments)
         saved, layouts = [*tensors], {}
         for index in unsaved(ctx.needs_input_grad):
-            if (x := saved[index]) is not None:
-                saved[index], layouts[index] = None, (x.shape, x.stride(), x.dtype)
+            if reads_layouts and (x := saved[index]) is not None:
+                layouts[index] = x.shape, x.stride(), x.dtype
+            saved[index] = None
         if saves_result:
             saved += as_tuple(result)
         if spares_result and may_have_tangents:  # a tracer or a transform may be looking on
@@ -58,7 +59,7 @@ def recorder(op: Operation) -> Callable[..., Any]:
         return result
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if all(grad is None for grad in grads):
+        if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * (1 + count)
         saved, (options, layouts) = list(ctx.saved_tensors), ctx.call
         for index, (shape, strides, dtype) in layouts.items():

@@ -75,6 +75,7 @@ class Operation(abc.ABC):
     core_ranks: tuple[int, ...]
     in_place: int | None = None  # the tensor that kernels can overwrite as they read it
     saves_result = False  # whether `gradients` reads the results
+    reads_layouts = True  # whether it looks at the sizes, strides or dtype of a tensor that it does not save
     # Whether callers may still change the first result in place. `gradients` then gets None for it.
     spares_result = False
     autocasts = True
@@ -142,13 +143,16 @@ class Operation(abc.ABC):
     def gradients(
         self, call: Call, result: Any, grad: Any, needed: Sequence[bool]
     ) -> Sequence[Tensor | None]:
-        """One for each tensor. With several results, `result` and `grad` are tuples. A grad may be None."""
+        """One for each tensor. With several results, `result` and `grad` are tuples. A grad may be None.
+
+        Autograd adds up a gradient that is broadcast, and then rounds it to its tensor's dtype.
+        """
 
     def tangent(self, call: Call, tangents: Sequence[Tensor | None]) -> Any:
         raise NotImplementedError(f"trimat_cutlass.{self.name} has no forward-mode derivative")
 
     def saves(self, needed: Sequence[bool]) -> Sequence[bool]:
-        """The tensors whose values `gradients` reads. It gets meta tensors for the others."""
+        """The tensors whose values `gradients` reads. It gets meta tensors or None for the others."""
         return [True] * len(needed)
 
     def axes(self, call: Call) -> Sequence[Axes]:

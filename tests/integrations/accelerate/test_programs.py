@@ -27,7 +27,7 @@ def test_the_benchmarks_jobs_are_measured_and_checked(small_jobs, monkeypatch, c
     assert bench.run(command("J", "--json")) == 0, capsys.readouterr().err
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert [row["name"] for row in rows] == [*jobs.JOBS] and all(row["ratio"] > 0 for row in rows)
-    monkeypatch.setattr(_gradients, "_of_factor", lambda factor, grad: grad)
+    monkeypatch.setattr(_gradients, "_cholesky_gradient", lambda factor, grad: grad)
     assert bench.run(command("j4")) == 1
     assert "FAILED J4, accelerate: wrong result" in capsys.readouterr().out
 

@@ -10,7 +10,6 @@ from tests.support.switch import factor, positive, switch_on, take_small_calls
 from trimat_cutlass._bench.case import matmul_precision
 from trimat_cutlass._jit.spec import Card
 from trimat_cutlass._products.problem import Structure
-from trimat_cutlass._solves import cholesky_gradient
 from trimat_cutlass.integrations.accelerate import _gradients, _products, _report, _solves, _speed
 
 F16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
@@ -232,12 +231,7 @@ def test_the_kernels_write_pytorchs_layouts(columns, batch, upper, host_card, mo
 
 
 @pytest.mark.parametrize("jitter", [1e-1, 1e-4])
-@pytest.mark.parametrize("is_halved", [False, True])
-def test_the_gradient_of_an_ill_conditioned_factor(jitter, is_halved, switched, monkeypatch):
-    if is_halved:
-        monkeypatch.setattr(_gradients, "MOST_IN_THREE_LAUNCHES", 0)
-        monkeypatch.setattr(cholesky_gradient, "WORTH_HALVING", 0)
-        monkeypatch.setattr(cholesky_gradient, "HALVED_STEP", 32)
+def test_the_gradient_of_an_ill_conditioned_factor(jitter, switched):
     points = torch.linspace(0, 1, 300, device=switched)
     a = (-((points - points[:, None]) / 0.1).square() / 2).exp() + jitter * torch.eye(300, device=switched)
     assert_as_accurate_as_pytorch(torch.linalg.cholesky, a)

@@ -12,7 +12,7 @@ from ..._jit.spec import Launch, layout_checks
 from ..._plan.builder import Builder
 from ..._plan.kernel import HALF_TYPES, Kernel, Strides, dtype_features
 from ..._plan.matrix import Matrix
-from ..._plan.move import move
+from ..._plan.move import Change, move
 from ..._products.problem import Structure
 from ..problem import KEY_MASK, KIND_FEATURES, OPTION_FEATURES, Backward, Kind
 from .arguments import AttentionArguments, attention_program, attention_values
@@ -91,7 +91,7 @@ def _plan(whole: Backward, builder: Builder) -> None:
     every = list(blocks(p, 16 if p.dtype == torch.float64 else 12 if p.dtype in HALF_TYPES else 8))
     # A key that holds NaN or Inf has made each of its weights NaN, or 0, which must count for nothing.
     finite_k = buffer(builder, p.dtype, key_batch, p.seen_keys, p.head_size)
-    move(builder, p.k.block(0, 0, p.seen_keys, p.head_size), finite_k, key_batch, finite=True)
+    move(builder, p.k.block(0, 0, p.seen_keys, p.head_size), finite_k, key_batch, change=Change.FINITE)
     if sum(block.rows for block in every) < p.queries:
         move(builder, None, g.grad_q, p.batch)
     adds = len(every) > 1

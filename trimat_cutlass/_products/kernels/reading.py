@@ -64,4 +64,4 @@ def _operands(p: Product) -> list[Matrix]:
 def _count(p: Product, operand: Matrix) -> int:
     if p.batch_count * p.summed == 1:
         return 1
-    return math.prod(size for size, step in zip(p.batch, operand.batch_strides, strict=True) if step)
+    return math.prod(operand.own_sizes(p.batch))

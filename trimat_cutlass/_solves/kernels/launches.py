@@ -21,8 +21,7 @@ class _SubstitutionArguments(ctypes.Structure):
         ("alpha", ctypes.c_double),
         *((f"{name}_strides", Strides) for name in "abx"),
         ("batch", ctypes.c_uint32 * BATCH_RANK),
-        *((name, ctypes.c_int32) for name in ("n", "columns", "upper", "unit", "triangular_x")),
-        *((name, ctypes.c_int32) for name in ("a_vectors", "x_vectors")),
+        *((name, ctypes.c_int32) for name in ("n", "columns", "upper", "unit", "a_vectors", "x_vectors")),
     )
 
 
@@ -65,7 +64,7 @@ def launch(
         signals = signals and signals._replace(offset=mail_bytes, size=signal_bytes)
         if isinstance(step, Substitution):
             strides = map(Strides.of, (a, step.b, x))
-            sizes = x.rows, x.cols, step.upper, step.unit, step.triangular_x, _has_vectors(a), _has_vectors(x)
+            sizes = x.rows, x.cols, step.upper, step.unit, _has_vectors(a), _has_vectors(x)
             arguments = _SubstitutionArguments(*[None] * 5, 0, *strides, batch, *sizes)
             b = step.b and step.b.pointer(batch)
             values = a.pointer(batch), b, x.pointer(batch, writes=True), signals, mail, step.alpha

@@ -4,16 +4,19 @@ import math
 
 from ..._plan.builder import Builder
 from ..._plan.kernel import ceil_div
+from ..._plan.matrix import Matrix
 from ..problem import Factorization, Substitution
 from .launches import launch, program
 
 ORDERS = (4, 8, 16, 32, 48)
 MOST_FACTORED = 16
 THREADS = 128
+GRADIENT_ORDERS = (8, 16, 32, 64)
+_GRADIENT_CHUNK = 16
 
 
-def _order(n: int) -> int:
-    return next(order for order in ORDERS if n <= order)
+def _order(n: int, orders: tuple[int, ...] = ORDERS) -> int:
+    return next(order for order in orders if n <= order)
 
 
 def substitute(step: Substitution, builder: Builder) -> None:
@@ -26,3 +29,13 @@ def factor(step: Factorization, builder: Builder) -> None:
     order = _order(step.a.rows)
     code = program("small_factor", step.x.dtype, f"up to {order}", kOrder=order)
     launch(builder, step, code, ceil_div(math.prod(step.batch) * order, THREADS), THREADS)
+
+
+def gradient(factor: Matrix, grad: Matrix, x: Matrix, batch: tuple[int, ...], builder: Builder) -> None:
+    """Of a factorization. The three have one dtype, which may have 16 bits."""
+    order = _order(x.rows, GRADIENT_ORDERS)
+    chunk, matrices = min(order, _GRADIENT_CHUNK), ceil_div(32, order)  # of a warp
+    size = (order * (order + chunk) // 2 + order * (order + 2)) * max(x.dtype.itemsize, 4)  # of `Shared`
+    code = program("small_gradient", x.dtype, f"up to {order}", kOrder=order, kChunk=chunk, kMatrixBytes=size)
+    step = Substitution(factor, grad, x, batch)
+    launch(builder, step, code, ceil_div(math.prod(batch), matrices), 32, matrices * size)

@@ -12,18 +12,14 @@ import torch
 from torch import Tensor
 
 from ..._products.folding import fold_batch
-from ..._products.ops import gemmt
 from ..._solves.base import triangle
-from ..._solves.cholesky_gradient import factorization_gradient
+from ..._solves.cholesky_gradient import _cholesky_gradient
 from ..._solves.exact import LOWER, UPPER, WHOLE, part, product, product_like
 from ..._solves.triangular import trsm
 from ..._torch.bypass import BYPASS
-from ..._torch.call_cache import tf32_allowed
-from ..._torch.compat import SingleLevelFunction, any_autocast
+from ..._torch.compat import SingleLevelFunction
 from . import _report as why
 from . import _speed
-
-MOST_IN_THREE_LAUNCHES = 2**30  # n**3, over the batch
 
 
 def linalg_cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = False) -> Any:
@@ -66,16 +62,7 @@ class _Cholesky(SingleLevelFunction):
         if grad is None:
             return None, None, None
         (factor,) = ctx.saved_tensors
-        return None, _of_factor(*((factor.mT, grad.mT) if ctx.upper else (factor, grad))).mT, None
-
-
-def _of_factor(factor: Tensor, grad: Tensor) -> Tensor:
-    """A small one is bound by its launches, and takes three. Like PyTorch's, they read all of grad."""
-    is_large = factor.numel() * factor.shape[-1] > MOST_IN_THREE_LAUNCHES
-    if is_large or any_autocast() or tf32_allowed(grad.dtype):  # gemmt would follow both
-        return factorization_gradient(factor, grad)
-    upper = factor.mT
-    return trsm(factor, trsm(upper, gemmt(upper, grad, alpha=0.5, mirror=True), upper=True), left=False)
+        return None, _cholesky_gradient(*((factor.mT, grad.mT) if ctx.upper else (factor, grad))).mT, None
 
 
 class _SolveTriangular(SingleLevelFunction):
@@ -94,10 +81,7 @@ class _SolveTriangular(SingleLevelFunction):
         (a, x), (upper, left, unit) = ctx.saved_tensors, ctx.flags
         solved = trsm(a, grad.mT, upper=upper, left=not left, unitriangular=unit).mT
         u, v = (solved, x.mT) if left else (x.mT, solved)
-        if a.shape[:-2] == x.shape[:-2]:
-            grad_a = product(u, v, WHOLE, WHOLE, part(upper), -1.0)
-        else:
-            grad_a = product_like(a, u, v, part(upper), -1.0)
+        grad_a = product_like(a, u, v, part(upper), -1.0)
         return None, triangle(grad_a, upper, strict=True) if unit else grad_a, solved, None, None, None
 
 
