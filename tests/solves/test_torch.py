@@ -42,6 +42,8 @@ CASES = [
     _case(cholesky, upper=True),
     _case(cholesky_solve, batches=((2,), ()), upper=True),
     _case(cholesky_inverse, batches=((2,), ()), upper=True),
+    _case(trsm, 10, ((), (2,))),
+    _case(cholesky_solve, 7, upper=True),
 ]
 every_case = pytest.mark.parametrize(("op", "columns", "batches", "options"), CASES)
 one_each = pytest.mark.parametrize(("op", "columns", "batches", "options"), CASES[:5])

@@ -24,6 +24,11 @@ def part(upper: bool) -> int:
     return UPPER if upper else LOWER
 
 
+def is_known(condition: Any) -> bool:
+    """False for symbolic sizes, since a guard on them would make torch.compile trace again."""
+    return condition is True
+
+
 def product(
     a: Tensor, b: Tensor, of_a: int = WHOLE, of_b: int = WHOLE, of_result: int = WHOLE, alpha: float = 1.0
 ) -> Tensor:
@@ -35,8 +40,11 @@ def product(
 
 
 def product_like(like: Tensor, a: Tensor, b: Tensor, of_result: int, alpha: float) -> Tensor:
-    """A triangle of `alpha * a @ b`, summed to the batch of `like` with no matrix for each term."""
-    if a.shape[:-2] == like.shape[:-2] == b.shape[:-2]:
+    """A part of `alpha * a @ b`, as a gradient of `like`. `a` and `b` have one batch shape.
+
+    Autograd adds up the batch, unless a matrix for each term would be larger than copies of `a` and `b`.
+    """
+    if a.shape[:-2] == like.shape[:-2] or is_known(a.shape[-2] <= 2 * a.shape[-1]):
         return product(a, b, WHOLE, WHOLE, of_result, alpha)
     return product(*fold_batch(like, a, b), of_result=of_result, alpha=alpha).reshape(like.shape)
 

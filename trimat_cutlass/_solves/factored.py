@@ -13,7 +13,7 @@ from .._torch.operation import RESULT_OPTIONS, Axes, Call, Expectation, Shape
 from .._torch.registration import register
 from . import bounds
 from .base import Gradients, SolveOperation, check_square, mirrored, widened
-from .exact import LOWER, UPPER, product, product_like
+from .exact import LOWER, UPPER, is_known, product, product_like
 from .problem import Form, Kind
 from .triangular import trsm
 
@@ -49,6 +49,15 @@ def _as_lower(x: Tensor, call: Call) -> Tensor:
 
 def _as_given(lower: Tensor, call: Call) -> Tensor:
     return lower.mT if call.flags.upper else lower
+
+
+def _of_factor(lower: Tensor, x: Tensor, solved: Tensor) -> Tensor:
+    """The triangle of -(solved @ x.mT + x @ solved.mT) @ lower, in the order that takes less work."""
+    if x.shape[:-2] == lower.shape[:-2] and is_known(x.shape[-2] <= 3 * x.shape[-1]):
+        half = product(solved, x.mT, alpha=-1.0)
+        return product(half + half.mT, lower, of_b=LOWER, of_result=LOWER)
+    images = product(lower.mT, torch.cat((x, solved), -1), of_a=UPPER)
+    return product_like(lower, torch.cat((solved, x), -1), images.mT, LOWER, -1.0)
 
 
 class _CholeskySolve(SolveOperation):
@@ -87,13 +96,8 @@ class _CholeskySolve(SolveOperation):
 
     def gradients(self, call: Call, result: Tensor, grad: Tensor, needed: Sequence[bool]) -> Gradients:
         factor = _as_lower(call.tensors[1], call)
-        x, solved = widened(result), cholesky_solve(widened(grad), factor)
-        grad_factor = None
-        if needed[1]:
-            # -(solved @ x.mT + x @ solved.mT) @ factor, with nothing of the factor's size in between.
-            images = product(factor.mT, torch.cat((x, solved), -1), of_a=UPPER)
-            both = torch.cat((solved, x), -1)
-            grad_factor = _as_given(product_like(factor, both, images.mT, LOWER, -1.0), call)
+        solved = cholesky_solve(widened(grad), factor)
+        grad_factor = _as_given(_of_factor(factor, widened(result), solved), call) if needed[1] else None
         return solved if needed[0] else None, grad_factor
 
     def tangent(self, call: Call, tangents: Sequence[Tensor | None]) -> Tensor:

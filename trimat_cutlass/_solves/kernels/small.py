@@ -33,9 +33,9 @@ def factor(step: Factorization, builder: Builder) -> None:
 
 def gradient(factor: Matrix, grad: Matrix, x: Matrix, batch: tuple[int, ...], builder: Builder) -> None:
     """Of a factorization. The three have one dtype, which may have 16 bits."""
-    order = _order(x.rows, GRADIENT_ORDERS)
-    chunk, matrices = min(order, _GRADIENT_CHUNK), ceil_div(32, order)  # of a warp
+    order, threads = _order(x.rows, GRADIENT_ORDERS), GRADIENT_ORDERS[-1]
+    chunk, matrices = min(order, _GRADIENT_CHUNK), threads // order  # of a block
     size = (order * (order + chunk) // 2 + order * (order + 2)) * max(x.dtype.itemsize, 4)  # of `Shared`
     code = program("small_gradient", x.dtype, f"up to {order}", kOrder=order, kChunk=chunk, kMatrixBytes=size)
     step = Substitution(factor, grad, x, batch)
-    launch(builder, step, code, ceil_div(math.prod(batch), matrices), 32, matrices * size)
+    launch(builder, step, code, ceil_div(math.prod(batch), matrices), threads, matrices * size)
