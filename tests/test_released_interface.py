@@ -96,7 +96,7 @@ PRODUCT_KERNELS = (
     "sm80_strided_16x16|few_rows|dots|direct|simt|simt_128x128|simt_64x64"
 )
 ATTENTION_KERNELS = "sm90|sm80|decode|products|softmax|tiled|reference"
-SOLVE_KERNELS = "blocked|sm80|strips|vector|small|cutlass_sm80|reference"
+SOLVE_KERNELS = "blocked|sm80|strips|vector|small|batched|cutlass_sm80|reference"
 DTYPES = "float16|bfloat16|float32|float64|complex64|complex128"
 # a|b stands for a line with a, and one with b.
 COMMAND_LINES = [

@@ -17,6 +17,7 @@ struct Substitution {
   uint32 batch[3];
   int n, columns, upper, unit;
   int a_vectors, x_vectors;  // whether its lines are made of whole, aligned vectors
+  int twice;                 // whether `batched` goes on with the transpose of a
 };
 
 // l @ l.mT = a, from the lower triangle of a. l may be a.

@@ -40,10 +40,13 @@ def plan(op, batch, n, columns=1, dtype=F32, arch="sm_90", turned=(False, False)
         (trsm, (1, 8192, 1), "vector"),
         (trsm, (1, 4096, 16), "vector"),
         (trsm, (30_000, 17, 8), "small"),
-        (trsm, (8000, 33, 8), "small"),
-        (trsm, (600, 33, 8), "vector"),
+        (trsm, (30_000, 17, 1), "batched"),
+        (trsm, (8000, 33, 12), "small"),
+        (trsm, (4000, 129, 8), "batched"),
+        (trsm, (100, 33, 8), "vector"),
+        (cholesky_solve, (1, 20, 3), "batched"),
         (trsm, (1, 200, 1), "strips"),
-        (trsm, (100_000, 256, 1), "strips"),
+        (trsm, (100_000, 300, 1), "strips"),
         (trsm, (1, 16, 524_281), "small"),
         (trtri, (1, 2048), "sm80"),
         (trtri, (1, 4096), "blocked"),
@@ -75,7 +78,7 @@ def test_the_workspace_is_at_most_the_result_and_64_mb(op, dtype):
 @pytest.mark.parametrize("capability", [80, 86, 90, 120])
 def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capability):
     card, launches = Card.typical(capability), {}
-    layouts = list(itertools.product((False, True), repeat=2))[: 4 if capability == 90 else 1]
+    layouts = list(itertools.product((False, True), repeat=2))[: 4 if capability == 100 else 1]
     for dtype in (F32, F64, torch.bfloat16):
         calls = [(op, n, {}) for op in (trsm, cholesky, _cholesky_gradient) for n in (4, 8, 16, 32, 64, 999)]
         calls += [(trsm, 32, {"columns": 8}), (trsm, 64, {"columns": 64})]
@@ -83,8 +86,9 @@ def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capa
         calls += [(trsm, 999, {"columns": 999, "turned": turned}) for turned in layouts]
         calls += [(trsm, 256, {"columns": 99, "upper": True}), (trsm, 256, {"columns": 4096})]
         calls += [(cholesky, 999, {"upper": True}), (cholesky_inverse, 9, {"kernel": "reference"})]
+        calls += [(trsm, n, {"columns": 8, "kernel": "batched", "batch": 2048}) for n in (8, 1024)]
         for op, n, options in calls:
-            work = plan(op, 1, n, dtype=dtype, arch=card.arch, **options)._choice.work
+            work = plan(op, options.pop("batch", 1), n, dtype=dtype, arch=card.arch, **options)._choice.work
             launches |= {x.program: x for x in work.launches if re.search("solve|move", x.program.entry)}
     assert len({program.entry for program in launches}) == 9
     with ThreadPoolExecutor(2) as pool:

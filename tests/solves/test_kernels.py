@@ -22,20 +22,22 @@ from tests.support.solve_ops import (
     trtri,
     well_conditioned,
 )
-from trimat_cutlass._solves.kernels import strips, vector
+from trimat_cutlass._solves.kernels import batched, strips, vector
 from trimat_cutlass._torch import call_cache
 
 F32, F64 = torch.float32, torch.float64
 ORDERS = {
     "small": (1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 48),
     "vector": (1, 17, 32, 33, 128, 129, 260),
+    "batched": (1, 7, 8, 9, 16, 17, 32, 33, 70, 129),
     "sm80": (1, 7, 9, 16, 33, 41, 64, 65, 128, 200),
     "strips": (1, 8, 9, 65, 129, 255, 256),
     "blocked": (129, 256, 273),
     "cutlass_sm80": (1, 129, 260),
     "reference": (1, 5, 131),
 }
-FACTORIZERS = [name for name in ORDERS if name not in ("vector", "strips")]
+WIDTHS = {"vector": (1, 3), "batched": (1, 3, 8, 11)}
+FACTORIZERS = [name for name in ORDERS if name not in ("vector", "strips", "batched")]
 BATCHES = [((), ()), ((2,), (2,)), ((), (2,)), ((2, 1), (3,))]
 
 
@@ -57,7 +59,7 @@ def check(op, kernel, n, dtype, device, rng, widths=None):
     masks = dict(options)
     if op is trsm:
         options |= {"left": rng.random() < 0.5, "alpha": rng.choice((1.0, -0.75))}
-    columns = rng.choice(widths or ((1, 3) if kernel == "vector" else (1, 9, 20, 64, 67)))
+    columns = rng.choice(widths or WIDTHS.get(kernel, (1, 9, 20, 64, 67)))
     batches = rng.choice(BATCHES if n < 100 else BATCHES[:3])
     tensors, place = operands(op, n, columns, batches, dtype, options.get("left", True))
     expected = PLAIN[op](*(x.double() for x in tensors), **options)
@@ -85,6 +87,10 @@ def test_a_kernel_gives_the_result(card, early_halving, kernel, op, dtype):
         with pytest.raises(ValueError, match="does not take a factorization"):
             cholesky(torch.eye(2, dtype=dtype, device=card), kernel=kernel)
         return
+    if kernel == "batched" and op in (trtri, cholesky_inverse):
+        with pytest.raises(ValueError, match="an inverse does not have"):
+            op(torch.eye(2, dtype=dtype, device=card), kernel=kernel)
+        return
     rng = random.Random(f"{kernel} {op.__name__} {dtype}")
     inverts_by_columns = kernel == "vector" and op in (trtri, cholesky_inverse)
     orders = ORDERS[kernel][: 4 if kernel == "strips" and op is not trsm else None]
@@ -101,6 +107,16 @@ def test_a_warp_of_vector_takes_four_systems(card, monkeypatch, dtype):
     for n in ORDERS["vector"]:
         check(trsm, "vector", n, dtype, card, rng, widths=(3, 4, 6))
     check(trtri, "vector", 33, dtype, card, rng)
+    call_cache.PLANS.clear()
+
+
+@pytest.mark.parametrize("dtype", [F32, torch.float16], ids=str)
+def test_a_full_card_of_batched_takes_eight_systems(card, monkeypatch, dtype):
+    monkeypatch.setattr(batched, "FULL_CARD", 0)
+    call_cache.PLANS.clear()
+    rng = random.Random(str(dtype))
+    for n, op in itertools.product((5, 16, 67), (trsm, cholesky_solve)):
+        check(op, "batched", n, dtype, card, rng, widths=(5, 8, 19))
     call_cache.PLANS.clear()
 
 
@@ -123,6 +139,8 @@ def test_16_bits_are_solved_in_float32_and_rounded_once(card, early_halving, op,
     rng = random.Random(f"{op.__name__} {dtype}")
     for kernel, n in ((None, 3), (None, 40), (None, 131), ("reference", 9)):
         check(op, kernel, n, dtype, card, rng)
+    if op in (trsm, cholesky_solve):
+        check(op, "batched", 40, dtype, card, rng, widths=(3,))
     tensors = [x.to(card) for x in operands(op, 20, dtype=dtype)[0]]
     assert_same(op(*tensors, out_dtype=F32), op(*(x.float() for x in tensors)))
 
@@ -165,10 +183,19 @@ def test_squares_and_infinity_have_exact_roots(card, kernel):
 def test_a_zero_on_the_diagonal_spoils_only_what_follows(card, kernel):
     a = well_conditioned(2, 12)
     a[0, 10, 10] = 0
-    inverse = trtri(a.to(card), kernel=kernel)
+    a, identity = a.to(card), torch.eye(12, dtype=F64, device=card)
+    inverse = trsm(a, identity, kernel=kernel).tril() if kernel == "batched" else trtri(a, kernel=kernel)
     assert not inverse[0, 10, :11].isfinite().any() and not inverse.triu(1).any()
     assert_close(inverse[0, :10, :10], a[0, :10, :10].tril().inverse())
     assert_close(inverse[1], a[1].tril().inverse())
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize("kernel", ["small", "batched"])
+def test_a_subnormal_diagonal_does_not_overflow(card, kernel, dtype):
+    tiny = torch.finfo(dtype).tiny / 1024
+    a, b = (torch.tensor(x, dtype=dtype, device=card) for x in ([[tiny, 0], [1, 2]], [3 * tiny, 7]))
+    assert_same(trsm(a, b, kernel=kernel), [3, 2])
 
 
 @pytest.mark.parametrize(("resident", "multiprocessors"), [(1, 132), (2, 1), (64, 132)])

@@ -44,6 +44,7 @@ def first_result(op, tensors):
         (trsm, 8, 524_281, (2,)),
         (trsm, 20, 1, (70_000,)),
         (trsm, 200, 70, (300,)),
+        (cholesky_solve, 130, 7, (1100,)),
         (trtri, 4096, 0, ()),
         (trtri, 4200, 0, ()),
         (cholesky, 6200, 0, ()),

@@ -54,7 +54,7 @@ def assert_as_stable(ours, lapack, dtype):
 
 
 @both_types
-@pytest.mark.parametrize("kernel", ["sm80", "strips", "blocked", "vector", "cutlass_sm80"])
+@pytest.mark.parametrize("kernel", ["sm80", "strips", "blocked", "vector", "batched", "cutlass_sm80"])
 def test_a_factor_solves_for_its_matrix_s_own_columns(card, early_halving, kernel, dtype):
     n = strips.MOST_ORDER[dtype] if kernel == "strips" else order_for(card)
     for a in matrices(n, dtype):

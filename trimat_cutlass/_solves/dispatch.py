@@ -14,7 +14,7 @@ from .._plan.builder import Builder
 from .._plan.family import Family
 from .._plan.given import given_limit
 from .._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, dtype_features
-from .kernels import gradient, reference, sm80, small, strips, vector, widening
+from .kernels import batched, gradient, reference, sm80, small, strips, vector, widening
 from .kernels.halving import Method
 from .problem import FACTORIZATION, GRADIENT, SUBSTITUTION, Factorization, Solve, Substitution
 
@@ -103,6 +103,28 @@ def _vector_beats_tiles(step: Substitution, card: Card) -> bool:
     return shape.microseconds < sm80.thin_microseconds(*sizes) and not _vector_refusal(shape)
 
 
+def _batched_limit(p: Solve, card: Card) -> str | None:
+    if not p.b:
+        return "it is for a few columns, which an inverse does not have"
+    if p.a.rows > batched.MOST_ORDER:
+        return f"it is for orders up to {batched.MOST_ORDER}"
+    return "it counts systems in 32 bits" if math.prod(p.batch) * p.x.cols > MAX_BLOCKS else None
+
+
+def _suits_batched(p: Solve, card: Card) -> bool:
+    """One warp's chain is long, and only many matrices hide it. 16 bits also save their float32 copies."""
+    n, cols, itemsize = p.a.rows, p.x.cols, p.a.dtype.itemsize
+    matrices = math.prod(p.batch) / card.multiprocessors
+    if itemsize == 2:
+        return cols <= 32 and (n <= sm80.TILE or matrices >= 0.5)
+    if n <= 32:
+        if matrices < batched.FULL_CARD:
+            return n > 4 and cols <= 16
+        return n >= 8 and cols <= (4 if n > 0.75 * batched.side_for(n) else 1)
+    most_columns = 16 if sm80.TILE < n <= 160 and itemsize == 4 else 8
+    return n <= 256 and cols <= most_columns and matrices >= max(2, n / sm80.TILE)
+
+
 def _cutlass_limit(p: Solve, card: Card) -> str | None:
     if all(x.row_major or x.transposed.row_major for x in (p.a, p.x) if x.dtype == p.working_dtype):
         return None
@@ -136,6 +158,7 @@ KERNELS = {
         _kernel("strips", _strips_limit),
         _kernel("vector", _vector_limit),
         _kernel("small", _small_limit),
+        Kernel("batched", _TYPES | {SUBSTITUTION}, batched.plan, _batched_limit),
         _kernel("cutlass_sm80", _cutlass_limit),
         Kernel[Solve](
             "reference",
@@ -166,6 +189,8 @@ def _best(step: Substitution | Factorization, card: Card) -> tuple[str, str]:
 
 
 def _default(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
+    if _suits_batched(p, card) and not _batched_limit(p, card):
+        return KERNELS["batched"], "a warp for each triangle and its few columns waits for no other"
     x = p.x._replace(dtype=p.working_dtype)
     step = Factorization(p.a, x, p.info, p.batch) if p.info else Substitution(p.a, p.b, x, p.batch)
     name, reason = _best(step, card)

@@ -73,6 +73,11 @@ class Solve:
         return dtype_features(self.a.dtype) | {step}
 
     @property
+    def has_buffer(self) -> bool:
+        """Whether its steps need a second matrix like x."""
+        return self.kind is Kind.GRADIENT or (self.kind is Kind.FACTORED and not self.b)
+
+    @property
     def working_dtype(self) -> torch.dtype:
         return torch.promote_types(self.a.dtype, torch.float32)
 

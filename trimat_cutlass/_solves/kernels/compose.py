@@ -13,8 +13,7 @@ _SPARE_BYTES = 2**25
 
 def plan(method: Method, p: Solve, builder: Builder) -> None:
     a, b, x, batch = p.a, p.b, p.x, p.batch
-    has_buffer = p.kind is Kind.GRADIENT or (p.kind is Kind.FACTORED and not b)  # which takes the room
-    room = 0 if has_buffer else math.prod(batch) * x.rows * x.cols * x.dtype.itemsize // 2
+    room = 0 if p.has_buffer else math.prod(batch) * x.rows * x.cols * x.dtype.itemsize // 2
     planner = Planner(method, builder, batch, _SPARE_BYTES + room)
 
     if p.info:

@@ -21,7 +21,10 @@ class _SubstitutionArguments(ctypes.Structure):
         ("alpha", ctypes.c_double),
         *((f"{name}_strides", Strides) for name in "abx"),
         ("batch", ctypes.c_uint32 * BATCH_RANK),
-        *((name, ctypes.c_int32) for name in ("n", "columns", "upper", "unit", "a_vectors", "x_vectors")),
+        *(
+            (name, ctypes.c_int32)
+            for name in ("n", "columns", "upper", "unit", "a_vectors", "x_vectors", "twice")
+        ),
     )
 
 
@@ -39,7 +42,7 @@ _CHECKS = layout_checks(_SubstitutionArguments, "trimat::Substitution") + layout
 )
 
 
-def program(name: str, dtype: torch.dtype, detail: str = "", **members: int | bool) -> Program:
+def program(name: str, dtype: torch.dtype, detail: str = "", **members: torch.dtype | int | bool) -> Program:
     text = config_struct(T=dtype, **members) + f'#include "solves/{name}.cu"\n' + _CHECKS
     return Program(f"trimat_solve_{name}", f"{dtype_name(dtype)} {detail}".strip(), text)
 
@@ -53,6 +56,7 @@ def launch(
     shared_bytes: int = 0,
     signal_bytes: int = 0,
     mail_bytes: int = 0,
+    twice: bool = False,
 ) -> None:
     """Blocks that wait for each other get `signal_bytes` and `mail_bytes` of zeros."""
     arguments: ctypes.Structure
@@ -64,7 +68,7 @@ def launch(
         signals = signals and signals._replace(offset=mail_bytes, size=signal_bytes)
         if isinstance(step, Substitution):
             strides = map(Strides.of, (a, step.b, x))
-            sizes = x.rows, x.cols, step.upper, step.unit, _has_vectors(a), _has_vectors(x)
+            sizes = x.rows, x.cols, step.upper, step.unit, _has_vectors(a), _has_vectors(x), twice
             arguments = _SubstitutionArguments(*[None] * 5, 0, *strides, batch, *sizes)
             b = step.b and step.b.pointer(batch)
             values = a.pointer(batch), b, x.pointer(batch, writes=True), signals, mail, step.alpha

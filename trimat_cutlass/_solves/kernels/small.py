@@ -1,4 +1,4 @@
-"""`small`: triangles that fit in registers, by custom_kernels/solves/small_*.cu."""
+"""`small`: triangles that fit in registers or shared memory, by custom_kernels/solves/small_*.cu."""
 
 import math
 

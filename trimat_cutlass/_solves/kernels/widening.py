@@ -41,8 +41,7 @@ def _copied_bytes(p: Solve, order: int) -> int:
     """With a triangle of that order at a time."""
     square = p.a.block(0, 0, order, order)
     of_triangle = 0 if p.info else working_bytes(square, p.a.own_sizes(p.batch))
-    has_buffer = p.kind is Kind.GRADIENT or (p.kind is Kind.FACTORED and not p.b)
-    return of_triangle + ((p.x.dtype != p.working_dtype) + has_buffer) * working_bytes(p.x, p.batch)
+    return of_triangle + ((p.x.dtype != p.working_dtype) + p.has_buffer) * working_bytes(p.x, p.batch)
 
 
 def _cuts(length: int, most: int, multiple: int = 1) -> list[Range]:

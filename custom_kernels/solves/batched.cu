@@ -1,0 +1,143 @@
+// Substitution for very many triangles with a few systems each, which is bound by reading them.
+// kSide lanes take a triangle square by square, with kColumns of its systems in shared memory. They wait for
+// no other warp, and convert as they read.
+#include "arch/overlap.cuh"
+#include "solves/system.cuh"
+
+namespace trimat::solves {
+
+using In = Config::T;
+using Out = Config::Out;
+using T = Accumulator<In>;
+constexpr int kSide = Config::kSide, kPitch = kSide + 1, kColumns = Config::kColumns;
+
+// One entry of each system.
+struct alignas(kColumns * sizeof(T) < 16 ? kColumns * sizeof(T) : 16) Entry {
+  T of[kColumns];
+};
+
+TRIMAT_INLINE int lane_of_side() { return threadIdx.x % kSide; }
+
+// A square of a lower triangle on its way to shared memory. The lanes read along its shorter stride.
+struct Square {
+  In values[kSide];
+
+  TRIMAT_INLINE void fetch(View<const In> a, bool by_columns, int n, int top, int left) {
+    const int lane = lane_of_side(), rows = min(n - top, kSide), reach = top - left;
+    const int first = by_columns ? 0 : lane - reach, last = !by_columns   ? rows
+                                                            : lane < rows ? lane + reach + 1
+                                                                          : 0;
+    const View<const In> lines = by_columns ? a.from(top, left).transposed() : a.from(top, left);
+    const In* from = &lines(0, lane);
+#pragma unroll
+    for (int line = 0; line < kSide; ++line, from = opaque(from + lines.row_stride))
+      load_if((first <= line) & (line < last), from, values[line]);
+  }
+
+  TRIMAT_INLINE void stage(T* square, bool by_columns) const {
+    T* const start = square + lane_of_side() * (by_columns ? kPitch : 1);
+    const int step = by_columns ? 1 : kPitch;
+    __syncwarp();
+#pragma unroll
+    for (int line = 0; line < kSide; ++line) start[line * step] = convert<T>(values[line]);
+    __syncwarp();
+  }
+};
+
+// `row` is the lane's, of a square on the diagonal.
+TRIMAT_INLINE Entry solve_across_lanes(const T* row, int rows, bool unit, Entry rest) {
+  const int lane = lane_of_side();
+  // The reciprocal of a subnormal number would overflow.
+  const T diagonal = unit ? 1 : row[lane], scale = fabs(diagonal) < T(0x1p-120) ? T(0x1p60) : 1;
+  const T reciprocal = 1 / (diagonal * scale);
+#pragma unroll 4
+  for (int k = 0; k + 1 < rows; ++k) {
+#pragma unroll
+    for (T& own : rest.of) {
+      const T x = __shfl_sync(kAllLanes, own * scale * reciprocal, k, kSide);
+      own = lane > k ? fma(-x, row[k], own) : own;
+    }
+  }
+#pragma unroll
+  for (T& own : rest.of) own = own * scale * reciprocal;
+  return rest;
+}
+
+// In place, for the entries at `entries[0]`, `entries[step]` and so on.
+TRIMAT_INLINE void substitute(View<const In> a, int n, bool unit, T* square, Entry* entries, int step) {
+  const int lane = lane_of_side();
+  const bool by_columns = llabs(a.row_stride) < llabs(a.col_stride);
+  const T* const row = square + lane * kPitch;
+  Square next = {};
+  next.fetch(a, by_columns, n, 0, 0);
+  for (int top = 0; top < n; top += kSide) {
+    Entry& own = entries[min(top + lane, n - 1) * step];
+    Entry rest = own;
+    for (int left = 0; kSide == 32 && left < top; left += kSide) {
+      next.stage(square, by_columns);
+      next.fetch(a, by_columns, n, top, left + kSide);
+      Entry sum = {};
+#pragma unroll 8
+      for (int k = 0; k < kSide; ++k) {
+        const Entry x = entries[(left + k) * step];
+#pragma unroll
+        for (int j = 0; j < kColumns; ++j) sum.of[j] = fma(row[k], x.of[j], sum.of[j]);
+      }
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) rest.of[j] -= sum.of[j];
+    }
+    next.stage(square, by_columns);
+    if (kSide == 32 && top + kSide < n) next.fetch(a, by_columns, n, top + kSide, 0);
+    rest = solve_across_lanes(row, min(n - top, kSide), unit, rest);
+    if (top + lane < n) own = rest;
+  }
+}
+
+}  // namespace trimat::solves
+
+extern "C" __global__ void __launch_bounds__(128, sizeof(trimat::solves::T) == 4 ? 5 : 3)
+    trimat_solve_batched(const __grid_constant__ trimat::Substitution p) {
+  using namespace trimat;
+  using namespace trimat::solves;
+  extern __shared__ __align__(16) char memory[];
+  T* const squares = reinterpret_cast<T*>(memory);
+  const int side = threadIdx.x / kSide, lane = lane_of_side();
+  Entry* const entries = reinterpret_cast<Entry*>(squares + blockDim.x * kPitch) + side * p.n;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  // Lanes beyond the last job repeat it, and store nothing.
+  const uint32 groups = ceil_div<uint32>(p.columns, kColumns),
+               jobs = p.batch[0] * p.batch[1] * p.batch[2] * groups;
+  const uint32 place = blockIdx.x * (blockDim.x / kSide) + side, job = min(place, jobs - 1);
+  const int column = job % groups * kColumns, columns = place < jobs ? p.columns - column : 0;
+  const BatchIndex matrix = BatchIndex::of(job / groups, p.batch);
+  const auto b = View<const In>::of(p.b, p.b_strides, matrix).from(0, column);
+  const auto x = View<Out>::of(p.x, p.x_strides, matrix).from(0, column);
+  auto a = View<const In>::of(p.a, p.a_strides, matrix);
+
+#pragma unroll 2
+  for (int i = lane; i < p.n; i += kSide) {
+    In given[kColumns] = {};
+#pragma unroll
+    for (int j = 0; j < kColumns; ++j) load_if(j < columns, &b(i, j), given[j]);
+    Entry entry;
+#pragma unroll
+    for (int j = 0; j < kColumns; ++j) entry.of[j] = T(p.alpha) * convert<T>(given[j]);
+    entries[i] = entry;
+  }
+  // An upper triangle is a lower one when its indices run backwards.
+  bool upper = p.upper;
+#pragma unroll 1
+  for (int pass = 0; pass <= p.twice; ++pass, a = a.transposed(), upper = !upper) {
+    __syncwarp();
+    substitute(upper ? a.reversed(p.n, p.n) : a, p.n, p.unit, squares + side * kSide * kPitch,
+               upper ? entries + p.n - 1 : entries, upper ? -1 : 1);
+  }
+  __syncwarp();
+  for (int i = lane; i < p.n; i += kSide) {
+    const Entry entry = entries[i];
+#pragma unroll
+    for (int j = 0; j < kColumns; ++j) store_if(j < columns, &x(i, j), convert<Out>(entry.of[j]));
+  }
+}

@@ -1,0 +1,39 @@
+"""`batched`: a warp, or part of one, for each of many triangles, by custom_kernels/solves/batched.cu."""
+
+import math
+
+from ..._jit.spec import Card
+from ..._plan.builder import Builder
+from ..._plan.kernel import ceil_div, dtype_name
+from ..problem import Kind, Solve, Substitution
+from .launches import launch, program
+
+MOST_ORDER = 1024
+_SIDES = (8, 16, 32)  # of a square, and the lanes of a triangle
+_BLOCK_BYTES = 2**15  # of shared memory, unless one warp needs more
+FULL_CARD = 8  # triangles for each multiprocessor. Fewer are bound by their chains.
+
+
+def side_for(n: int) -> int:
+    return next((side for side in _SIDES if n <= side), _SIDES[-1])
+
+
+def _columns(p: Solve, card: Card) -> int:
+    """Those that a triangle's lanes solve together. More share its reads, but lengthen the chain."""
+    is_full = math.prod(p.batch) >= FULL_CARD * card.multiprocessors
+    return 1 if p.x.cols == 1 else 8 if p.x.cols > 4 and is_full and p.a.dtype.itemsize < 8 else 4
+
+
+def plan(p: Solve, builder: Builder) -> None:
+    """It converts 16 bits by itself, and solves with a factor and its transpose in one launch."""
+    n, columns, twice = p.a.rows, _columns(p, builder.card), p.kind is Kind.FACTORED
+    side = side_for(n)
+    warp_bytes = 32 // side * (side * (side + 1) + n * columns) * p.working_dtype.itemsize
+    warps = min(max(_BLOCK_BYTES // warp_bytes, 1), 4)
+    detail = f"to {dtype_name(p.x.dtype)}, {side} lanes by {columns}"
+    code = program("batched", p.a.dtype, detail, Out=p.x.dtype, kSide=side, kColumns=columns)
+    jobs = math.prod(p.batch) * ceil_div(p.x.cols, columns)
+    step = Substitution(p.a, p.b, p.x, p.batch, p.upper, p.unit, 1.0 if twice else "alpha")
+    launch(
+        builder, step, code, ceil_div(jobs * side, 32 * warps), 32 * warps, warps * warp_bytes, twice=twice
+    )
