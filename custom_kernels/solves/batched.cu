@@ -95,7 +95,7 @@ TRIMAT_INLINE void substitute(View<const In> a, int n, bool unit, T* square, Ent
 
 }  // namespace trimat::solves
 
-extern "C" __global__ void __launch_bounds__(128, sizeof(trimat::solves::T) == 4 ? 5 : 3)
+extern "C" __global__ void __launch_bounds__(128, sizeof(trimat::solves::T) == 4 ? 4 : 3)
     trimat_solve_batched(const __grid_constant__ trimat::Substitution p) {
   using namespace trimat;
   using namespace trimat::solves;
@@ -113,7 +113,6 @@ extern "C" __global__ void __launch_bounds__(128, sizeof(trimat::solves::T) == 4
   const int column = job % groups * kColumns, columns = place < jobs ? p.columns - column : 0;
   const BatchIndex matrix = BatchIndex::of(job / groups, p.batch);
   const auto b = View<const In>::of(p.b, p.b_strides, matrix).from(0, column);
-  const auto x = View<Out>::of(p.x, p.x_strides, matrix).from(0, column);
   auto a = View<const In>::of(p.a, p.a_strides, matrix);
 
 #pragma unroll 2
@@ -135,6 +134,7 @@ extern "C" __global__ void __launch_bounds__(128, sizeof(trimat::solves::T) == 4
                upper ? entries + p.n - 1 : entries, upper ? -1 : 1);
   }
   __syncwarp();
+  const auto x = View<Out>::of(p.x, p.x_strides, matrix).from(0, column);
   for (int i = lane; i < p.n; i += kSide) {
     const Entry entry = entries[i];
 #pragma unroll

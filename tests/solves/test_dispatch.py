@@ -75,12 +75,20 @@ def test_the_workspace_is_at_most_the_result_and_64_mb(op, dtype):
         assert work.workspace_bytes <= result_bytes + 64 * 2**20, (batch, n, columns, dtype, arch)
 
 
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_a_gradient_has_no_more_workspace(dtype):
+    for batch, n in [(1, 4096), (1, 16383), (3, 9001), (512, 1001), (2**20, 17), (50_000, 65), (5000, 301)]:
+        work = plan(_cholesky_gradient, batch, n, dtype=dtype)._choice.work
+        assert work.workspace_bytes <= batch * n * n * dtype.itemsize + 64 * 2**20, (batch, n)
+
+
 @pytest.mark.parametrize("capability", [80, 86, 90, 120])
 def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capability):
     card, launches = Card.typical(capability), {}
-    layouts = list(itertools.product((False, True), repeat=2))[: 4 if capability == 100 else 1]
+    layouts = list(itertools.product((False, True), repeat=2))[: 4 if capability == 90 else 1]
     for dtype in (F32, F64, torch.bfloat16):
         calls = [(op, n, {}) for op in (trsm, cholesky, _cholesky_gradient) for n in (4, 8, 16, 32, 64, 999)]
+        calls += [(trsm, n, {"kernel": "small"}) for n in (8, 16, 32)]
         calls += [(trsm, 32, {"columns": 8}), (trsm, 64, {"columns": 64})]
         calls += [(trsm, 999, {"columns": columns, "upper": True}) for columns in (1, 999)]
         calls += [(trsm, 999, {"columns": 999, "turned": turned}) for turned in layouts]
@@ -90,7 +98,7 @@ def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capa
         for op, n, options in calls:
             work = plan(op, options.pop("batch", 1), n, dtype=dtype, arch=card.arch, **options)._choice.work
             launches |= {x.program: x for x in work.launches if re.search("solve|move", x.program.entry)}
-    assert len({program.entry for program in launches}) == 9
+    assert len({program.entry for program in launches}) == 10
     with ThreadPoolExecutor(2) as pool:
         found = pool.map(lambda launch: faults(launch, card, tuned=capability == 90), launches.values())
     assert not [fault for each in found for fault in each]

@@ -259,3 +259,9 @@ def test_a_graph_of_a_call_and_its_gradients_follows_its_inputs(op):
     graph.replay()
     for pair in zip(results, step(tensors), strict=True):
         assert_same(*pair)
+
+
+def test_the_op_in_backward_graphs_that_an_earlier_release_cached_still_runs():
+    a, b = inputs(tc.trsm)
+    result = torch.ops.trimat_cutlass._trsm_of_triangle(a, b.tril(), False, False, False, 0.5, None, None)
+    assert_close(result, PLAIN[tc.trsm](a, b.tril(), left=False, alpha=0.5))

@@ -30,10 +30,10 @@ every_function = pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.__name__
 @pytest.fixture
 def little_room(monkeypatch):
     """Pieces are cut as from large matrices. It lists the plans that were made, by name."""
-    used = set()
+    used = []
 
     def recorded(name, function):
-        return lambda *args: (used.add(name), function(*args))[1]
+        return lambda *args: (used.append(name), function(*args))[1]
 
     for name in ("_plan_whole", "_factor_by_halves", "_solve_by_columns", "_invert_by_columns"):
         monkeypatch.setattr(widening, name, recorded(name, getattr(widening, name)))
@@ -60,10 +60,11 @@ def test_a_float32_result_is_not_rounded_between_pieces(card, little_room, op):
 
 
 @every_function
-@pytest.mark.parametrize("batches", [((37,), (37,)), ((3, 1), (11,)), ((), (5, 9))], ids=str)
+@pytest.mark.parametrize("batches", [((37,), (37,)), ((3, 1), (3, 11)), ((), (5, 9))], ids=str)
 def test_a_batch_is_solved_in_runs(card, little_room, op, batches):
-    tensors = operands(op, 19, 21, batches if op in (trsm, cholesky_solve) else batches[::-1], BF16)[0]
+    tensors = operands(op, 19, 33, batches if op in (trsm, cholesky_solve) else batches[::-1], BF16)[0]
     assert_close(op(*(x.to(card) for x in tensors)), PLAIN[op](*(x.double() for x in tensors)))
+    assert little_room.count("_plan_whole") > 1
 
 
 def test_a_solve_in_pieces_may_overwrite_its_right_side(card, little_room):
@@ -89,7 +90,7 @@ def test_info_counts_across_pieces(card, little_room, n, count):
     [
         (trsm, 5001, 1, ()),
         (trsm, 4500, 5000, ()),
-        (trsm, 300, 2, (500,)),
+        (trsm, 300, 40, (500,)),
         (trtri, 4500, 0, ()),
         (cholesky, 5001, 0, ()),
         (cholesky, 200, 0, (700,)),

@@ -50,7 +50,7 @@ class _Gradient(SolveOperation):
     core_ranks = (2, 2, 2)
 
     def family(self) -> Family[Any]:
-        from .dispatch import GRADIENTS
+        from .gradient_dispatch import GRADIENTS
 
         return GRADIENTS
 

@@ -14,9 +14,9 @@ from .._plan.builder import Builder
 from .._plan.family import Family
 from .._plan.given import given_limit
 from .._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, dtype_features
-from .kernels import batched, gradient, reference, sm80, small, strips, vector, widening
+from .kernels import batched, reference, sm80, small, strips, vector, widening
 from .kernels.halving import Method
-from .problem import FACTORIZATION, GRADIENT, SUBSTITUTION, Factorization, Solve, Substitution
+from .problem import FACTORIZATION, SUBSTITUTION, Factorization, Solve, Substitution
 
 _SMALL_AREA = 512  # of x
 _MANY_MATRICES = 32  # for each multiprocessor
@@ -131,7 +131,7 @@ def _cutlass_limit(p: Solve, card: Card) -> str | None:
     return "every matrix must have contiguous rows or contiguous columns"
 
 
-_TYPES = dtype_features(*HALF_TYPES, torch.float32, torch.float64)
+TYPES = dtype_features(*HALF_TYPES, torch.float32, torch.float64)
 
 
 _METHODS = {
@@ -146,7 +146,7 @@ _METHODS = {
 
 def _kernel(name: str, limit: Callable[[Solve, Card], str | None] = lambda p, card: None) -> Kernel[Solve]:
     method = _METHODS[name]
-    features = _TYPES | {SUBSTITUTION, *[FACTORIZATION] * bool(method.factor)}
+    features = TYPES | {SUBSTITUTION, *[FACTORIZATION] * bool(method.factor)}
     return Kernel(name, features, functools.partial(widening.plan, method), limit)
 
 
@@ -158,11 +158,11 @@ KERNELS = {
         _kernel("strips", _strips_limit),
         _kernel("vector", _vector_limit),
         _kernel("small", _small_limit),
-        Kernel("batched", _TYPES | {SUBSTITUTION}, batched.plan, _batched_limit),
+        Kernel("batched", TYPES | {SUBSTITUTION}, batched.plan, _batched_limit),
         _kernel("cutlass_sm80", _cutlass_limit),
         Kernel[Solve](
             "reference",
-            _TYPES | {SUBSTITUTION, FACTORIZATION},
+            TYPES | {SUBSTITUTION, FACTORIZATION},
             reference.plan,
             lambda p, card: given_limit(p.given.x),
         ),
@@ -201,29 +201,5 @@ def _substitute_by_best(step: Substitution, builder: Builder) -> None:
     _METHODS[_best(step, builder.card)[0]].substitute(step, builder)
 
 
-def _plan_small_gradient(p: Solve, builder: Builder) -> None:
-    assert p.b
-    small.gradient(p.a, p.b, p.x, p.batch, builder)
-
-
-def _small_gradient_limit(p: Solve, card: Card) -> str | None:
-    if p.a.rows > gradient.LEAF_ORDER:
-        return f"it is for orders up to {gradient.LEAF_ORDER}"
-    return None if p.a.dtype == p.x.dtype else "its result has the dtype of the factor"
-
-
-_plan_blocked_gradient = functools.partial(widening.plan, Method(_substitute_by_best, None, _halves))
-GRADIENT_KERNELS = {
-    "small": Kernel("small", _TYPES | {GRADIENT}, _plan_small_gradient, _small_gradient_limit),
-    "blocked": Kernel[Solve]("blocked", _TYPES | {GRADIENT}, _plan_blocked_gradient),
-}
-
-
-def _default_gradient(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
-    if _small_gradient_limit(p, card):
-        return GRADIENT_KERNELS["blocked"], "each of its steps gets the kernel that suits it"
-    return GRADIENT_KERNELS["small"], "a matrix this small fits in shared memory"
-
-
+BY_BEST_STEPS = Method(_substitute_by_best, None, _halves)
 SOLVES = Family(KERNELS, _default)
-GRADIENTS = Family(GRADIENT_KERNELS, _default_gradient)
