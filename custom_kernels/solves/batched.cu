@@ -10,6 +10,8 @@ using In = Config::T;
 using Out = Config::Out;
 using T = Accumulator<In>;
 constexpr int kSide = Config::kSide, kPitch = kSide + 1, kColumns = Config::kColumns;
+constexpr bool kLong = Config::kLong;  // whether there is more than one square
+constexpr int kBlocksPerMultiprocessor = sizeof(T) == 4 ? (kLong ? 4 : 6) : (kLong ? 3 : 4);
 
 // One entry of each system.
 struct alignas(kColumns * sizeof(T) < 16 ? kColumns * sizeof(T) : 16) Entry {
@@ -70,10 +72,10 @@ TRIMAT_INLINE void substitute(View<const In> a, int n, bool unit, T* square, Ent
   const T* const row = square + lane * kPitch;
   Square next = {};
   next.fetch(a, by_columns, n, 0, 0);
-  for (int top = 0; top < n; top += kSide) {
+  for (int top = 0; top < (kLong ? n : 1); top += kSide) {
     Entry& own = entries[min(top + lane, n - 1) * step];
     Entry rest = own;
-    for (int left = 0; kSide == 32 && left < top; left += kSide) {
+    for (int left = 0; kLong && left < top; left += kSide) {
       next.stage(square, by_columns);
       next.fetch(a, by_columns, n, top, left + kSide);
       Entry sum = {};
@@ -87,7 +89,7 @@ TRIMAT_INLINE void substitute(View<const In> a, int n, bool unit, T* square, Ent
       for (int j = 0; j < kColumns; ++j) rest.of[j] -= sum.of[j];
     }
     next.stage(square, by_columns);
-    if (kSide == 32 && top + kSide < n) next.fetch(a, by_columns, n, top + kSide, 0);
+    if (kLong && top + kSide < n) next.fetch(a, by_columns, n, top + kSide, 0);
     rest = solve_across_lanes(row, min(n - top, kSide), unit, rest);
     if (top + lane < n) own = rest;
   }
@@ -95,7 +97,7 @@ TRIMAT_INLINE void substitute(View<const In> a, int n, bool unit, T* square, Ent
 
 }  // namespace trimat::solves
 
-extern "C" __global__ void __launch_bounds__(128, sizeof(trimat::solves::T) == 4 ? 4 : 3)
+extern "C" __global__ void __launch_bounds__(128, trimat::solves::kBlocksPerMultiprocessor)
     trimat_solve_batched(const __grid_constant__ trimat::Substitution p) {
   using namespace trimat;
   using namespace trimat::solves;

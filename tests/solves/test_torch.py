@@ -22,6 +22,7 @@ from tests.support.solve_ops import (
     well_conditioned,
 )
 from trimat_cutlass._products.problem import Product
+from trimat_cutlass._solves import exact
 from trimat_cutlass._torch import call_cache, compat
 
 
@@ -71,8 +72,8 @@ def test_derivatives_of_two_orders_in_both_modes(op, columns, batches, options):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 def test_the_other_triangle_changes_no_result_and_no_gradient(target, op, columns, batches, options, dtype):
     inputs = make(op, columns, batches, options, dtype=dtype, n=19)
-    exact = [x.detach().double().requires_grad_() for x in inputs]
-    expected = of_symmetric(PLAIN[op], op, options)(*exact)
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    expected = of_symmetric(PLAIN[op], op, options)(*wide)
     weights = torch.randn(expected.shape).to(dtype)
     masks, place = {k: v for k, v in options.items() if k in ("upper", "unitriangular")}, op is cholesky_solve
     inputs[place] = hidden(inputs[place], **masks)
@@ -81,7 +82,7 @@ def test_the_other_triangle_changes_no_result_and_no_gradient(target, op, column
     assert_close(result, expected)
     given = hidden(weights, masks.get("upper", False)) if op in (trtri, cholesky) else weights
     gradients = torch.autograd.grad(result, inputs, given.to(target))
-    for ours, theirs in zip(gradients, torch.autograd.grad(expected, exact, weights.double()), strict=True):
+    for ours, theirs in zip(gradients, torch.autograd.grad(expected, wide, weights.double()), strict=True):
         if dtype == torch.float64:
             assert_close(ours, theirs)
         else:  # they start from the rounded result
@@ -116,6 +117,21 @@ def test_no_gradient_is_computed_that_nobody_asked_for(target):
     assert_same(x, [[1], [1]])
     assert_same(b.grad, [[0.1875], [0.125]])
     assert (2, 1) in shapes.seen and (2, 2) not in shapes.seen
+
+
+@pytest.mark.parametrize("op", [trsm, cholesky_solve], ids=lambda op: op.__name__)
+@pytest.mark.parametrize("spare", [0, 3 * 9 * 9])
+def test_a_shared_triangle_gets_a_matrix_for_each_term_only_if_those_are_small(
+    target, monkeypatch, op, spare
+):
+    monkeypatch.setattr(exact, "SPARE_ENTRIES", spare)
+    inputs = make(op, 2, ((), (3,)), {}, target, n=9)
+    loss = op(*inputs).square().sum()
+    with Shapes() as shapes:
+        gradients = torch.autograd.grad(loss, inputs)
+    assert ((3, 9, 9) in shapes.seen) == bool(spare)
+    for pair in zip(gradients, torch.autograd.grad(PLAIN[op](*inputs).square().sum(), inputs), strict=True):
+        assert_close(*pair)
 
 
 @one_each

@@ -7,6 +7,7 @@ from dataclasses import replace
 from .._torch.sample import Variant
 from . import cliffs, jobs, muon
 from .case import OPERANDS, PRECISIONS, Case
+from .families import RECIPES
 
 _GPT2, _LLAMA, _LONG = (8, 1024, 12, 64), (1, 4096, 32, 128), (2, 8192, 32, 128)
 _MAIN_PRECISIONS = ("bfloat16", "float32", "float64")
@@ -140,6 +141,18 @@ def _variants() -> Iterator[Case]:
                 yield replace(case, variant=variant)
 
 
+def _solve_variants() -> Iterator[Case]:
+    for row in (row for row in ROWS.values() if row.group in ("V", "C")):
+        case = replace(row, group="solve_variants", baseline=row, target=1 / 1.25)
+        for flag in ("upper", "right", "unit"):
+            if flag in RECIPES[row.op].flags:
+                yield replace(case, name=f"{row.name}/{flag}", variant=Variant((flag,)))
+        yield replace(case, name=f"{row.name}/column_major", variant=Variant(column_major=OPERANDS))
+        batch, order, *columns = row.shape
+        for name, change in (("less", -1), ("more", 1)):
+            yield replace(case, name=f"{row.name}/one_{name}", shape=(batch, order + change, *columns))
+
+
 def _between() -> Iterator[Case]:
     squares = [(1, size, size) for size in (100, 500, 1000, 2001, 4095)]
     few_columns = [(1, 500, 1), (1, 4096, 1), (1, 4095, 3), (1, 4096, 8), (1, 500, 64), (64, 512, 1)]
@@ -200,6 +213,7 @@ CASES = (
     *ROWS.values(),
     *_steps(),
     *_variants(),
+    *_solve_variants(),
     *_numbered("between", _between()),
     replace(ROWS["T2"], name="T2/sm80", group="sm80", kernel="sm80", baseline=_SM80_GEMM, target=1.5),
     replace(ROWS["T2"], name="T2/backward", group="backward", op="trmm_backward", target=1.7),

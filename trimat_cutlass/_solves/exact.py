@@ -1,5 +1,6 @@
 """The products in the derivatives of solves. Unlike the public ones, they ignore TF32 and autocast."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from .base import Gradients
 
 # The part of a matrix that counts. That of its transpose is the negative.
 LOWER, WHOLE, UPPER = -1, 0, 1
+SPARE_ENTRIES = 2**21  # The card adds up so many sooner than the host could arrange to spare them.
 
 
 def part(upper: bool) -> int:
@@ -42,9 +44,11 @@ def product(
 def product_like(like: Tensor, a: Tensor, b: Tensor, of_result: int, alpha: float) -> Tensor:
     """A part of `alpha * a @ b`, as a gradient of `like`. `a` and `b` have one batch shape.
 
-    Autograd adds up the batch, unless a matrix for each term would be larger than copies of `a` and `b`.
+    Autograd adds up the batch, unless a matrix for each term would be much larger than copies of `a` and `b`.
     """
-    if a.shape[:-2] == like.shape[:-2] or is_known(a.shape[-2] <= 2 * a.shape[-1]):
+    *batch, order, terms = a.shape
+    excess = math.prod(batch) * order * (order - 2 * terms)
+    if a.shape[:-2] == like.shape[:-2] or is_known(excess <= SPARE_ENTRIES):
         return product(a, b, WHOLE, WHOLE, of_result, alpha)
     return product(*fold_batch(like, a, b), of_result=of_result, alpha=alpha).reshape(like.shape)
 

@@ -30,8 +30,8 @@ def plan(p: Solve, builder: Builder) -> None:
     side = side_for(n)
     warp_bytes = 32 // side * (side * (side + 1) + n * columns) * p.working_dtype.itemsize
     warps = min(max(_BLOCK_BYTES // warp_bytes, 1), 4)
-    detail = f"to {dtype_name(p.x.dtype)}, {side} lanes by {columns}"
-    code = program("batched", p.a.dtype, detail, Out=p.x.dtype, kSide=side, kColumns=columns)
+    detail = f"to {dtype_name(p.x.dtype)}, {side} lanes by {columns}{', long' * (n > side)}"
+    code = program("batched", p.a.dtype, detail, Out=p.x.dtype, kSide=side, kColumns=columns, kLong=n > side)
     jobs = math.prod(p.batch) * ceil_div(p.x.cols, columns)
     step = Substitution(p.a, p.b, p.x, p.batch, p.upper, p.unit, 1.0 if twice else "alpha")
     launch(
