@@ -101,6 +101,7 @@ def draw_solves(report: Report, path: Path) -> None:
             axis.set_major_locator(LogLocator(base, numticks=16))
             axis.set_major_formatter("{x:g}")
         panel.minorticks_off()
+        panel.tick_params(labelsize=8)
         panel.set_title(title, fontsize=10)
         panel.set(xlabel="order n", ylabel="speed-up (above 1 is faster)")
         panel.label_outer()
