@@ -183,9 +183,12 @@ def test_squares_and_infinity_have_exact_roots(card, kernel):
 def test_a_zero_on_the_diagonal_spoils_only_what_follows(card, kernel):
     a = well_conditioned(2, 12)
     a[0, 10, 10] = 0
-    a, identity = a.to(card), torch.eye(12, dtype=F64, device=card)
-    inverse = trsm(a, identity, kernel=kernel).tril() if kernel == "batched" else trtri(a, kernel=kernel)
-    assert not inverse[0, 10, :11].isfinite().any() and not inverse.triu(1).any()
+    if kernel == "batched":  # it takes no inverse, and a solve promises no zeros
+        inverse = trsm(a.to(card), torch.eye(12, dtype=F64, device=card), kernel=kernel)
+    else:
+        inverse = trtri(a.to(card), kernel=kernel)
+        assert not inverse.triu(1).any()
+    assert not inverse[0, 10, :11].isfinite().any()
     assert_close(inverse[0, :10, :10], a[0, :10, :10].tril().inverse())
     assert_close(inverse[1], a[1].tril().inverse())
 
