@@ -1,5 +1,5 @@
 // Adds up the float32 gradients of k and v that the parts of a group of heads have left, in their order.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "tile/batch.cuh"
 
 namespace trimat {

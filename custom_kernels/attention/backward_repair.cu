@@ -1,6 +1,6 @@
 // A triangular product multiplies incoming gradients by zero for the keys that a window, a document or the
 // key mask hides. A warp takes each row of grad_v, and mends what NaN or Inf there has spoilt.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "attention/recompute_gradients.cuh"
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads)

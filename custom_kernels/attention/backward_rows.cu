@@ -1,5 +1,5 @@
 // Fills in the RowPairs of the backward pass. Eight lanes take a query.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "attention/backward.cuh"
 #include "attention/weighing.cuh"
 

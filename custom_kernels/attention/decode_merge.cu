@@ -1,5 +1,5 @@
 // Merges the splits of decoding. A block takes one query, and each slice of its threads some of the splits.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "attention/decode.cuh"
 
 namespace trimat {

@@ -1,6 +1,6 @@
 // From segment ids, the range of positions of each one's document. A warp takes 32 positions, and looks
 // beyond them only as far as their documents reach.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "tile/band.cuh"
 #include "tile/batch.cuh"
 

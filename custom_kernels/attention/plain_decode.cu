@@ -1,6 +1,6 @@
 // Decoding in float32 and float64, on ordinary cores. A block takes a few queries and one split of the keys.
 // Each of its warps takes an eighth of every tile, and each lane every 32nd column.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "arch/shared_memory.cuh"
 #include "attention/softmax_carry.cuh"
 #include "attention/decode.cuh"

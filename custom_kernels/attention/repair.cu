@@ -1,6 +1,6 @@
 // A triangular product multiplies the values outside a window or a document by zero. A warp takes each of its
 // rows, and mends what NaN or Inf there has spoilt.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "attention/recompute.cuh"
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads)

@@ -1,6 +1,6 @@
 // Attention of few queries on many keys, which is bound by reading them. A block takes 16 queries and one
 // split of the keys, and each of its warps a quarter of every tile.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "attention/decode.cuh"
 #include "attention/sm80_tiles.cuh"
 

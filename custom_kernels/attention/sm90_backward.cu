@@ -1,7 +1,7 @@
 // Attention's backward pass on Hopper: see backward_warp.cuh. Blocks are persistent. One thread of warpgroup
 // 0 fetches tiles by TMA, and each of the other two warpgroups has 64 of the own rows. In its turn, a
 // consumer adds up the step before and starts the scores and slopes of the next.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "arch/wgmma.cuh"
 #include "attention/backward_warp.cuh"
 #include "attention/sm90_roles.cuh"

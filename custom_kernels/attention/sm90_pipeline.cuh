@@ -1,7 +1,7 @@
 // The pipeline of attention on Hopper. Blocks are persistent. One thread of warpgroup 0 fetches tiles by TMA,
 // and each of the other two warpgroups multiplies them for 64 of a tile's 128 queries.
 #pragma once
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "arch/wgmma.cuh"
 #include "attention/warp.cuh"
 #include "tile/ring.cuh"

@@ -1,7 +1,7 @@
 // Causal softmax of stored scores. The threads of a row keep its first chunk in registers, so a row that fits
 // is read once. Later chunks are read a second time, mostly from L2. Vectors past the diagonal cost only
 // their store.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "attention/visibility.cuh"
 #include "tile/row_ops.cuh"
 

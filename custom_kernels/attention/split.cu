@@ -1,7 +1,7 @@
 // Rewrites float32 matrices as bfloat16 pieces. A row becomes kPieces runs of `width` values, padded with
 // zeros. What the pieces cannot hold becomes NaN, so that the results it reaches are computed again from the
 // float32 operands: see recompute.cuh.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "tile/batch.cuh"
 #include "tile/pieces.cuh"
 

@@ -1,7 +1,7 @@
 // The softmax of a row of stored, unscaled scores under every option, for the plans that are made of
 // products.
 #pragma once
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "attention/visibility.cuh"
 #include "attention/weighing.cuh"
 

@@ -1,6 +1,6 @@
 // The matrices of several tensors, and the 16-bit stack in which they are orthogonalised.
 #pragma once
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 
 namespace trimat::optim {
 

@@ -1,7 +1,7 @@
 // Adds the partial sums of split tiles, in a fixed order, and stores the results.
 // A piece is 16 rows by 8 columns. One warp adds it up, or all warps of a block where the parts are many.
 #include "arch/compensated.cuh"
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "products/epilogue.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)

@@ -1,5 +1,5 @@
 // Adds the results of the parts of a long sum, in a fixed order, and finishes the product. See parts.cuh.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "products/product.cuh"
 #include "tile/shuffle.cuh"
 

@@ -1,7 +1,7 @@
 // Short sums, which are bound by the stores or by reading one long operand. Each thread adds up a few results
 // by itself, straight from global memory, so no tile is ever left partly empty. It takes any stride and
 // dtype.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "products/product.cuh"
 
 namespace trimat {

@@ -1,7 +1,7 @@
 // Small results of longer sums, on ordinary cores. Up to a warp's lanes share the k of a patch of results,
 // and patches of different matrices share a block, so no tile is left partly empty. It takes any stride and
 // dtype.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "products/parts.cuh"
 #include "tile/shuffle.cuh"
 

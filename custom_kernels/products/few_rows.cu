@@ -1,6 +1,6 @@
 // Up to eight rows of a against a row-major b, in 16 bits, which is bound by reading b once. A block takes 64
 // columns, and its warps share out k. b goes from memory straight into the fragments of d.mT = b.mT @ a.mT.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "arch/sm80.cuh"
 #include "products/parts.cuh"
 

@@ -1,6 +1,6 @@
 // float32 products on ordinary cores, one block for each square tile. Operands are copied an element at a
 // time, which costs little beside the multiplications, so one program serves every stride and triangle.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "arch/sm80.cuh"
 #include "products/parts.cuh"
 

@@ -1,6 +1,6 @@
 // Small matrices that each fill one short stretch of memory. A stretch moves as aligned vectors, whatever the
 // length of its rows, and fragments are picked out of its copy in shared memory. A warp takes 16 rows.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "products/epilogue.cuh"
 #include "products/recompute.cuh"
 #include "tile/step.cuh"

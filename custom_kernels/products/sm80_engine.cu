@@ -1,6 +1,6 @@
 // The Ampere engine: cp.async and mma.sync, one block for each job. It serves all four dtypes, and
 // is also the float64 path on Hopper, which has no wgmma for that type.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "products/epilogue.cuh"
 #include "products/fill.cuh"
 #include "products/recompute.cuh"

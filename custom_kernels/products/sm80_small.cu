@@ -1,7 +1,7 @@
 // Small or thin matrices, of any stride and alignment. A warp takes a tile of results, and reads its
 // fragments straight from global memory: a pipeline through shared memory would take longer to start than
 // this to end.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "products/epilogue.cuh"
 #include "products/recompute.cuh"
 #include "tile/row_writer.cuh"

@@ -1,7 +1,7 @@
 // An engine that reads operands of any strides and alignment where they lie, for calls on which a copy would
 // cost more than the product. In its smaller tiles, groups of warps share out k, so small results still keep
 // many loads in flight.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "products/epilogue.cuh"
 #include "products/fill.cuh"
 #include "products/recompute.cuh"

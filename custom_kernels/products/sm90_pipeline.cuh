@@ -1,7 +1,7 @@
 // The frame of the Hopper engine. Blocks are persistent. In each, one warp feeds a ring of stages by TMA,
 // and one or two warpgroups consume them.
 #pragma once
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "products/fill.cuh"
 #include "tile/operand_tile.cuh"
 #include "tile/ring.cuh"

@@ -1,7 +1,7 @@
 // A large result of a short sum, such as causal scores. It is bound by its stores, and memory is slow
 // to turn from writing to reading. So the card hands out one tile at a time, in order, which keeps all
 // multiprocessors at the same place, and the operands are brought to L2 in a few bursts just ahead of them.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "products/epilogue.cuh"
 #include "products/recompute.cuh"
 #include "tile/row_writer.cuh"

@@ -1,7 +1,7 @@
 // Products with a few columns, bound by reading `a` once. Threads share a row's k, and their sums are
 // added as a LongTotal in a fixed order. It takes any stride, and needs no tensor core.
 #include "arch/compensated.cuh"
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "products/parts.cuh"
 
 namespace trimat {

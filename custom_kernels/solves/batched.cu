@@ -1,7 +1,7 @@
 // Substitution for very many triangles with a few systems each, which is bound by reading them.
 // kSide lanes take a triangle square by square, with kColumns of its systems in shared memory. They wait for
 // no other warp, and convert as they read.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "solves/divisor.cuh"
 #include "solves/system.cuh"
 

@@ -1,6 +1,6 @@
 // A whole substitution in one launch. A job solves 64 entries of 64 systems, once the entries before are
 // known.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "solves/fallback.cuh"
 #include "solves/panel.cuh"
 

@@ -1,5 +1,5 @@
 // Cholesky factors of order up to kOrder: that many lanes share a matrix, and each keeps a row.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "arch/roots.cuh"
 #include "solves/system.cuh"
 

@@ -1,6 +1,6 @@
 // The gradient x of a Cholesky factorization of order up to kOrder, from the factor a and its gradient b.
 // It solves 2 * a.mT @ x @ a = the lower triangle of a.mT @ b, mirrored, in shared memory. x may be b.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "solves/system.cuh"
 
 namespace trimat::solves {

@@ -1,5 +1,5 @@
 // Substitution with triangles of order up to kOrder: a thread keeps one system in its registers.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "solves/system.cuh"
 
 extern "C" __global__ void __launch_bounds__(128)

@@ -6,7 +6,7 @@
 //   later ones, and pass on group u;
 // - one warp, a system a lane, subtracts those terms from group u - 1 and solves it;
 // - three warps store group u - 2, and fetch the triangle's columns for a later one.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "arch/signals.cuh"
 #include "solves/block.cuh"
 #include "solves/divisor.cuh"

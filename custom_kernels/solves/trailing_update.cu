@@ -1,7 +1,7 @@
 // One step of a right-looking factorization, on CUDA cores: the lower triangle of l gets a - p @ p.mT beyond
 // its first kDepth columns, where p is their part below the corner. Each term is subtracted by an FMA of its
 // own, so only what remains is rounded. It is bound by memory.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "solves/system.cuh"
 
 namespace trimat::solves {

@@ -1,6 +1,6 @@
 // Substitution for one or a few systems at a time, which is bound by its chain and by reading the triangle.
 // A warp owns 32 entries. It streams its rows of the triangle, and takes the earlier entries as they appear.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "solves/chain.cuh"
 #include "solves/corner.cuh"
 #include "solves/divisor.cuh"

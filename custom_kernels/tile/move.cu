@@ -1,5 +1,5 @@
 // Copies a band of diagonals between any strides and types, or writes zeros.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "arch/predicated.cuh"
 #include "tile/batch.cuh"
 

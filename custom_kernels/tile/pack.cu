@@ -1,5 +1,5 @@
 // Copies one or two operands into buffers whose lines are contiguous and 16-byte aligned.
-#include "arch/overlap.cuh"
+#include "arch/dependent_launch.cuh"
 #include "tile/band.cuh"
 #include "tile/batch.cuh"
 

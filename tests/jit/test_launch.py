@@ -31,7 +31,7 @@ LAUNCH = Launch(
     tensor_maps=(
         TensorMap(Pointer("y", 48, 0), "BFLOAT16", (64, 9, 1, 1, 2), (128, 16, 16, 2048), (64, 8, 1, 1, 1)),
     ),
-    overlaps_previous=True,
+    dependent_launch=True,
     cluster_blocks=2,
 )
 WORK = Work((LAUNCH,), ("y", "x"), ("other", "scale"), {"first": Buffer(0, 100), "second": Buffer(128, 50)})

@@ -102,15 +102,15 @@ class LaunchConfig(ctypes.Structure):
 
     @classmethod
     def of(cls, launch: Launch) -> "LaunchConfig":
-        attributes = _attributes(launch.overlaps_previous, launch.cluster_blocks)
+        attributes = _attributes(launch.dependent_launch, launch.cluster_blocks)
         sizes = launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes
         return cls(*sizes, 0, ctypes.addressof(attributes), len(attributes))
 
 
 @functools.cache
-def _attributes(overlaps_previous: bool, cluster_blocks: int) -> Any:
+def _attributes(dependent_launch: bool, cluster_blocks: int) -> Any:
     names, found = driver.CUlaunchAttributeID, []
-    if overlaps_previous:
+    if dependent_launch:
         found.append(
             LaunchAttribute(int(names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), 0, (1,))
         )

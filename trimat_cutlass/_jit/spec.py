@@ -123,8 +123,8 @@ class Launch(NamedTuple):
     values: tuple[Value, ...]
     shared_bytes: int = 0
     tensor_maps: tuple[TensorMap, ...] = ()
-    # The kernel calls wait_for_previous_kernel() before it touches memory, so it may start early.
-    overlaps_previous: bool = False
+    # Programmatic dependent launch: the kernel calls wait_for_previous_kernel() before it touches memory.
+    dependent_launch: bool = False
     cluster_blocks: int = 1
     # A promise that every other number here is linear in the length of a growing operand: see stretch.py.
     blocks_per_length: float | None = None

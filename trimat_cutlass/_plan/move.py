@@ -66,7 +66,7 @@ def move(
             None, None, None, *map(Strides.of, (source, target, gate)), batch, *target[2:4], low, high
         ),
         (source and source.pointer(batch), target.pointer(batch, writes=True), gate and gate.pointer(batch)),
-        overlaps_previous=builder.card.capability >= 90,
+        dependent_launch=builder.card.capability >= 90,
     )
     builder.launch(launch, main=False)
 

@@ -71,7 +71,7 @@ def pack(
             256,
             _Arguments(copies=tuple(copies)),
             (*sources, *unused, *targets, *unused),
-            overlaps_previous=builder.card.capability >= 90,
+            dependent_launch=builder.card.capability >= 90,
         )
         builder.launch(launch, main=False)
     return usable

@@ -44,7 +44,7 @@ def _limit_faults(launch: Launch, card: Card) -> Iterator[str]:
         yield f"{launch.threads} threads"
     if not 0 <= launch.shared_bytes <= card.shared_bytes:
         yield f"{launch.shared_bytes} bytes of shared memory"
-    if card.capability < 90 and (launch.cluster_blocks > 1 or launch.overlaps_previous or launch.tensor_maps):
+    if card.capability < 90 and (launch.cluster_blocks > 1 or launch.dependent_launch or launch.tensor_maps):
         yield f"clusters, early starts and tensor maps do not exist on {card.arch}"
 
 

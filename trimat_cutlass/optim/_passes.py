@@ -215,4 +215,4 @@ def _launch(
     builder: Builder, program: Program, blocks: int, arguments: ctypes.Structure, *values: Value
 ) -> None:
     overlaps = builder.card.capability >= 90
-    builder.launch(Launch(program, blocks, _THREADS, arguments, values, overlaps_previous=overlaps))
+    builder.launch(Launch(program, blocks, _THREADS, arguments, values, dependent_launch=overlaps))

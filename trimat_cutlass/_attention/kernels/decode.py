@@ -125,7 +125,7 @@ def _plan(p: Attention, builder: Builder) -> None:
         DecodeArguments(attention=AttentionArguments.of(main.p), splits=main.splits),
         (parts and parts._replace(writes=True), *attention_values(main.p)),
         main.shared_bytes,
-        overlaps_previous=builder.card.capability >= 90,
+        dependent_launch=builder.card.capability >= 90,
         blocks_per_length=0,
     )
     builder.launch(launch)

@@ -82,7 +82,7 @@ def _split(builder: Builder, matrix: Matrix, batch: tuple[int, ...], pieces: int
         _SPLIT_THREADS,
         _SplitArguments(0, 0, Strides.of(matrix), sizes, matrix.rows, matrix.cols, width, matrix.vector_rows),
         (matrix.pointer(sizes), split.pointer(sizes, writes=True)),
-        overlaps_previous=builder.card.capability >= 90,
+        dependent_launch=builder.card.capability >= 90,
         blocks_per_length=(matrix.slot in ("k", "v")) * per_row / per_block,
     )
     builder.launch(launch, main=False)

@@ -179,7 +179,7 @@ def _sm90(p: Attention, builder: Builder) -> None:
         + tiling.stages * tiling.key_tile * (key_bytes + value_bytes)
         + _SM90_EXTRA_BYTES,
         (q_map, *maps),
-        overlaps_previous=True,
+        dependent_launch=True,
         blocks_per_length=0,
     )
     builder.launch(main)

@@ -88,6 +88,6 @@ def launch_in_parts(
         _THREADS,
         _AddArguments(None, ProductArguments.of(p), parts, log_lanes),
         (sums, *product_values(p)),
-        overlaps_previous=builder.card.capability >= 90,
+        dependent_launch=builder.card.capability >= 90,
     )
     builder.launch(adding, main=False)

@@ -155,7 +155,7 @@ def _plan(p: Product, builder: Builder) -> None:
         (None, *product_values(p)),
         shared_bytes,
         operand_maps(p, tile.rows, tile.pass_cols),
-        overlaps_previous=True,
+        dependent_launch=True,
     )
     builder.launch(launch)
 

@@ -81,7 +81,7 @@ def _launch(
         arguments,
         values,
         stages * stage_bytes,
-        overlaps_previous=card.capability >= 90,
+        dependent_launch=card.capability >= 90,
     )
 
 

@@ -64,7 +64,7 @@ def _launch(
         256,
         arguments,
         values,
-        overlaps_previous=card.capability >= 90,
+        dependent_launch=card.capability >= 90,
     )
 
 

@@ -1,4 +1,5 @@
-// From Hopper on, a kernel may set itself up while the one before it in the stream ends.
+// Programmatic dependent launch (PDL): from Hopper on, a kernel may set itself up while the one before it in
+// the stream ends.
 #pragma once
 #include "arch/numeric.cuh"
 
