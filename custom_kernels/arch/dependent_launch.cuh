@@ -20,7 +20,7 @@ TRIMAT_INLINE void prefetch_sector(const void* global) {
 }
 
 // The next kernel still waits, as above, for this one's results. Calling this while the card is partly
-// taken makes the next kernel's blocks crowd onto the free multiprocessors.
+// taken makes the next kernel's blocks crowd onto the free SMs.
 TRIMAT_INLINE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -13,7 +13,7 @@ constexpr int kHead = Config::kHead, kValue = Config::kValue, kStages = Config::
 constexpr int kPanel = kLineBytes / sizeof(In), kHeadPanels = kHead / kPanel, kValuePanels = kValue / kPanel;
 constexpr int kPanelBytes = kKeyTile * kLineBytes, kStageBytes = (kHeadPanels + kValuePanels) * kPanelBytes;
 constexpr int kQueryBytes = kHeadPanels * kSlabRows * kLineBytes;
-// As many as may share a multiprocessor, and fit there without spills.
+// As many as may share an SM, and fit there without spills.
 constexpr int kFewestBlocks = kHead + kValue <= 256 && !(Config::kOptions & kDropout) ? 3 : 1;
 using Visible = Visibility<kSlabRows, kKeyTile, Config::kOptions>;
 using Softmax = SlabSoftmax<In, kWarpKeys, Config::kOptions>;

@@ -61,7 +61,7 @@ struct Pipeline {
       publish_barrier_inits();
     }
     __syncthreads();
-    // The passes need nothing of each other, so each takes over the multiprocessors that the one before
+    // The passes need nothing of each other, so each takes over the SMs that the one before
     // leaves.
     if (kIsFirstPass) wait_for_previous_kernel();
     if (!kIsLastPass) let_next_kernel_start();

@@ -146,7 +146,7 @@ TRIMAT_INLINE void consume(const Symmetric& args, Pipeline pipeline, const Tenso
 
 }  // namespace trimat::optim
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerMultiprocessor)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSM)
     trimat_muon_sm90_symmetric(const __grid_constant__ trimat::optim::Symmetric args,
                                const __grid_constant__ trimat::sm90::TensorMap a,
                                const __grid_constant__ trimat::sm90::TensorMap b,

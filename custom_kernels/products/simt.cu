@@ -304,7 +304,7 @@ TRIMAT_INLINE void store(const Arguments& args, const Tile& tile, Shared& shared
 
 }  // namespace trimat::simt
 
-extern "C" __global__ void __launch_bounds__(trimat::simt::kThreads, Config::kBlocksPerMultiprocessor)
+extern "C" __global__ void __launch_bounds__(trimat::simt::kThreads, Config::kBlocksPerSM)
     trimat_simt(const __grid_constant__ trimat::simt::Arguments args) {
   using namespace trimat;
   using namespace trimat::simt;

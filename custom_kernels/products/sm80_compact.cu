@@ -17,7 +17,7 @@ using In = Config::In;
 using Out = Config::Out;
 using Sum = Accumulator<In>;
 constexpr int kCols = Config::kCols, kStepK = 32 / sizeof(In), kPerRegister = sizeof(In) == 2 ? 2 : 1;
-// Left to itself (0), ptxas would spill the widest tiles to fit one more block on a multiprocessor.
+// Left to itself (0), ptxas would spill the widest tiles to fit one more block on an SM.
 constexpr int kLeastBlocks = kCols < 64 || sizeof(In) == 2 ? 0 : sizeof(In) == 4 ? 5 : 3;
 using Operands = Step<In, Config::kSplit, 16, kCols>;
 

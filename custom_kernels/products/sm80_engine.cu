@@ -191,13 +191,13 @@ TRIMAT_INLINE void run_job(const EngineArguments& args, uint32 stages) {
 
 }  // namespace trimat::sm80
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerMultiprocessor)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSM)
     trimat_sm80(const __grid_constant__ trimat::EngineArguments args) {
   using namespace trimat;
   using namespace trimat::sm80;
   extern __shared__ __align__(128) char stages[];
   if (blockIdx.x < args.schedule.jobs) run_job(args, shared_address(stages));
-  // It never lets the next kernel start early: those blocks would crowd onto the first free multiprocessors.
+  // It never lets the next kernel start early: those blocks would crowd onto the first free SMs.
   wait_for_previous_kernel();
   if (args.product.fills)
     fill_outside<Out, kTileM, kTileN>(args, blockIdx.x * kWarps + warp_index(), gridDim.x * kWarps);

@@ -111,7 +111,7 @@ TRIMAT_INLINE void run_job(const EngineArguments& args, char* memory) {
 
 }  // namespace trimat::sm80
 
-extern "C" __global__ void __launch_bounds__(256, Config::kBlocksPerMultiprocessor)
+extern "C" __global__ void __launch_bounds__(256, Config::kBlocksPerSM)
     trimat_sm80_strided(const __grid_constant__ trimat::EngineArguments args) {
   using namespace trimat;
   using namespace trimat::sm80;

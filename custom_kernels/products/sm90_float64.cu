@@ -234,7 +234,7 @@ TRIMAT_INLINE void consume(const EngineArguments& args, Pipeline pipeline, int w
 
 }  // namespace trimat::sm90
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerMultiprocessor)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSM)
     trimat_sm90(const __grid_constant__ trimat::EngineArguments args,
                 const __grid_constant__ trimat::sm90::TensorMap a,
                 const __grid_constant__ trimat::sm90::TensorMap b) {

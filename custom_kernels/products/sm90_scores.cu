@@ -1,6 +1,6 @@
 // A large result of a short sum, such as causal scores. It is bound by its stores, and memory is slow
 // to turn from writing to reading. So the card hands out one tile at a time, in order, which keeps all
-// multiprocessors at the same place, and the operands are brought to L2 in a few bursts just ahead of them.
+// SMs at the same place, and the operands are brought to L2 in a few bursts just ahead of them.
 #include "arch/dependent_launch.cuh"
 #include "products/epilogue.cuh"
 #include "products/recompute.cuh"
@@ -218,7 +218,7 @@ TRIMAT_INLINE void multiply_and_store(const ScoresArguments& args, Shared shared
 
 }  // namespace trimat::sm90
 
-extern "C" __global__ void __launch_bounds__(2 * Config::kTileM, Config::kBlocksPerMultiprocessor)
+extern "C" __global__ void __launch_bounds__(2 * Config::kTileM, Config::kBlocksPerSM)
     trimat_sm90_scores(const __grid_constant__ trimat::sm90::ScoresArguments args,
                        const __grid_constant__ trimat::sm90::TensorMap a,
                        const __grid_constant__ trimat::sm90::TensorMap b) {

@@ -12,7 +12,7 @@ using Out = Config::Out;
 using T = Accumulator<In>;
 constexpr int kSide = Config::kSide, kPitch = kSide + 1, kColumns = Config::kColumns;
 constexpr bool kLong = Config::kLong;  // whether there is more than one square
-constexpr int kBlocksPerMultiprocessor = sizeof(T) == 4 ? (kLong ? 4 : 6) : (kLong ? 3 : 4);
+constexpr int kBlocksPerSM = sizeof(T) == 4 ? (kLong ? 4 : 6) : (kLong ? 3 : 4);
 
 // One entry of each system.
 struct alignas(kColumns * sizeof(T) < 16 ? kColumns * sizeof(T) : 16) Entry {
@@ -96,7 +96,7 @@ TRIMAT_INLINE void substitute(View<const In> a, int n, bool unit, T* square, Ent
 
 }  // namespace trimat::solves
 
-extern "C" __global__ void __launch_bounds__(128, trimat::solves::kBlocksPerMultiprocessor)
+extern "C" __global__ void __launch_bounds__(128, trimat::solves::kBlocksPerSM)
     trimat_solve_batched(const __grid_constant__ trimat::Substitution p) {
   using namespace trimat;
   using namespace trimat::solves;

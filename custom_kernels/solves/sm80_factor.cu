@@ -19,7 +19,7 @@ struct Place {
 
 }  // namespace trimat::solves
 
-extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Config::kBlocksPerMultiprocessor)
+extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Config::kBlocksPerSM)
     trimat_solve_sm80_factor(const __grid_constant__ trimat::Factorization p) {
   using namespace trimat;
   using namespace trimat::solves;

@@ -24,7 +24,7 @@ TRIMAT_INLINE void finish_tile(const Substitution& p, const Chain& chain, const 
 
 }  // namespace trimat::solves
 
-extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Config::kBlocksPerMultiprocessor)
+extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Config::kBlocksPerSM)
     trimat_solve_sm80_substitute(const __grid_constant__ trimat::Substitution p) {
   using namespace trimat;
   using namespace trimat::solves;

@@ -157,9 +157,7 @@ def check_empty_sizes(kernel, dtype):
 @pytest.mark.parametrize("dtype", [BF16, HALF, FLOAT, DOUBLE], ids=str)
 def test_the_softmax_of_a_full_card_matches_float64(monkeypatch, dtype):
     threads = plain._softmax_threads
-    monkeypatch.setattr(
-        plain, "_softmax_threads", lambda *x: threads(*x[:3], x[3]._replace(multiprocessors=0))
-    )
+    monkeypatch.setattr(plain, "_softmax_threads", lambda *x: threads(*x[:3], x[3]._replace(sm_count=0)))
     check("softmax", cases_of(Kind.SOFTMAX, dtype))
     check_extremes("softmax", Kind.SOFTMAX, dtype)
 

@@ -30,10 +30,10 @@ def test_both_passes(host_card, kernel, dtype, head, options):
     assert gradient_faults(kernel, case, "cpu") == []
 
 
-@pytest.mark.parametrize("multiprocessors", [1, 5, 80])
+@pytest.mark.parametrize("sm_count", [1, 5, 80])
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
-def test_decoding(host_card, dtype, multiprocessors):
-    use_card(host_card, 90, multiprocessors)
+def test_decoding(host_card, dtype, sm_count):
+    use_card(host_card, 90, sm_count)
     base = Case(
         Kind.ATTENTION, dtype, 1, 700, 40, 40, batch=(2, 3), grouped=True, **EVERY_OPTION | {"window": 500}
     )

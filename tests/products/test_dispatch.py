@@ -198,7 +198,7 @@ LONGEST = [
 def test_a_long_sum_fills_the_card(card):
     for case in LONGEST:
         choice = PRODUCTS.choose(problem_of(case, tensors_of(case, "meta")), card)
-        assert choice.kernel != "tiled" and choice.work.main.blocks >= card.multiprocessors // 2, (
+        assert choice.kernel != "tiled" and choice.work.main.blocks >= card.sm_count // 2, (
             f"{choice.kernel} {case}"
         )
         assert_loadable(choice, card, case)

@@ -193,7 +193,7 @@ def in_large_form(monkeypatch, card, kernel, cases, has_form):
     monkeypatch.setattr(sm90, "comes_from_memory", lambda p: True)
     monkeypatch.setattr(scores, "_outgrows_cache", lambda p: True)
     monkeypatch.setattr(scores, "_BURST_BYTES", 1 << 16)
-    card = card._replace(multiprocessors=1 if has_form is is_compact else 5)
+    card = card._replace(sm_count=1 if has_form is is_compact else 5)
     cases = [case for case in served(kernel, cases, card) if multiplications(case) < 1e9]
     return [case for case in cases if has_form(PRODUCTS.choose(problem(case), card, kernel).work.main)], card
 

@@ -113,7 +113,7 @@ def test_the_threads_of_simt_compute_the_product(host_threads, kernel):
 
 
 def test_simt_sums_in_two_levels(host_threads):
-    host_threads.card = HOPPER._replace(multiprocessors=1, shared_bytes=32 * 1024)  # so k stays whole
+    host_threads.card = HOPPER._replace(sm_count=1, shared_bytes=32 * 1024)  # so k stays whole
     a, b = torch.rand(8, 16384), torch.rand(16384, 8)
     exact = a.double() @ b.double()
     assert ((tc.gemm(a, b, kernel="simt") - exact).abs() < 2**-20 * exact).all()

@@ -87,8 +87,8 @@ def band_of(p, cols):
 
 @seeded
 @given(products(two_triangles=True), st.sampled_from(["64x64", "128x256"]), st.sampled_from([4, 114, 132]))
-def test_every_needed_block_is_computed_once(header, p, tile, multiprocessors):
-    card = Card.typical(90)._replace(multiprocessors=multiprocessors)
+def test_every_needed_block_is_computed_once(header, p, tile, sm_count):
+    card = Card.typical(90)._replace(sm_count=sm_count)
     if KERNELS[f"sm90_{tile}"].refusal(p, card):
         tile = "64x64"
     rows, (jobs, _) = int(tile.split("x")[0]), jobs_of(header, p, tile, card)

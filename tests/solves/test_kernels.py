@@ -209,11 +209,11 @@ def test_a_subnormal_diagonal_does_not_overflow(card, kernel, dtype):
     assert_same(trsm(a, b, kernel=kernel), [3, 2])
 
 
-@pytest.mark.parametrize(("resident", "multiprocessors"), [(1, 132), (2, 1), (64, 132)])
-def test_blocks_finish_however_few_run_at_once(host_card, resident, multiprocessors):
-    """With more chains than multiprocessors, tiles are handed on through the result alone."""
+@pytest.mark.parametrize(("resident", "sm_count"), [(1, 132), (2, 1), (64, 132)])
+def test_blocks_finish_however_few_run_at_once(host_card, resident, sm_count):
+    """With more chains than SMs, tiles are handed on through the result alone."""
     host_card.resident_blocks = resident
-    host_card.card = host_card.card._replace(multiprocessors=multiprocessors)
+    host_card.card = host_card.card._replace(sm_count=sm_count)
     for op, n, columns in ((cholesky, 200, 0), (trsm, 270, 70), (trtri, 130, 0), (trsm, 390, 1)):
         tensors = operands(op, n, columns, ((2,), (2,)))[0]
         assert_close(op(*tensors, kernel="vector" if columns == 1 else "sm80"), PLAIN[op](*tensors))

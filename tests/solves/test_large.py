@@ -102,7 +102,7 @@ context.pop_context()
 """
 
 
-def test_chains_finish_on_a_few_multiprocessors():
+def test_chains_finish_on_a_few_sms():
     command, checkout = [sys.executable, "-c", IN_A_GREEN_CONTEXT], Path(tc.__file__).parents[1]
     done = subprocess.run(command, cwd=checkout, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr

@@ -45,7 +45,7 @@ class Case:
     dropout_p: float = 0.0
 
 
-def use_card(host_card, capability, multiprocessors):
+def use_card(host_card, capability, sm_count):
     """Attention's own kernels run thread by thread. Products and copies keep their stand-ins."""
 
     def run(seen):
@@ -53,7 +53,7 @@ def use_card(host_card, capability, multiprocessors):
             return run_attention_threads(seen)
         return run_on_host(seen, host_card.driver.workspace)
 
-    host_card.card = Card.typical(capability)._replace(multiprocessors=multiprocessors)
+    host_card.card = Card.typical(capability)._replace(sm_count=sm_count)
     host_card.driver.on_launch = run
 
 

@@ -95,7 +95,7 @@ def _sizes(rng, family):
                 (520, 1, 2056),
             )
             return *rng.choice(shapes), ((), ())
-        case "large":  # more tiles than multiprocessors
+        case "large":  # more tiles than SMs
             return *rng.choice(((2056, 2312, 520), (3080, 3080, 136), (2312, 2056, 2312))), ((), ())
         case "wave":  # a last wave of a few long tiles
             return 2176, 2048, 4096, ((), ())

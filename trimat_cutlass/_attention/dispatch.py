@@ -53,13 +53,13 @@ def _for_products(p: Attention, card: Card) -> str | None:
     if is_thin or (p.keys <= _SHORT_KEYS and _has_many_heads(p, card)):
         return _PADDING
     tiles = p.batch_count * ceil_div(p.queries, tensor_cores.SM90_QUERY_TILE)
-    if p.keys > _SHORT_KEYS and 4 * tiles <= card.multiprocessors:
+    if p.keys > _SHORT_KEYS and 4 * tiles <= card.sm_count:
         return "a fused kernel would have too few tiles of queries to fill the card"
     return None
 
 
 def _has_many_heads(p: Attention, card: Card) -> bool:
-    return p.batch_count >= 2 * card.multiprocessors
+    return p.batch_count >= 2 * card.sm_count
 
 
 def _is_mostly_padding(p: Attention, card: Card) -> bool:
@@ -68,14 +68,14 @@ def _is_mostly_padding(p: Attention, card: Card) -> bool:
 
 
 def _is_short(p: Attention) -> bool:
-    """Hopper's kernels would take one at a time on each multiprocessor, in tiles that are mostly padding."""
+    """Hopper's kernels would take one at a time on each SM, in tiles that are mostly padding."""
     return p.keys <= p.queries <= tensor_cores.SM80_QUERY_TILE and not p.continues
 
 
 def _is_decoding(p: Attention, card: Card) -> bool:
     """It must not depend on the length of a cache, since all lengths share a plan."""
     most_queries = _MOST_SPLIT_QUERIES if p.dtype in HALF_TYPES else 0
-    leaves_card_idle = p.queries <= most_queries and decode.job_count(p) <= card.multiprocessors
+    leaves_card_idle = p.queries <= most_queries and decode.job_count(p) <= card.sm_count
     is_first_token = p.one_position and not _has_many_heads(p, card)
     return (p.continues or is_first_token) and (p.queries <= decode.QUERY_TILE or leaves_card_idle)
 

@@ -90,7 +90,7 @@ def _cards() -> str:
         raise _NoteError(f"none: {cause}, so only CPU tensors are served. To use a GPU, {remedy}.")
     cards = [Card.of_device(index) for index in range(torch.cuda.device_count())]
     found = "; ".join(
-        f"{torch.cuda.get_device_name(index)} ({card.arch}, {card.multiprocessors} multiprocessors, "
+        f"{torch.cuda.get_device_name(index)} ({card.arch}, {card.sm_count} SMs, "
         f"{card.shared_bytes // 1024} KiB of shared memory)"
         for index, card in enumerate(cards)
     )

@@ -11,7 +11,7 @@ import torch
 
 # Shared memory that one block may ask for, in KiB. Cards not listed get the smallest.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 107: 227, 110: 227}
-_FLAGSHIP_MULTIPROCESSORS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, 120: 170}
+_FLAGSHIP_SM_COUNTS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, 120: 170}
 _TYPICAL_NAMES = {86: "GeForce", 89: "GeForce", 90: "H100", 120: "GeForce"}
 
 
@@ -56,16 +56,16 @@ class Card(NamedTuple):
     """What dispatch needs to know of a GPU."""
 
     capability: int  # 90 for sm_90
-    multiprocessors: int
+    sm_count: int
     shared_bytes: int
     rates: Rates = Rates()
 
     @classmethod
     def typical(cls, capability: int) -> Card:
         """A card of this architecture, for planning where there is no GPU."""
-        multiprocessors = _FLAGSHIP_MULTIPROCESSORS.get(capability, 128)
+        sm_count = _FLAGSHIP_SM_COUNTS.get(capability, 128)
         rates = Rates.of(capability, _TYPICAL_NAMES.get(capability, ""))
-        return cls(capability, multiprocessors, _SHARED_KIB.get(capability, 99) * 1024, rates)
+        return cls(capability, sm_count, _SHARED_KIB.get(capability, 99) * 1024, rates)
 
     @classmethod
     def of_device(cls, index: int) -> Card:

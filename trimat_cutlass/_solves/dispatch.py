@@ -19,7 +19,7 @@ from .kernels.halving import Method
 from .problem import FACTORIZATION, SUBSTITUTION, Factorization, Solve, Substitution
 
 _SMALL_AREA = 512  # of x
-_MANY_MATRICES = 32  # for each multiprocessor
+_MANY_MATRICES = 32  # for each SM
 _VECTOR_MAIL_BYTES = 2**25
 _ENGINE_COLUMNS = 128
 # Multiply-adds. From here on, an engine saves more on the product between two halves than its launch costs.
@@ -51,7 +51,7 @@ def _suits_strips(step: Substitution | Factorization, card: Card) -> bool:
 def _suits_registers(step: Substitution, card: Card) -> bool:
     """The longest order has a long chain, which only very many matrices hide."""
     n, cols = step.a.rows, step.x.cols
-    hides_chain = math.prod(step.batch) >= _MANY_MATRICES * card.multiprocessors
+    hides_chain = math.prod(step.batch) >= _MANY_MATRICES * card.sm_count
     return n <= small.ORDERS[-1 if hides_chain else -2] and 1 < cols <= _SMALL_AREA // n
 
 
@@ -120,7 +120,7 @@ def _batched_limit(p: Solve, card: Card) -> str | None:
 def _suits_batched(p: Solve, card: Card) -> bool:
     """One warp's chain is long, and only many matrices hide it. 16 bits also save their float32 copies."""
     n, cols, itemsize = p.a.rows, p.x.cols, p.a.dtype.itemsize
-    matrices = math.prod(p.batch) / card.multiprocessors
+    matrices = math.prod(p.batch) / card.sm_count
     if itemsize == 2:
         return cols <= 32 and (n <= sm80.TILE or matrices >= 0.5)
     if n <= 32:

@@ -24,7 +24,7 @@ class Timings(NamedTuple):
 
 
 def card_line(card: Card, name: str) -> str:
-    sizes = {"multiprocessors": card.multiprocessors, "shared_bytes": card.shared_bytes}
+    sizes = {"multiprocessors": card.sm_count, "shared_bytes": card.shared_bytes}
     return json.dumps({"name": name, "capability": card.capability, **sizes})
 
 
@@ -43,7 +43,7 @@ def read_timings(path: Path) -> Timings:
             Race(Shape(**line["shape"]), {Trial(*trial): float(time) for *trial, time in line["trials"]})
             for line in lines
         ]
-        if card.multiprocessors < 1 or not all(map(_is_sound, races)):
+        if card.sm_count < 1 or not all(map(_is_sound, races)):
             raise ValueError("a value is out of range")
         return Timings(card, name, races)
     except (ValueError, TypeError, KeyError) as error:

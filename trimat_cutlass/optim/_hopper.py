@@ -39,14 +39,14 @@ class Tile(NamedTuple):
     block_microseconds: float  # for 64 of k, on a full H100
     store_microseconds: float
     cluster_blocks: int = 1
-    blocks_per_multiprocessor: int = 1
+    blocks_per_sm: int = 1
 
     @property
     def block_rows(self) -> int:
         return self.side // self.cluster_blocks
 
     def workers(self, card: Card) -> int:
-        return max(card.multiprocessors // self.cluster_blocks, 1) * self.blocks_per_multiprocessor
+        return max(card.sm_count // self.cluster_blocks, 1) * self.blocks_per_sm
 
     def microseconds(self, p: Product, card: Card) -> float:
         waves = ceil_div(tile_count(p, self.side, self.side), self.workers(card))
@@ -57,7 +57,7 @@ TILES = (
     Tile(256, 4, (56, 224), 0.72, 2.8, cluster_blocks=2),
     Tile(192, 3, (40, 152), 0.85, 2.6),
     Tile(128, 6, (56, 224), 0.46, 2.0),
-    Tile(64, 5, (56, 200), 0.42, 1.5, blocks_per_multiprocessor=2),
+    Tile(64, 5, (56, 200), 0.42, 1.5, blocks_per_sm=2),
 )
 
 
@@ -158,7 +158,7 @@ def _program(tile: Tile, k_major: bool, adds: bool) -> tuple[Program, int, int]:
         kStagingBytes=_STAGING_BYTES,
         kSharedBytes=shared_bytes,
         kThreads=threads,
-        kBlocksPerMultiprocessor=tile.blocks_per_multiprocessor,
+        kBlocksPerSM=tile.blocks_per_sm,
         kProducerRegisters=tile.registers[0],
         kConsumerRegisters=tile.registers[1],
     )

@@ -26,7 +26,7 @@ struct Slice {
 
 }  // namespace trimat
 
-// Two blocks share a multiprocessor, so that one multiplies while the other loads or stores.
+// Two blocks share an SM, so that one multiplies while the other loads or stores.
 extern "C" __global__ void __launch_bounds__(trimat::kThreads, 2)
     trimat_tri_shared(const __grid_constant__ trimat::Product p) {
   using namespace trimat;

@@ -211,7 +211,7 @@ def _prepare(g: Backward, builder: Builder) -> tuple[Backward, Pointer, list[Mat
     builder.launch(launch._replace(dependent_launch=builder.card.capability >= 90), main=False)
     operands = p.q, p.k._replace(rows=p.seen_keys), p.v._replace(rows=p.seen_keys), g.grad_out
     packed = [prepared(x, p, builder, _width(p)) for x in operands]
-    g = into_parts(g, part_count(p, builder.card.multiprocessors), builder)
+    g = into_parts(g, part_count(p, builder.card.sm_count), builder)
     return replace(g, forward=with_ranges(p, builder)), rows, packed
 
 
@@ -244,7 +244,7 @@ def _sm90(whole: Backward, builder: Builder) -> None:
             kOwnStages=each.own_stages,
             kOwnInRegisters=each.own_in_registers,
         )
-        blocks = min(card.multiprocessors, _own_tiles(g, each, _SM90_OWN_ROWS))
+        blocks = min(card.sm_count, _own_tiles(g, each, _SM90_OWN_ROWS))
         query_box, key_box = (_SM90_OWN_ROWS, each.step_rows)[:: 1 if each.gradients == "q" else -1]
         boxes = (q, query_box), (grad_out, query_box), (k, key_box), (v, key_box)
         launch = backward_launch(g, program, blocks, 384, each.gradients, rows, packed)._replace(

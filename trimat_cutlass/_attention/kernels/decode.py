@@ -16,9 +16,9 @@ from .tensor_cores import size_limit, tensor_core_limit
 
 QUERY_TILE = 16
 _KEY_TILE = 64
-# Enough loads in flight for a block to keep its multiprocessor's share of memory busy.
+# Enough loads in flight for a block to keep its SM's share of memory busy.
 _RING_BYTES = 96 * 1024
-# A key mask or a narrow head leaves a block waiting on itself, so several share a multiprocessor.
+# A key mask or a narrow head leaves a block waiting on itself, so several share an SM.
 _SHARING_BLOCKS, _SHARING_RING_BYTES, _NARROW_HEAD = 3, 64 * 1024, 32
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 _MERGE_SLICES = 8
@@ -88,14 +88,14 @@ def _on_tensor_cores(p: Attention, builder: Builder) -> _Main:
     most_stages = max(2, ring_bytes // (_shared_bytes(p, 1) - _shared_bytes(p, 0)))
     stages = max(n for n in range(2, most_stages + 1) if _shared_bytes(p, n) <= card.shared_bytes)
     shared_bytes = _shared_bytes(p, stages)
-    # A block for each multiprocessor. Where whole splits would leave many idle, two, if they fit.
-    fills = card.multiprocessors % jobs <= card.multiprocessors // 8
+    # A block for each SM. Where whole splits would leave many idle, two, if they fit.
+    fills = card.sm_count % jobs <= card.sm_count // 8
     fitting = (card.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
     resident = min(_SHARING_BLOCKS if shares else 1 if fills else 2, fitting)
     program = _program(
         p, "decode", "sm80_decode", kHead=padded(p.head_size), kStages=stages, kIsLong=p.keys > LONG_CACHE
     )
-    splits = max(1, resident * card.multiprocessors // jobs)
+    splits = max(1, resident * card.sm_count // jobs)
     return _Main(prepare_operands(p, builder), program, 128, shared_bytes, splits)
 
 
@@ -108,7 +108,7 @@ def _on_ordinary_cores(p: Attention, builder: Builder) -> _Main:
     program = _program(
         p, "plain_decode", "plain_decode", kHead=head, kKeysAtOnce=at_once, kResidentBlocks=resident
     )
-    splits = max(1, resident * builder.card.multiprocessors // job_count(p))
+    splits = max(1, resident * builder.card.sm_count // job_count(p))
     shared_bytes = _PLAIN_WARPS * rows * _part_bytes(p)
     return _Main(with_ranges(p, builder), program, 32 * _PLAIN_WARPS, shared_bytes, splits)
 

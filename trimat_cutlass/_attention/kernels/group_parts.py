@@ -12,7 +12,7 @@ from ..._plan.matrix import BATCH_RANK
 from ..problem import Attention, Backward
 
 _THREADS, _ROWS_PER_BLOCK = 256, 8
-_KEYS_PER_MULTIPROCESSOR = 200  # a long tile of 128 and a short one would be an even share
+_KEYS_PER_SM = 200  # a long tile of 128 and a short one would be an even share
 
 
 class GroupPartsArguments(ctypes.Structure):
@@ -29,10 +29,10 @@ class GroupPartsArguments(ctypes.Structure):
 _CHECKS = layout_checks(GroupPartsArguments, "trimat::GroupParts")
 
 
-def part_count(p: Attention, multiprocessors: int) -> int:
+def part_count(p: Attention, sm_count: int) -> int:
     """The fewest that fill the card. They divide the group."""
     group = p.batch[-1]
-    wanted = ceil_div(_KEYS_PER_MULTIPROCESSOR * multiprocessors, p.batch_count // group * max(p.keys, 128))
+    wanted = ceil_div(_KEYS_PER_SM * sm_count, p.batch_count // group * max(p.keys, 128))
     return next(
         (n for n in range(wanted, min(group, 8 * wanted)) if group % n == 0),
         group if group <= 8 * wanted else 1,

@@ -15,7 +15,7 @@ from .by_rows import by_rows
 from .documents import with_ranges
 
 _TILE = 64
-_FILLING_WORDS = 8 * 1024  # of scores, for each multiprocessor
+_FILLING_WORDS = 8 * 1024  # of scores, for each SM
 _SHORT_ROW_LANES = (1, 4)  # a whole warp for each would be mostly idle
 
 
@@ -42,7 +42,7 @@ def _softmax_threads(p: Attention, span: int, contiguous: bool, card: Card) -> t
     """The scores of a thread, the most threads of a block, and how many such blocks must fit at once."""
     rows, words = p.batch_count * p.queries, max(p.dtype.itemsize // 4, 1)
     # A call that cannot fill the card is over soonest with little for each thread.
-    if rows * span * words <= _FILLING_WORDS * card.multiprocessors or rows <= card.multiprocessors:
+    if rows * span * words <= _FILLING_WORDS * card.sm_count or rows <= card.sm_count:
         return 8 // words if span * words**2 <= _FILLING_WORDS else 16, 1024 // words, 1
     # Loads in flight need many threads: as many blocks as fit without spills.
     return 32 // words, 256, 3 if contiguous and words == 1 else 2

@@ -9,11 +9,11 @@ from ..problem import Attention, Backward
 from .arguments import AttentionArguments, attention_program, attention_values, option_bits
 from .backward import backward_launch, backward_program
 
-_WARPS, _BLOCKS_PER_MULTIPROCESSOR = 4, 64
+_WARPS, _BLOCKS_PER_SM = 4, 64
 
 
 def _blocks(rows: int, builder: Builder) -> int:
-    return min(ceil_div(rows, _WARPS), _BLOCKS_PER_MULTIPROCESSOR * builder.card.multiprocessors)
+    return min(ceil_div(rows, _WARPS), _BLOCKS_PER_SM * builder.card.sm_count)
 
 
 def repair_results(p: Attention, builder: Builder) -> None:

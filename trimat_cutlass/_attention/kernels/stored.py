@@ -23,7 +23,7 @@ _SHORT_ROW = 32
 _WIDEST_SPLIT_HEAD = 128  # up to here the fused kernels are more precise than TF32, and so is this
 _FEWEST_THREADS, MOST_THREADS = 128, 512  # of a block of threads that weighs rows
 _PER_THREAD, _PER_THREAD_OF_A_FULL_CARD = 4, 16  # elements of a row
-_BUSY_THREADS = 1024  # of a multiprocessor
+_BUSY_THREADS = 1024  # of an SM
 
 
 class BlockArguments(ctypes.Structure):
@@ -71,7 +71,7 @@ def blocks(p: Attention, score_bytes: int) -> Iterator[Block]:
 
 def grid(rows: int, longest: int, card: Card) -> tuple[int, int, int]:
     """For attention/stored_row.cuh: the threads of a row, the blocks, and the threads of each."""
-    is_full = rows * longest >= _PER_THREAD_OF_A_FULL_CARD * _BUSY_THREADS * card.multiprocessors
+    is_full = rows * longest >= _PER_THREAD_OF_A_FULL_CARD * _BUSY_THREADS * card.sm_count
     runs = ceil_div(longest, _PER_THREAD_OF_A_FULL_CARD if is_full and longest > 128 else _PER_THREAD)
     row_threads = min(1 << (runs - 1).bit_length(), MOST_THREADS)
     threads = max(row_threads, _FEWEST_THREADS)

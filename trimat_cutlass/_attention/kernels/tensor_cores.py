@@ -172,7 +172,7 @@ def _sm90(p: Attention, builder: Builder) -> None:
             kQueryStages=tiling.query_stages,
             kTakesTurns=tiling.takes_turns,
         ),
-        min(card.multiprocessors, p.batch_count * ceil_div(p.queries, SM90_QUERY_TILE)),
+        min(card.sm_count, p.batch_count * ceil_div(p.queries, SM90_QUERY_TILE)),
         384,
         *_arguments(p, prepared),
         tiling.query_stages * SM90_QUERY_TILE * key_bytes

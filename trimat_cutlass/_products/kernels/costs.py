@@ -50,7 +50,7 @@ def is_cutlass(row: str) -> bool:
 
 
 def profile_path(card: Card) -> Path:
-    return cache.folder().parent / "trimat_profiles" / f"sm_{card.capability}-{card.multiprocessors}.json"
+    return cache.folder().parent / "trimat_profiles" / f"sm_{card.capability}-{card.sm_count}.json"
 
 
 @functools.cache
@@ -80,7 +80,7 @@ def write_costs(costs: Costs, card: Card, card_name: str, path: Path) -> None:
     """By an atomic rename, so that a process that starts meanwhile reads a whole file."""
     content = {
         "format": _FORMAT,
-        "card": {"name": card_name, "capability": card.capability, "multiprocessors": card.multiprocessors},
+        "card": {"name": card_name, "capability": card.capability, "multiprocessors": card.sm_count},
         "sources": _sources(),
         "tuned": [name for name, table in costs.items() if table.tuned],
         "columns": {"tiles": Speed._fields, "kernels": Prices._fields},
@@ -118,7 +118,7 @@ def _checked(content: Any, card: Card) -> Costs:
 
 
 def _describes(measured: Any, card: Card) -> bool:
-    if (measured["capability"], measured["multiprocessors"]) != (card.capability, card.multiprocessors):
+    if (measured["capability"], measured["multiprocessors"]) != (card.capability, card.sm_count):
         return False
     # An H100 and an H200 are the same Card. Planning alone does not start CUDA to tell them apart.
     devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)

@@ -46,7 +46,7 @@ def _tile(arch: int, p: Product, card: Card) -> Tile:
     if p.tf32 and p.dtype == torch.float32:
         return _TF32_TILE
     # Large tiles pay once they fill the card twice, and waste little along the diagonal and the edges.
-    large = min(p.m, p.n) >= 1024 and _blocks(p, _LARGE_HOPPER_TILE) >= 2 * card.multiprocessors
+    large = min(p.m, p.n) >= 1024 and _blocks(p, _LARGE_HOPPER_TILE) >= 2 * card.sm_count
     return _LARGE_HOPPER_TILE if large and (arch, p.dtype) == (90, torch.float64) else _TILES[arch, p.dtype]
 
 
@@ -79,7 +79,7 @@ def _limit(arch: int, p: Product, card: Card) -> str | None:
 
 
 def _parts(arch: int, p: Product, card: Card) -> int:
-    units, blocks = card.multiprocessors, _blocks(p, _tile(arch, p, card))
+    units, blocks = card.sm_count, _blocks(p, _tile(arch, p, card))
     # With more waves, the last one counts for less.
     evening_out = min(6 * units // blocks, reach(p) // _LONG_PART)
     return max(2 * units // blocks, evening_out) if reach(p) >= 4 * _PART else 1
@@ -127,7 +127,7 @@ def enter(p: Product, card: Card) -> tuple[Kernel[Product], Effort] | None:
             tile = _tile(arch, p, card)
             parts = max(min(_parts(arch, p, card), p.k // _PART), 1)
             blocks, chain = _blocks(p, tile) * parts, ceil_div(p.k, tile.block[2] * parts)
-            steps = max(blocks, card.multiprocessors) * chain * work_share(p, tile.block[0])
+            steps = max(blocks, card.sm_count) * chain * work_share(p, tile.block[0])
             return kernel, Effort(chain, blocks, steps, adds_parts=parts > 1)
     return None
 
@@ -140,9 +140,9 @@ class Rival(NamedTuple):
     tile: Tile
 
     def pace(self, card: Card, speed: Speed) -> Pace:
-        # The fitted costs take in how many blocks share a multiprocessor.
+        # The fitted costs take in how many blocks share an SM.
         rows, cols, _ = self.tile.block
-        units = card.multiprocessors
+        units = card.sm_count
         return Pace(rows, cols, self.tile.stages, speed, units, units, persistent=False)
 
 

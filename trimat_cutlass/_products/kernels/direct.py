@@ -43,7 +43,7 @@ def layout(p: Product, card: Card) -> Layout:
     slow_size, fast_size = (p.n, p.m) if turned else (p.m, p.n)
     slow = fast = 1
     # A small call is over soonest with a thread for each result.
-    if p.batch_count * p.m * p.n > 1024 * card.multiprocessors:
+    if p.batch_count * p.m * p.n > 1024 * card.sm_count:
         slow = _RESULTS if slow_size > 1 else 1
         fast = _RESULTS if fast_size >= _WARP_LINES else 1
     return Layout(turned, slow, fast, ceil_div(slow_size, slow), ceil_div(fast_size, fast))

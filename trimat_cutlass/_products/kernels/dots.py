@@ -21,7 +21,7 @@ _MAX_WIDTH = 128
 _LONGEST_CHAIN = 256  # terms that a thread adds up one after the other
 _LONG_TURNS = 6  # which take longer than a second launch
 _PARTS_PER_TURN = 128  # that are added up in the time of one
-_BUSY_THREADS = 768  # of a multiprocessor
+_BUSY_THREADS = 768  # of an SM
 _MAX_PARTIALS = 2**26
 
 
@@ -55,7 +55,7 @@ def layout(p: Product, card: Card) -> Layout:
     in_flight = min(8, max(256 // ((rows + cols) * max(width * p.dtype.itemsize, 4)), 1))
     patches, busy = (
         p.batch_count * ceil_div(p.m, rows) * ceil_div(p.n, cols),
-        _BUSY_THREADS * card.multiprocessors,
+        _BUSY_THREADS * card.sm_count,
     )
     # More lanes read longer runs, but adding up their sums takes as long as a turn.
     least_terms = width if 2 * patches < busy // 32 else in_flight * width * (1 if patches < busy else 2)

@@ -15,7 +15,7 @@ _MEGABYTE = 1e6
 
 
 class Effort(NamedTuple):
-    """Each kernel has its own units. Counts of the whole call are divided by the multiprocessors later."""
+    """Each kernel has its own units. Counts of the whole call are divided by the SMs later."""
 
     chain: float  # the steps of the longest job; for an engine, its estimated microseconds
     jobs: float = 0
@@ -56,7 +56,7 @@ class Prices(NamedTuple):
 
 def own_terms(effort: Effort, card: Card, shared: Sequence[float]) -> tuple[float, ...]:
     chain, jobs, steps, scattered, adds_parts, (size, tiles), stores_slowly = effort
-    units, (_, read, written, *_) = card.multiprocessors, shared
+    units, (_, read, written, *_) = card.sm_count, shared
     chains = chain, chain * min(read * _MEGABYTE / L2_BYTES, 1)
     copying = size > 0, size / _MEGABYTE, tiles / units
     return (
@@ -80,10 +80,8 @@ def shared_terms(p: Product) -> tuple[float, ...]:
 
 
 def in_whole_waves(warps: float, card: Card) -> float:
-    """As if every multiprocessor had as many blocks of four warps as the busiest one."""
-    return (
-        math.ceil(warps / 4 / card.multiprocessors) * 4 if warps > 4 else math.ceil(warps)
-    ) * card.multiprocessors
+    """As if every SM had as many blocks of four warps as the busiest one."""
+    return (math.ceil(warps / 4 / card.sm_count) * 4 if warps > 4 else math.ceil(warps)) * card.sm_count
 
 
 def work_share(p: Product, side: int) -> float:

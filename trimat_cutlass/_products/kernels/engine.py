@@ -189,7 +189,7 @@ class Engine(Generic[T]):
         if self.kernels[0].refusal(p, card):
             return None
         tile, pace, estimate = self._fastest(None, p, card)
-        reading, whole_card = self._reading(p), estimate.microseconds * card.multiprocessors
+        reading, whole_card = self._reading(p), estimate.microseconds * card.sm_count
         has_slow_stores = not p.mirrors and (p.c is not None or not p.d.has_vector_lines)
         effort = Effort(
             chain=estimate.microseconds,

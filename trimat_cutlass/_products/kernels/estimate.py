@@ -34,7 +34,7 @@ class Speed(NamedTuple):
 
     launch: float
     block_alone: float  # on an otherwise idle card
-    block: float  # the multiprocessor's time, on a full card
+    block: float  # the SM's time, on a full card
     tile: float  # likewise, to start and store a tile
     # Smaller tiles move more data for each product, and lose this share once the power limit sets in.
     heat: float = 0.0
@@ -47,7 +47,7 @@ class Pace(NamedTuple):
     cols: int
     stages: int
     speed: Speed
-    units: int  # multiprocessors, or clusters of them
+    units: int  # SMs, or clusters of them
     workers: int  # tiles in progress at once
     persistent: bool
 
@@ -159,7 +159,7 @@ class Demand:
                 busy = (whole * whole_time + parts * part_time) / units
             else:
                 busy = -(-whole // units) * whole_time + -(-parts // units) * part_time
-            # Jobs that share a multiprocessor slow each other down.
+            # Jobs that share an SM slow each other down.
             sharing = min(workers // units, -(-(whole + parts) // units))
             slowest = (longest if whole else -(-longest // splits)) * max(
                 block_alone, _SHARING * sharing * block
@@ -193,7 +193,7 @@ class Demand:
 
 
 def _soft_maximum(slowest: float, busy: float, heat: float, memory: float) -> float:
-    """Of the three bounds: the longest job, the multiprocessors and the memory."""
+    """Of the three bounds: the longest job, the SMs and the memory."""
     if busy > _HEATING_MICROSECONDS:
         busy *= 1 + heat
     return (slowest**6 + busy**6 + memory**6) ** (1 / 6)

@@ -16,7 +16,7 @@ from .arguments import product_values
 from .parts import PARTED_CHECKS, PartedArguments, launch_in_parts
 
 ROWS, _COLS, _VECTOR = 8, 64, 8
-_SHARING_WARPS, _LONE_WARPS = 6, 16  # of a block that shares its multiprocessor, and of one that does not
+_SHARING_WARPS, _LONE_WARPS = 6, 16  # of a block that shares its SM, and of one that does not
 _TURN = 32  # of k, which a warp reads at once
 _LEAST_K, _K_OF_ONE_BLOCK, _K_OF_A_PART = 40, 1536, 192
 
@@ -44,7 +44,7 @@ def _parts(p: Product, card: Card) -> int:
     """Of k, where the blocks would leave much of the card idle for longer than a second launch takes."""
     if p.k <= _K_OF_ONE_BLOCK:
         return 1
-    return max(min(card.multiprocessors // _blocks(p), p.k // _K_OF_A_PART), 1)
+    return max(min(card.sm_count // _blocks(p), p.k // _K_OF_A_PART), 1)
 
 
 def beats_tiles(p: Product, card: Card) -> bool:
@@ -55,7 +55,7 @@ def beats_tiles(p: Product, card: Card) -> bool:
 def _plan(p: Product, builder: Builder) -> None:
     p, card = _lying(p), builder.card
     parts = _parts(p, card)
-    most = _LONE_WARPS if _blocks(p) * parts <= card.multiprocessors else _SHARING_WARPS
+    most = _LONE_WARPS if _blocks(p) * parts <= card.sm_count else _SHARING_WARPS
     warps = min(max(ceil_div(p.k, _TURN * parts), p.m // 2, 1), most)
 
     def launch_of(p: Product, parted: PartedArguments) -> Launch:

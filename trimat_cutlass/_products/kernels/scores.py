@@ -47,7 +47,7 @@ class Tile(NamedTuple):
     cols: int
     pass_cols: int
     row_bytes: int  # that a warp stores at once
-    blocks_per_multiprocessor: int  # as far as registers go
+    blocks_per_sm: int  # as far as registers go
 
 
 class _Tiles(NamedTuple):
@@ -105,9 +105,9 @@ def _limit(p: Product, card: Card) -> str | None:
 
 
 def _resident_blocks(p: Product, card: Card, tile: Tile) -> tuple[int, int]:
-    """The blocks on a multiprocessor, and the shared memory that each asks for."""
+    """The blocks on an SM, and the shared memory that each asks for."""
     room, needed = card.shared_bytes + _RESERVED_SHARED_BYTES, _shared_bytes(p, tile)
-    blocks = min(room // (needed + _RESERVED_SHARED_BYTES), tile.blocks_per_multiprocessor)
+    blocks = min(room // (needed + _RESERVED_SHARED_BYTES), tile.blocks_per_sm)
     if not (p.fills and p.d.vector_rows and _outgrows_cache(p)):
         return blocks, needed
     # Blocks that only fill flood memory's queues, and every read waits behind them. Fewer are faster.
@@ -139,10 +139,10 @@ def _plan(p: Product, builder: Builder) -> None:
         kPassN=tile.pass_cols,
         kRowBytes=tile.row_bytes,
         kBlockBytes=_block_bytes(p, tile),
-        kBlocksPerMultiprocessor=tile.blocks_per_multiprocessor,
+        kBlocksPerSM=tile.blocks_per_sm,
     )
     resident, shared_bytes = _resident_blocks(p, card, tile)
-    arguments = _arguments(p, tile, lead=resident * card.multiprocessors)
+    arguments = _arguments(p, tile, lead=resident * card.sm_count)
     launch = Launch(
         Program(
             "trimat_sm90_scores",

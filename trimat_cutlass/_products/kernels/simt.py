@@ -17,7 +17,7 @@ from .parts import PARTED_CHECKS, PartedArguments, launch_in_parts, reach
 from .tiling import tile_count
 
 _LARGE, _SMALL = 128, 64
-_BLOCKS_PER_MULTIPROCESSOR = {_LARGE: 2, _SMALL: 4}  # as far as registers go
+_BLOCKS_PER_SM = {_LARGE: 2, _SMALL: 4}  # as far as registers go
 # A fourth stage would leave the two blocks of an H100 too little L1 cache for their copies.
 _STAGES, _BLOCK_K = 3, 8
 _PART = 64  # of k
@@ -59,7 +59,7 @@ def _shared_bytes(side: int) -> int:
 
 def _workers(side: int, card: Card) -> int:
     fitting = card.shared_bytes // _shared_bytes(side)
-    return card.multiprocessors * min(fitting, _BLOCKS_PER_MULTIPROCESSOR[side])
+    return card.sm_count * min(fitting, _BLOCKS_PER_SM[side])
 
 
 def _best_side(p: Product, card: Card) -> int:
@@ -88,7 +88,7 @@ def _launch(side: int, card: Card, p: Product, parted: PartedArguments) -> Launc
         Out=p.d.dtype,
         kTile=side,
         kSharedBytes=_shared_bytes(side),
-        kBlocksPerMultiprocessor=_BLOCKS_PER_MULTIPROCESSOR[side],
+        kBlocksPerSM=_BLOCKS_PER_SM[side],
     )
     across = ceil_div(p.n, side)
     arguments = _Arguments(

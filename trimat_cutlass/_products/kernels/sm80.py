@@ -19,15 +19,15 @@ class Tile(NamedTuple):
     warp_rows: int
     warp_cols: int
     stages: int
-    blocks_per_multiprocessor: int  # as far as registers go
+    blocks_per_sm: int  # as far as registers go
 
     def covers(self, p: Product) -> bool:
         return can_tile(p, self.rows, self.cols)
 
     def pace(self, card: Card, speed: Speed, straddling: tuple[float, float]) -> Pace:
         fitting = card.shared_bytes // (self.stages * (self.rows + self.cols) * LINE_BYTES)
-        workers = card.multiprocessors * min(fitting, self.blocks_per_multiprocessor)
-        return Pace(self.rows, self.cols, self.stages, speed, card.multiprocessors, workers, persistent=False)
+        workers = card.sm_count * min(fitting, self.blocks_per_sm)
+        return Pace(self.rows, self.cols, self.stages, speed, card.sm_count, workers, persistent=False)
 
 
 _PLAIN_TILES = (
@@ -66,7 +66,7 @@ def _launch(
         kStages=tile.stages,
         kStageBytes=stage_bytes,
         kThreads=threads,
-        kBlocksPerMultiprocessor=tile.blocks_per_multiprocessor,
+        kBlocksPerSM=tile.blocks_per_sm,
     )
     # A short k leaves stages unused, and more blocks fit without them.
     stages = min(tile.stages, p.summed * ceil_div(p.k * p.dtype.itemsize, LINE_BYTES))

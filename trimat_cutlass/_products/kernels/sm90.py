@@ -28,7 +28,7 @@ _CHUNK_BYTES = 64 * LINE_BYTES
 _BARRIER_BYTES = 512
 _SMALL_TRIANGLE = 512
 _EARLY_BLOCKS = 6
-_MICROSECONDS_PER_CACHE_LINE = 0.00125  # that one multiprocessor's TMA touches
+_MICROSECONDS_PER_CACHE_LINE = 0.00125  # that one SM's TMA touches
 _SHORT_K_BYTES = 4 * LINE_BYTES
 
 
@@ -46,7 +46,7 @@ class Tile(NamedTuple):
     stages: int
     store_slots: int
     cluster_blocks: int = 1
-    blocks_per_multiprocessor: int = 1
+    blocks_per_sm: int = 1
     warp: tuple[int, int] | None = None  # the rows and columns of a warp, if it multiplies by mma.sync
 
     @property
@@ -61,8 +61,8 @@ class Tile(NamedTuple):
         return can_tile(p, self.rows, self.cols) or halves_squares(p, self.rows, self.cols)
 
     def pace(self, card: Card, speed: Speed, straddling: tuple[float, float]) -> Pace:
-        units = max(card.multiprocessors // self.cluster_blocks, 1)
-        workers = units * self.blocks_per_multiprocessor
+        units = max(card.sm_count // self.cluster_blocks, 1)
+        workers = units * self.blocks_per_sm
         extra_lines = self.rows * straddling[0] + self.cols * straddling[1]
         if extra_lines and not self.warp:  # float64 showed no such bound
             loading = (
@@ -83,9 +83,9 @@ TILES = {
         Tile(128, 128, 5, 4),
         Tile(128, 128, 8, 2, cluster_blocks=2),
         Tile(128, 64, 7, 2),
-        Tile(64, 128, 4, 2, blocks_per_multiprocessor=2),
+        Tile(64, 128, 4, 2, blocks_per_sm=2),
         Tile(64, 64, 12, 2),
-        Tile(64, 64, 5, 2, blocks_per_multiprocessor=2),
+        Tile(64, 64, 5, 2, blocks_per_sm=2),
     ),
     "tf32": (
         Tile(256, 256, 4, 2, cluster_blocks=2),
@@ -94,24 +94,24 @@ TILES = {
         Tile(128, 128, 5, 4),
         Tile(128, 64, 7, 2),
         Tile(64, 64, 12, 2),
-        Tile(64, 64, 5, 2, blocks_per_multiprocessor=2),
+        Tile(64, 64, 5, 2, blocks_per_sm=2),
     ),
     "float32": (
         Tile(128, 128, 4, 2),
         Tile(128, 64, 5, 2),
-        Tile(64, 64, 4, 2, blocks_per_multiprocessor=2),
+        Tile(64, 64, 4, 2, blocks_per_sm=2),
     ),
     "float64": (
         Tile(128, 128, 7, 0, warp=(64, 32)),
         Tile(128, 64, 8, 0, warp=(32, 32)),
         Tile(64, 64, 12, 0, warp=(32, 16)),
-        Tile(64, 64, 6, 0, blocks_per_multiprocessor=2, warp=(32, 32)),
+        Tile(64, 64, 6, 0, blocks_per_sm=2, warp=(32, 32)),
         Tile(32, 64, 12, 0, warp=(16, 16)),
-        Tile(32, 32, 12, 0, blocks_per_multiprocessor=2, warp=(16, 16)),
+        Tile(32, 32, 12, 0, blocks_per_sm=2, warp=(16, 16)),
     ),
 }
 
-# Registers of a (producer, splitter, consumer) thread, by (warpgroups, blocks a multiprocessor).
+# Registers of a (producer, splitter, consumer) thread, by (warpgroups, blocks an SM).
 _REGISTERS = {(3, 1): (56, 56, 224), (2, 2): (56, 56, 200), (4, 1): (40, 56, 208), (3, 2): (40, 56, 144)}
 
 
@@ -185,8 +185,8 @@ def _program(
     warpgroups = 1 + split + consumers
     stage_bytes = (tile.block_rows + tile.cols * (1 + split)) * LINE_BYTES
     shared_bytes = tile.stages * stage_bytes + consumers * tile.store_slots * _CHUNK_BYTES + _BARRIER_BYTES
-    # Two warpgroups with a whole multiprocessor would start with more registers than they ask for.
-    register_sharers = 2 if warpgroups == 2 else tile.blocks_per_multiprocessor
+    # Two warpgroups with a whole SM would start with more registers than they ask for.
+    register_sharers = 2 if warpgroups == 2 else tile.blocks_per_sm
     producer, splitter, consumer = _REGISTERS[warpgroups, register_sharers]
     if (
         tile.warp and warpgroups == 3
@@ -208,7 +208,7 @@ def _program(
         kStoresRows=stores_rows,
         kSharedBytes=shared_bytes,
         kThreads=warpgroups * _WARPGROUP,
-        kBlocksPerMultiprocessor=register_sharers,
+        kBlocksPerSM=register_sharers,
         kProducerRegisters=producer,
         kSplitterRegisters=splitter,
         kConsumerRegisters=consumer,

@@ -93,7 +93,7 @@ def is_compact(p: Product, card: Card) -> bool:
         p.structure, not p.mirrors
     )
     return (
-        p.batch_count >= card.multiprocessors
+        p.batch_count >= card.sm_count
         and writes_all
         and not (p.triangular_b or p.dtype.is_complex)
         and max(p.m, p.n) <= _COMPACT_SIDE

@@ -15,7 +15,7 @@ _CHUNK_LINES = 64
 class Tile(NamedTuple):
     rows: int
     cols: int
-    blocks_per_multiprocessor: int  # as far as registers go
+    blocks_per_sm: int  # as far as registers go
 
     @property
     def stages(self) -> int:
@@ -26,8 +26,8 @@ class Tile(NamedTuple):
         return True
 
     def pace(self, card: Card, speed: Speed, straddling: tuple[float, float]) -> Pace:
-        workers = card.multiprocessors * self.blocks_per_multiprocessor
-        return Pace(self.rows, self.cols, self.stages, speed, card.multiprocessors, workers, persistent=False)
+        workers = card.sm_count * self.blocks_per_sm
+        return Pace(self.rows, self.cols, self.stages, speed, card.sm_count, workers, persistent=False)
 
 
 _TILES: tuple[Tile, ...] = (
@@ -54,7 +54,7 @@ def _launch(
         kSums=p.sums,
         kSide=tile.rows,
         # The mask of b needs registers, most of all in the smallest tile.
-        kBlocksPerMultiprocessor=tile.blocks_per_multiprocessor - p.triangular_b * (1 + (tile.rows == 16)),
+        kBlocksPerSM=tile.blocks_per_sm - p.triangular_b * (1 + (tile.rows == 16)),
     )
     label = f"{tile.rows}x{tile.cols} {'tf32' if p.tf32 else dtype_name(p.dtype)} to {dtype_name(p.d.dtype)}"
     text = config + '#include "products/sm80_strided.cu"\n' + LAYOUT_CHECKS

@@ -68,7 +68,7 @@ def _lanes(p: Product, card: Card, k_fastest: bool, load_width: int) -> int:
         2 * lanes * p.m <= _THREADS
         or lanes < fewest
         or (k_fastest and 16 * lanes < loads and lanes < 32)
-        or (4 * lanes < loads and _blocks(p, lanes) < (3 if k_fastest else 16) * card.multiprocessors)
+        or (4 * lanes < loads and _blocks(p, lanes) < (3 if k_fastest else 16) * card.sm_count)
     ):
         lanes *= 2
     return lanes
@@ -80,7 +80,7 @@ def _layout(p: Product, card: Card) -> tuple[int, int, int, int]:
     lanes = _lanes(p, card, runs_along_k(p.a), load_width)
     turn = lanes * load_width * _TURN
     is_long = reach(p) >= _LONG_TURNS * turn
-    return load_width, lanes, turn, max(3 * card.multiprocessors // _blocks(p, lanes), 1) if is_long else 1
+    return load_width, lanes, turn, max(3 * card.sm_count // _blocks(p, lanes), 1) if is_long else 1
 
 
 def _plan(p: Product, builder: Builder) -> None:

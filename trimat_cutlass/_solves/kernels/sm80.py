@@ -17,10 +17,10 @@ TILE = 64
 _THREADS = 128
 _STAGES = 2
 # For a matrix of one tile, and of more.
-_BLOCKS_PER_MULTIPROCESSOR = {torch.float32: (5, 2), torch.float64: (3, 2)}
-# With more chains than this for each multiprocessor, others run while one waits, and mail only adds traffic.
+_BLOCKS_PER_SM = {torch.float32: (5, 2), torch.float64: (3, 2)}
+# With more chains than this for each SM, others run while one waits, and mail only adds traffic.
 _MAILED_CHAINS = 1.0
-# A step of the chain, and a multiprocessor's time for a thin tile.
+# A step of the chain, and an SM's time for a thin tile.
 _MICROSECONDS = {torch.float32: (4.0, 1.5), torch.float64: (5.0, 2.2)}
 
 
@@ -58,7 +58,7 @@ def _program(
         kDiagonalBytes=_diagonal_bytes(dtype),
         kTriangleElements=triangle,
         kStageElements=stage,
-        kBlocksPerMultiprocessor=_BLOCKS_PER_MULTIPROCESSOR[dtype][chained],
+        kBlocksPerSM=_BLOCKS_PER_SM[dtype][chained],
     )
     return code, triangle * dtype.itemsize, chained * _STAGES * stage * dtype.itemsize
 
@@ -66,13 +66,13 @@ def _program(
 def thin_microseconds(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) -> float:
     """Of a substitution with few columns: the longer of its chain and its tiles."""
     steps = ceil_div(x.rows, TILE)
-    tiles = math.prod(batch) * ceil_div(x.cols, TILE) * steps * (steps + 1) / 2 / card.multiprocessors
+    tiles = math.prod(batch) * ceil_div(x.cols, TILE) * steps * (steps + 1) / 2 / card.sm_count
     step, tile = _MICROSECONDS[dtype]
     return max(steps * step, tiles * tile)
 
 
 def _mail_bytes(chains: int, dtype: torch.dtype, card: Card) -> int:
-    return chains * 4 * TILE**2 * dtype.itemsize if chains <= _MAILED_CHAINS * card.multiprocessors else 0
+    return chains * 4 * TILE**2 * dtype.itemsize if chains <= _MAILED_CHAINS * card.sm_count else 0
 
 
 def substitute(step: Substitution, builder: Builder) -> None:

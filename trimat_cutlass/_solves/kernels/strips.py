@@ -30,12 +30,12 @@ def _blocks(step: Substitution, slabs: int) -> int:
 
 
 def run_at_once(step: Substitution, card: Card) -> bool:
-    return _blocks(step, 2) <= card.multiprocessors
+    return _blocks(step, 2) <= card.sm_count
 
 
 def _slabs(step: Substitution, card: Card) -> int:
     """Narrow strips have the shorter chain, and wide ones read the triangle half as often."""
-    return 2 if step.x.cols > SLAB and _blocks(step, 1) > card.multiprocessors else 1
+    return 2 if step.x.cols > SLAB and _blocks(step, 1) > card.sm_count else 1
 
 
 def substitute(step: Substitution, builder: Builder) -> None:

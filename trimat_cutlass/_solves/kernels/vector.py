@@ -16,7 +16,7 @@ from .launches import CHAIN_SHARED_BYTES, launch, program
 _MOST_WARPS = 4  # that solve
 BLOCK_ORDER = 32 * _MOST_WARPS
 _RING_BYTES = 16  # for each element of a square
-# By the systems of a warp, in float32: its step of the chain, and a multiprocessor's time for a square of
+# By the systems of a warp, in float32: its step of the chain, and an SM's time for a square of
 # 32 x 32 and for solving one.
 _MICROSECONDS = {1: (0.55, 0.14, 0.0), 4: (0.95, 0.15, 0.12)}
 
@@ -36,7 +36,7 @@ def layout(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) ->
             math.prod(batch) * ceil_div(x.cols, columns),
             _MICROSECONDS[columns],
         )
-        busy = sequences / card.multiprocessors * chunks * ((chunks + 1) / 2 * square + solve)
+        busy = sequences / card.sm_count * chunks * ((chunks + 1) / 2 * square + solve)
         # Every entry that one block hands to the next takes twice its own size.
         mail_bytes = sequences * (steps - 1) * BLOCK_ORDER * columns * 2 * dtype.itemsize
         return Layout(max(chunks * step, busy) * dtype.itemsize / 4, columns, sequences * steps, mail_bytes)
