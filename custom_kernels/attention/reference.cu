@@ -1,11 +1,11 @@
 // The naive reference: a block per row, float64 throughout.
 // It reads the call as it was made, and shares no description and no arithmetic with the kernels that it
 // checks.
-#include "tile/given.cuh"
+#include "tile/raw_layout.cuh"
 
 namespace trimat {
 
-struct GivenAttention {
+struct RawAttention {
   const void *q, *k, *v;  // without k, q holds the scores; without v, the result is the probabilities
   // These may be null. attention.cuh describes them.
   const bool* key_mask;
@@ -13,7 +13,7 @@ struct GivenAttention {
   const uint32* seeds;
   void *statistics, *out;
   double scale, inner_scale, dropout_p, kept_factor;
-  GivenLayout q_layout, k_layout, v_layout, key_mask_layout, documents_layout, sinks_layout, seeds_layout,
+  RawLayout q_layout, k_layout, v_layout, key_mask_layout, documents_layout, sinks_layout, seeds_layout,
       statistics_layout, out_layout;
   int64 diagonal, window;
   int id_bytes, narrow_sinks, is_capped;
@@ -22,7 +22,7 @@ struct GivenAttention {
 }  // namespace trimat
 
 extern "C" __global__ void __launch_bounds__(128)
-    trimat_attention_reference(const __grid_constant__ trimat::GivenAttention p) {
+    trimat_attention_reference(const __grid_constant__ trimat::RawAttention p) {
   using namespace trimat;
   using In = Config::In;
   using Out = Config::Out;

@@ -1,15 +1,15 @@
 // The naive reference: one thread per output element, float64 accumulation.
 // It reads the call as it was made, and shares no description and no indexing with the kernels that it
 // checks.
-#include "tile/given.cuh"
+#include "tile/raw_layout.cuh"
 
 namespace trimat {
 
-struct GivenProduct {
+struct RawProduct {
   const void *a, *b, *c;  // c may be null
   void* d;
   double alpha, alpha_imag, beta, beta_imag, fill;
-  GivenLayout a_layout, b_layout, c_layout, d_layout;
+  RawLayout a_layout, b_layout, c_layout, d_layout;
   int64 diagonal;
   int left;  // otherwise the product is b @ a
   int upper, unit, fills, triangular_a, triangular_d, mirrors, c_has_result_type;
@@ -22,7 +22,7 @@ struct GivenProduct {
 };
 
 template <class Sum>
-TRIMAT_INLINE Sum given_scalar(double re, double im) {
+TRIMAT_INLINE Sum scalar_as(double re, double im) {
   if constexpr (kComplex<Sum>) {
     return Sum{re, im};
   } else {
@@ -32,7 +32,7 @@ TRIMAT_INLINE Sum given_scalar(double re, double im) {
 
 }  // namespace trimat
 
-extern "C" __global__ void trimat_reference(const __grid_constant__ trimat::GivenProduct p) {
+extern "C" __global__ void trimat_reference(const __grid_constant__ trimat::RawProduct p) {
   using namespace trimat;
   using In = Config::In;
   using Out = Config::Out;
@@ -60,12 +60,12 @@ extern "C" __global__ void trimat_reference(const __grid_constant__ trimat::Give
         sum = sum + (is_one ? convert<Sum>(1.0f) : convert<Sum>(a[p.a_layout.at(a_row, a_col)])) * factor;
       }
     }
-    sum = given_scalar<Sum>(p.alpha, p.alpha_imag) * sum;
+    sum = scalar_as<Sum>(p.alpha, p.alpha_imag) * sum;
     if (p.c) {
       const int64 at = p.c_layout.start(matrix) + p.c_layout.at(row, col);
       const Sum c = p.c_has_result_type ? convert<Sum>(static_cast<const Out*>(p.c)[at])
                                         : convert<Sum>(static_cast<const In*>(p.c)[at]);
-      sum = sum + given_scalar<Sum>(p.beta, p.beta_imag) * c;
+      sum = sum + scalar_as<Sum>(p.beta, p.beta_imag) * c;
     }
     d[p.d_layout.at(row, col)] = convert<Out>(sum);
     if (p.mirrors) d[p.d_layout.at(col, row)] = convert<Out>(sum);

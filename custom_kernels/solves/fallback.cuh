@@ -41,7 +41,7 @@ TRIMAT_INLINE void finish_in_plain_arithmetic(const System<T>& system, bool unit
     for (int i = 0; i < kAtOnce; ++i) {
       const int entry = first + i;
       if (entry >= end) break;
-      const T rest = system.given(own, entry, true) - sums[i];
+      const T rest = system.right_hand_side(own, entry, true) - sums[i];
       x(0, entry) = latest = unit ? rest : rest / system.a(entry, entry);
 #pragma unroll
       for (int j = i + 1; j < kAtOnce; ++j)

@@ -1,25 +1,25 @@
 // The naive references, in float64: a thread for each system, and a block for each factorization.
 // They read the call as it was made, and share no description and no indexing with the kernels that they
 // check.
-#include "tile/given.cuh"
+#include "tile/raw_layout.cuh"
 
 namespace trimat {
 
-struct GivenSolve {
+struct RawSolve {
   const void* a;
   const void* b;  // null for the identity
   void* x;
   int* info;     // only for a factorization. It is contiguous.
   double* wide;  // a place for every element of x
   double alpha;
-  GivenLayout a_layout, b_layout, x_layout;
+  RawLayout a_layout, b_layout, x_layout;
   int left, upper, unit;
   int with_factor;  // whether the matrix is a Cholesky factor, which takes two passes
 };
 
 // Solves with the triangle of a, or with its transpose. Entries of x are `step` apart.
 template <class In>
-TRIMAT_INLINE void substitute(const GivenSolve& p, const In* a, bool transposed, double* x, int64 step) {
+TRIMAT_INLINE void substitute(const RawSolve& p, const In* a, bool transposed, double* x, int64 step) {
   const int64 n = p.a_layout.rows;
   const auto entry = [&](int64 i, int64 k) {
     return convert<double>(a[transposed ? p.a_layout.at(k, i) : p.a_layout.at(i, k)]);
@@ -34,13 +34,13 @@ TRIMAT_INLINE void substitute(const GivenSolve& p, const In* a, bool transposed,
 }
 
 template <class In, class Out>
-TRIMAT_INLINE void solve_systems(const GivenSolve& p) {
+TRIMAT_INLINE void solve_systems(const RawSolve& p) {
   const int64 n = p.a_layout.rows, systems = p.left ? p.x_layout.cols : p.x_layout.rows;
   const int64 count = systems * p.x_layout.matrices();
   for (int64 index = int64(blockIdx.x) * blockDim.x + threadIdx.x; index < count;
        index += int64(gridDim.x) * blockDim.x) {
     const int64 matrix = index / systems, system = index % systems;
-    const auto at = [&](const GivenLayout& x, int64 i, int64 j) {
+    const auto at = [&](const RawLayout& x, int64 i, int64 j) {
       return x.start(matrix) + (p.left ? x.at(i, j) : x.at(j, i));
     };
     const In* const a = static_cast<const In*>(p.a) + p.a_layout.start(matrix);
@@ -62,10 +62,10 @@ TRIMAT_INLINE void solve_systems(const GivenSolve& p) {
 }
 
 template <class In, class Out>
-TRIMAT_INLINE void factor_matrices(const GivenSolve& p) {
+TRIMAT_INLINE void factor_matrices(const RawSolve& p) {
   const int64 n = p.a_layout.rows;
   for (int64 matrix = blockIdx.x; matrix < p.x_layout.matrices(); matrix += gridDim.x) {
-    const auto at = [&](const GivenLayout& x, int64 i, int64 j) {
+    const auto at = [&](const RawLayout& x, int64 i, int64 j) {
       return x.start(matrix) + (p.upper ? x.at(j, i) : x.at(i, j));
     };
     const auto l = [&](int64 i, int64 j) -> double& { return p.wide[(matrix * n + j) * n + i]; };
@@ -90,7 +90,7 @@ TRIMAT_INLINE void factor_matrices(const GivenSolve& p) {
 
 }  // namespace trimat
 
-extern "C" __global__ void trimat_solve_reference(const __grid_constant__ trimat::GivenSolve p) {
+extern "C" __global__ void trimat_solve_reference(const __grid_constant__ trimat::RawSolve p) {
   if (p.info) {
     trimat::factor_matrices<Config::In, Config::Out>(p);
   } else {

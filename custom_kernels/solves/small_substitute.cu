@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(128)
 
   T x[kOrder];
 #pragma unroll
-  for (int i = 0; i < kOrder; ++i) x[i] = system.given(column, i, i < p.n);
+  for (int i = 0; i < kOrder; ++i) x[i] = system.right_hand_side(column, i, i < p.n);
 #pragma unroll
   for (int i = 0; i < kOrder; ++i) {
     if (i >= p.n) break;

@@ -77,7 +77,7 @@ struct System {
     if (upper) a = a.reversed(p.n, p.n), b = b.reversed(p.columns, p.n), x = x.reversed(p.columns, p.n);
   }
 
-  TRIMAT_INLINE T given(int system, int entry, bool exists) const {
+  TRIMAT_INLINE T right_hand_side(int system, int entry, bool exists) const {
     T value = system == entry;
     load_if(exists & !inverts, &b(system, entry), value);
     return alpha * value;

@@ -147,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(160, sizeof(trimat::solves::Entry) 
   Entry rest;
   bool has_scales = false;
 #pragma unroll
-  for (int j = 0; j < kColumns; ++j) rest.of[j] = system.given(column + j, top + lane, exists(j));
+  for (int j = 0; j < kColumns; ++j) rest.of[j] = system.right_hand_side(column + j, top + lane, exists(j));
 #pragma unroll 1
   for (int chunk = 1 - kStages; chunk < own; ++chunk) {
     __syncwarp();

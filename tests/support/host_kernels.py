@@ -62,7 +62,7 @@ def _mapped(seen, index, dtype):
     return at(x.address, dtype, x.sizes[::-1], (*strides[::-1], 1))
 
 
-def _given(p, name, dtype):
+def _raw(p, name, dtype):
     x = getattr(p, f"{name}_layout")
     sizes, strides = (*x.sizes[: x.rank], x.rows, x.cols), (*x.strides[: x.rank], x.row_stride, x.col_stride)
     return at(getattr(p, name), dtype, sizes, strides) if getattr(p, name) or x.rows or x.cols else None
@@ -195,8 +195,8 @@ def _add_parts(seen, config):
 
 def _product_reference(seen, config):
     p, In, Out = seen.parameter(0, plain_products._ReferenceArguments), config["In"], config["Out"]
-    a, b, d = _given(p, "a", In), _given(p, "b", In), _given(p, "d", Out)
-    c = _given(p, "c", Out if p.c_has_result_type else In)
+    a, b, d = _raw(p, "a", In), _raw(p, "b", In), _raw(p, "d", Out)
+    c = _raw(p, "c", Out if p.c_has_result_type else In)
 
     def inside(x, counts):
         return (_offsets(x) >= p.diagonal if p.upper else _offsets(x) <= p.diagonal) if counts else None
@@ -353,8 +353,8 @@ def _group_parts(seen, config):
 
 def _attention_reference(seen, config):
     p = seen.parameter(0, plain_attention._ReferenceArguments)
-    q, k, v = (_given(p, name, config["In"]) for name in "qkv")
-    statistics = _given(p, "statistics", torch.promote_types(config["Out"], torch.float32))
+    q, k, v = (_raw(p, name, config["In"]) for name in "qkv")
+    statistics = _raw(p, "statistics", torch.promote_types(config["Out"], torch.float32))
     sink_type = config["In"] if p.narrow_sinks else torch.promote_types(config["In"], torch.float32)
     types = {
         "key_mask": torch.bool,
@@ -362,10 +362,8 @@ def _attention_reference(seen, config):
         "sinks": sink_type,
         "seeds": torch.int32,
     }
-    others = [_given(p, name, dtype) for name, dtype in types.items()]
-    _Weights(p, _products(q, k), p.is_capped, *others).store(
-        p, v, statistics, _given(p, "out", config["Out"])
-    )
+    others = [_raw(p, name, dtype) for name, dtype in types.items()]
+    _Weights(p, _products(q, k), p.is_capped, *others).store(p, v, statistics, _raw(p, "out", config["Out"]))
 
 
 def _muon_symmetric(seen, config):

@@ -12,9 +12,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from .._jit.spec import Repeat
-from .._plan.given import Given
 from .._plan.kernel import dtype_name
 from .._plan.matrix import BATCH_RANK, Matrix, fit_batch, merge_batch, without_axis
+from .._plan.raw_layout import RawTensor
 from .form import Weighing
 
 
@@ -40,10 +40,10 @@ LONG_CACHE = 2**16
 _PER_KEY = ("k", "v", "key_mask", "documents")
 
 
-class GivenAttention(NamedTuple):
+class RawAttention(NamedTuple):
     """The call that an `Attention` was made from, for the reference kernel."""
 
-    tensors: dict[str, Given]  # by slot, without those that are absent
+    tensors: dict[str, RawTensor]  # by slot, without those that are absent
     diagonal: int
     window: int | None
 
@@ -86,7 +86,7 @@ class Attention:
     tf32: bool = False  # whether the user allows plain TF32
     repeats: tuple[Repeat, ...] = ()
     continues: bool = False  # whether the call has more keys than queries, as one on a cache has
-    given: GivenAttention | None = field(default=None, compare=False, repr=False)
+    raw: RawAttention | None = field(default=None, compare=False, repr=False)
 
     @property
     def features(self) -> frozenset[str]:
@@ -147,7 +147,7 @@ def describe_attention(
     *batch, queries, cols = tensors["out"].shape
     keys = tensors["k"].shape[-2] if "k" in tensors else cols
     expanded = {slot: x.expand(*batch, -1, -1) for slot, x in tensors.items()}
-    given = GivenAttention({slot: Given.of(slot, x) for slot, x in expanded.items()}, diagonal, window)
+    raw = RawAttention({slot: RawTensor.of(slot, x) for slot, x in expanded.items()}, diagonal, window)
     diagonal, window = _clamped(diagonal, window, queries, keys)
 
     sizes, matrices = merge_batch(batch, [Matrix.of(slot, x) for slot, x in expanded.items()])
@@ -167,7 +167,7 @@ def describe_attention(
         tf32=tf32 and tensors["q"].dtype == torch.float32 and kind is not Kind.SOFTMAX,
         repeats=repeats,
         continues=queries < keys,
-        given=given,
+        raw=raw,
     )
 
 

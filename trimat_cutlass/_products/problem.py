@@ -12,9 +12,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from .._jit.spec import Repeat, Value
-from .._plan.given import Given
 from .._plan.kernel import dtype_name
 from .._plan.matrix import BATCH_RANK, Matrix, fit_batch, merge_batch, without_axis
+from .._plan.raw_layout import RawTensor
 
 
 class Structure(enum.IntEnum):
@@ -44,14 +44,14 @@ def structure_features(*structures: Structure, with_c: bool = False) -> frozense
     return frozenset(names + [f"c with {name}" for name in names if with_c])
 
 
-class GivenProduct(NamedTuple):
+class RawProduct(NamedTuple):
     """The call that a `Product` was made from, for the reference kernel."""
 
     structure: Structure
-    a: Given
-    b: Given
-    c: Given | None
-    d: Given
+    a: RawTensor
+    b: RawTensor
+    c: RawTensor | None
+    d: RawTensor
     left: bool
     upper: bool
     diagonal: int
@@ -85,7 +85,7 @@ class Product:
     )
     scalars: tuple[Value, ...] = SCALARS  # a step may have constants, or the scalars of its own call
     may_cancel: bool = False  # whether sums of squares may be subtracted from each other, as in distances
-    given: GivenProduct | None = field(default=None, compare=False, repr=False)
+    raw: RawProduct | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         self.m, self.n, self.k, self.dtype = self.d.rows, self.d.cols, self.a.cols, self.a.dtype
@@ -181,8 +181,13 @@ def describe_product(
     batch = d.shape[:-2] if summed is None else (*d.shape[:-2], summed)
     a, b = (x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in (a, b))
     c = None if c is None else c.expand(d.shape)
-    layouts = Given.of("a", a), Given.of("b", b), None if c is None else Given.of("c", c), Given.of("d", d)
-    given = GivenProduct(structure, *layouts, left, upper, diagonal, unit, fills, b_upper)
+    layouts = (
+        RawTensor.of("a", a),
+        RawTensor.of("b", b),
+        None if c is None else RawTensor.of("c", c),
+        RawTensor.of("d", d),
+    )
+    raw = RawProduct(structure, *layouts, left, upper, diagonal, unit, fills, b_upper)
     matrices = [Matrix.of("a", a), Matrix.of("b", b), Matrix.of("d", d)]
     if c is not None:
         matrices.append(Matrix.of("c", c))
@@ -224,7 +229,7 @@ def describe_product(
         b_upper,
         sums,
         may_cancel=may_cancel,
-        given=given,
+        raw=raw,
     )
     return product.oriented
 

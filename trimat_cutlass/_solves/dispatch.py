@@ -12,8 +12,8 @@ import torch
 from .._jit.spec import Card
 from .._plan.builder import Builder
 from .._plan.family import Family
-from .._plan.given import given_limit
 from .._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, dtype_features
+from .._plan.raw_layout import raw_layout_limit
 from .kernels import batched, reference, sm80, small, strips, vector, widening
 from .kernels.halving import Method
 from .problem import FACTORIZATION, SUBSTITUTION, Factorization, Solve, Substitution
@@ -170,7 +170,7 @@ KERNELS = {
             "reference",
             TYPES | {SUBSTITUTION, FACTORIZATION},
             reference.plan,
-            lambda p, card: given_limit(p.given.x),
+            lambda p, card: raw_layout_limit(p.raw.x),
         ),
     )
 }

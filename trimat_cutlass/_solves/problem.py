@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .._jit.spec import Repeat, Value
-from .._plan.given import Given
 from .._plan.kernel import dtype_features
 from .._plan.matrix import Matrix, fit_batch, merge_batch
+from .._plan.raw_layout import RawTensor
 from .._products.problem import fold_batch_into_columns
 
 
@@ -39,12 +39,12 @@ class Form(NamedTuple):
     unit: bool = False
 
 
-class GivenSolve(NamedTuple):
+class RawSolve(NamedTuple):
     """The call that a `Solve` was made from, for the reference kernel."""
 
-    a: Given
-    b: Given | None
-    x: Given
+    a: RawTensor
+    b: RawTensor | None
+    x: RawTensor
     upper: bool
     left: bool
 
@@ -65,7 +65,7 @@ class Solve:
     upper: bool
     unit: bool
     repeats: tuple[Repeat, ...]
-    given: GivenSolve = field(repr=False)
+    raw: RawSolve = field(repr=False)
 
     @property
     def features(self) -> frozenset[str]:
@@ -119,8 +119,8 @@ def describe_solve(form: Form) -> Solve:
         for slot, x in zip(Solve.POINTERS, form[1:5], strict=True)
         if x is not None
     }
-    layouts = {slot: Given.of(slot, x) for slot, x in tensors.items()}
-    given = GivenSolve(layouts["a"], layouts.get("b"), layouts["x"], upper, form.left)
+    layouts = {slot: RawTensor.of(slot, x) for slot, x in tensors.items()}
+    raw = RawSolve(layouts["a"], layouts.get("b"), layouts["x"], upper, form.left)
     matrices = [Matrix.of(slot, x) for slot, x in tensors.items()]
     if not form.left or (kind is Kind.FACTORIZATION and upper):
         matrices, upper = [x.transposed for x in matrices], not upper
@@ -132,4 +132,4 @@ def describe_solve(form: Form) -> Solve:
     fitted, matrices, repeats = fit_batch(sizes, matrices)
     found = {x.slot: x for x in matrices}
     a, b, x, info = found["a"], found.get("b"), found["x"], found.get("info")
-    return Solve(kind, a, b, x, info, fitted, upper, form.unit, repeats, given)
+    return Solve(kind, a, b, x, info, fitted, upper, form.unit, repeats, raw)

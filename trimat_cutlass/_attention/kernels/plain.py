@@ -6,9 +6,9 @@ import torch
 
 from ..._jit.spec import Card, Launch, Program, Value, layout_checks
 from ..._plan.builder import Builder
-from ..._plan.given import GIVEN_CHECKS, GivenLayout, given_limit
 from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div, dtype_features
 from ..._plan.matrix import VECTOR_BYTES
+from ..._plan.raw_layout import RAW_LAYOUT_CHECKS, RawLayout, raw_layout_limit
 from ..problem import ENDLESS_WINDOW, KEY_MASK, KIND_FEATURES, OPTION_FEATURES, Attention, Kind
 from .arguments import AttentionArguments, attention_program, attention_values
 from .by_rows import by_rows
@@ -23,13 +23,13 @@ class _ReferenceArguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in Attention.POINTERS),
         *((name, ctypes.c_double) for name in Attention.SCALARS),
-        *((f"{name}_layout", GivenLayout) for name in Attention.POINTERS),
+        *((f"{name}_layout", RawLayout) for name in Attention.POINTERS),
         *((name, ctypes.c_int64) for name in ("diagonal", "window")),
         *((name, ctypes.c_int32) for name in ("id_bytes", "narrow_sinks", "is_capped")),
     )
 
 
-_REFERENCE_CHECKS = GIVEN_CHECKS + layout_checks(_ReferenceArguments, "trimat::GivenAttention")
+_REFERENCE_CHECKS = RAW_LAYOUT_CHECKS + layout_checks(_ReferenceArguments, "trimat::RawAttention")
 
 
 def _launch(p: Attention, program: Program, blocks: int, threads: int, row_threads: int = 0) -> Launch:
@@ -85,9 +85,9 @@ def _tiled(p: Attention, builder: Builder) -> None:
 
 
 def _reference(p: Attention, builder: Builder) -> None:
-    assert p.given
-    tensors, out = p.given.tensors, p.given.tensors["out"]
-    layouts = {f"{slot}_layout": GivenLayout.of(x) for slot, x in tensors.items()}
+    assert p.raw
+    tensors, out = p.raw.tensors, p.raw.tensors["out"]
+    layouts = {f"{slot}_layout": RawLayout.of(x) for slot, x in tensors.items()}
     results = ("statistics", "out")
     pointers = [tensors[slot].pointer(slot in results) if slot in tensors else None for slot in p.POINTERS]
     builder.repeats = ()  # it walks the whole batch by itself
@@ -97,8 +97,8 @@ def _reference(p: Attention, builder: Builder) -> None:
         128,
         _ReferenceArguments(
             **layouts,
-            diagonal=p.given.diagonal,
-            window=ENDLESS_WINDOW if p.given.window is None else p.given.window,
+            diagonal=p.raw.diagonal,
+            window=ENDLESS_WINDOW if p.raw.window is None else p.raw.window,
             id_bytes=tensors["documents"].dtype.itemsize if "documents" in tensors else 0,
             narrow_sinks="sinks" in tensors and tensors["sinks"].dtype.itemsize == 2,
             is_capped=p.is_capped,
@@ -121,6 +121,6 @@ KERNELS = (
         "reference",
         _features(Kind.SOFTMAX, Kind.PROBS, Kind.ATTENTION),
         _reference,
-        lambda p, card: given_limit(p.given and p.given.tensors["out"]),
+        lambda p, card: raw_layout_limit(p.raw and p.raw.tensors["out"]),
     ),
 )

@@ -27,7 +27,7 @@ _MEND_THREADS, _SLAB = 128, (16, 128)  # as in products/mend_panels.cu
 
 
 def _limit(p: Product, card: Card) -> str | None:
-    if p.given is None:
+    if p.raw is None:
         return "it serves whole calls, not the steps of another operation"
     return "it takes batches that merge into three dimensions" if p.repeats else None
 

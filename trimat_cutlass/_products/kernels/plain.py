@@ -4,8 +4,8 @@ import ctypes
 
 from ..._jit.spec import Launch, Program, layout_checks
 from ..._plan.builder import Builder
-from ..._plan.given import GIVEN_CHECKS, GivenLayout, given_limit
 from ..._plan.kernel import MAX_BLOCKS, Kernel, ceil_div, config_struct, dtype_name
+from ..._plan.raw_layout import RAW_LAYOUT_CHECKS, RawLayout, raw_layout_limit
 from ..problem import SUMMED_BATCH, TRIANGULAR_B, Product, Structure
 from .arguments import PRODUCT_LAYOUT_CHECKS, ProductArguments, product_values
 from .features import COMPLEX_TYPES, GENERAL_EPILOGUE, REAL_TYPES
@@ -20,13 +20,13 @@ class _ReferenceArguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in Product.POINTERS),
         *((name, ctypes.c_double) for name in Product.SCALARS),
-        *((f"{name}_layout", GivenLayout) for name in Product.POINTERS),
+        *((f"{name}_layout", RawLayout) for name in Product.POINTERS),
         ("diagonal", ctypes.c_int64),
         *((name, ctypes.c_int32) for name in (*_FLAGS, "triangular_b", "b_upper", "summed")),
     )
 
 
-_REFERENCE_CHECKS = GIVEN_CHECKS + layout_checks(_ReferenceArguments, "trimat::GivenProduct")
+_REFERENCE_CHECKS = RAW_LAYOUT_CHECKS + layout_checks(_ReferenceArguments, "trimat::RawProduct")
 
 
 def _program(p: Product, name: str, checks: str, **members: bool) -> Program:
@@ -37,10 +37,10 @@ def _program(p: Product, name: str, checks: str, **members: bool) -> Program:
 
 
 def _reference(p: Product, builder: Builder) -> None:
-    assert p.given
-    structure, a, b, c, d, left, upper, diagonal, unit, fills, b_upper = p.given
+    assert p.raw
+    structure, a, b, c, d, left, upper, diagonal, unit, fills, b_upper = p.raw
     arguments = _ReferenceArguments(
-        **{f"{name}_layout": GivenLayout.of(x) for name, x in zip("abcd", (a, b, c, d), strict=True)},
+        **{f"{name}_layout": RawLayout.of(x) for name, x in zip("abcd", (a, b, c, d), strict=True)},
         diagonal=diagonal,
         left=left,
         upper=upper,
@@ -79,6 +79,6 @@ KERNELS = (
         "reference",
         _FEATURES | {SUMMED_BATCH},
         _reference,
-        lambda p, card: given_limit(p.given and p.given.d),
+        lambda p, card: raw_layout_limit(p.raw and p.raw.d),
     ),
 )

@@ -4,7 +4,7 @@
 
 namespace trimat {
 
-struct GivenLayout {
+struct RawLayout {
   static constexpr int kMaxRank = 40;
   int64 rows, cols, row_stride, col_stride;
   int64 rank, sizes[kMaxRank], strides[kMaxRank];  // of the batch

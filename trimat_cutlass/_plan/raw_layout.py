@@ -1,4 +1,4 @@
-"""Tensors as the caller gave them, for the reference kernels. See tile/given.cuh.
+"""Tensors as the caller gave them, for the reference kernels. See tile/raw_layout.cuh.
 
 Nothing here merges, folds or transposes, so a fault in planning cannot make a reference wrong too.
 """
@@ -16,7 +16,7 @@ from .._jit.spec import Pointer, layout_checks
 MAX_RANK = 40
 
 
-class Given(NamedTuple):
+class RawTensor(NamedTuple):
     """A tensor that is expanded to the batch of its call."""
 
     slot: str
@@ -25,7 +25,7 @@ class Given(NamedTuple):
     strides: Sequence[int]
 
     @classmethod
-    def of(cls, slot: str, tensor: torch.Tensor) -> "Given":
+    def of(cls, slot: str, tensor: torch.Tensor) -> "RawTensor":
         return cls(slot, tensor.dtype, tensor.shape, tensor.stride())
 
     @property
@@ -37,14 +37,14 @@ class Given(NamedTuple):
         return Pointer(self.slot, 0, 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize, writes)
 
 
-class GivenLayout(ctypes.Structure):
+class RawLayout(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("rows", "cols", "row_stride", "col_stride", "rank")),
         *((name, ctypes.c_int64 * MAX_RANK) for name in ("sizes", "strides")),
     )
 
     @classmethod
-    def of(cls, x: Given | None) -> "GivenLayout":
+    def of(cls, x: RawTensor | None) -> "RawLayout":
         if x is None:
             return cls()
         axes = [axis for axis, size in enumerate(x.shape[:-2]) if size != 1]
@@ -52,10 +52,10 @@ class GivenLayout(ctypes.Structure):
         return cls(*x.shape[-2:], *x.strides[-2:], len(axes), sizes, strides)
 
 
-GIVEN_CHECKS = layout_checks(GivenLayout, "trimat::GivenLayout")
+RAW_LAYOUT_CHECKS = layout_checks(RawLayout, "trimat::RawLayout")
 
 
-def given_limit(result: Given | None) -> str | None:
+def raw_layout_limit(result: RawTensor | None) -> str | None:
     if result is None:
         return "it serves whole calls, not the steps of another operation"
     return f"it takes fewer than 2**{MAX_RANK} matrices" if result.batch_count >> MAX_RANK else None
