@@ -139,21 +139,21 @@ TRIMAT_INLINE bool is_nan(T x) {
     return x != x;
 }
 
-// The pieces of `split_scaled` are 2**23 times too large, so that none is subnormal. This undoes it for
+// The pieces of `decompose_scaled` are 2**23 times too large, so that none is subnormal. This undoes it for
 // their product.
 [[maybe_unused]] constexpr float kUnscale = 0x1p-46f;
 
 // x * 2**23 = high + low to 23 bits, both read as TF32; high*high + high*low + low*high is then a float32
 // product. From 2**92 on, and for Inf, the pieces are not finite.
-TRIMAT_INLINE void split_scaled(float x, uint32& high, uint32& low) {
+TRIMAT_INLINE void decompose_scaled(float x, uint32& high, uint32& low) {
   const float nearest = fmaf(x, 0x1p36f, -(x * 0x1.fffp35f));  // Veltkamp's rounding to 11 bits
   high = __float_as_uint(nearest), low = __float_as_uint(fmaf(x, 0x1p23f, -nearest));
 }
 
 // The same for two more instructions. `low` has one bit more than TF32 holds. Rounding that away from zero,
 // as seen from x, makes up for the product of the low pieces, which is left out and is positive in a square.
-TRIMAT_INLINE void split_rounded(float x, uint32& high, uint32& low) {
-  split_scaled(x, high, low);
+TRIMAT_INLINE void decompose_rounded(float x, uint32& high, uint32& low) {
+  decompose_scaled(x, high, low);
   low += (low ^ __float_as_uint(x) ^ 0x80000000) >> 19;
 }
 

@@ -254,12 +254,12 @@ struct Sum {
 
 struct Sums {
   Sum of_first, of_second;
-  Scores unsplit;
+  Scores undecomposed;
 
   TRIMAT_INLINE void set_weights(const Scores& slopes, const Scores& probabilities) {
     if (kHasSlopes) of_first.set_weights(slopes);
     if (kHasGradV && !kOneByOne) of_second.set_weights(probabilities);
-    if (kOneByOne) unsplit = probabilities;
+    if (kOneByOne) undecomposed = probabilities;
   }
 
   // Adds a step. `meanwhile` starts kOthers more groups of wgmma, which are left running.
@@ -268,8 +268,8 @@ struct Sums {
     Warp::Gradient part{};
     if (kHasSlopes) of_first.start(part, step.panel(0));
     if (kOneByOne) {
-      pin(unsplit.x);
-      of_second.set_weights(unsplit);
+      pin(undecomposed.x);
+      of_second.set_weights(undecomposed);
       wait_for_wgmma<0>();
       of_first.finish(part);
     }

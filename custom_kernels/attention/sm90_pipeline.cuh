@@ -22,7 +22,7 @@ struct AttentionPipeline {
   static constexpr int kProducerRegisters = 3 * 168 - 2 * kConsumerRegisters;  // each thread starts with 168
   static_assert(kQueryTile == kConsumerWarps * kSlabRows);
 
-  // With no stage for them, float32 queries go from global memory to registers and are split there.
+  // With no stage for them, float32 queries go from global memory to registers and are decomposed there.
   static constexpr bool kQueriesInRegisters = Config::kQueryStages == 0;
 
   using QueryStream = TileStream<Piece, Config::kQueryStages, kQueryTile, kPieces * kHeadPanels>;

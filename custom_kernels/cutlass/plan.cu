@@ -99,21 +99,21 @@ TRIMAT_INLINE Mma::FragmentC multiply(const Product& p, Tile tile, Range own, Mm
       min(ceil_div(int(max(p.k_end(tile.top + kTileRows - 1), 0LL)), kTileDepth) * kTileDepth, own.end);
   const int begin = min(max(int(p.k_begin(tile.top)) / kTileDepth * kTileDepth, own.begin), end);
   Mma::FragmentC sums;
-  if constexpr (Config::kSplit && !kComplex<In>) {
+  if constexpr (Config::k3xTF32 && !kComplex<In>) {
     // One long float32 sum would be less accurate than cuBLAS, which splits it.
     constexpr int kPart = 128;
     sums.clear();
     for (int k = begin; k < end; k += kPart) {
       sums = cutlass::plus<Mma::FragmentC>()(sums, multiply(p, tile, k, min(k + kPart, end), shared));
     }
-  } else if constexpr (!Config::kSplit && !kSame<Real, double>) {
+  } else if constexpr (!Config::k3xTF32 && !kSame<Real, double>) {
     Parked<Accumulator<Real>, kParts> carried;
     sum_in_runs<1, 16>(parts_of(sums), carried, {begin, end},
                        [&](Range run) { sums = multiply(p, tile, run.begin, run.end, shared); });
   } else {
     sums = multiply(p, tile, begin, end, shared);
   }
-  if constexpr (Config::kSplit) {
+  if constexpr (Config::k3xTF32) {
 #pragma unroll
     for (auto& x : parts_of(sums)) x *= kUnscale;
   }

@@ -16,14 +16,14 @@ namespace std {
 using cuda::std::swap;
 }
 
-// The split of a float32 into two TF32 values. CUTLASS's own loses the digits of tiny values, and truncates
+// A float32 as the two values of 3xTF32. CUTLASS's own loses the digits of tiny values, and truncates
 // the high part, which biases sums of one sign. This one is scaled, which plan.cu undoes.
 template <>
 struct cutlass::NumericConverterFastF32<cutlass::FloatRoundStyle::round_toward_zero,
                                         cutlass::FloatRoundStyle::round_half_ulp_truncate> {
   TRIMAT_INLINE Array<tfloat32_t, 2> operator()(float x) const {
     trimat::uint32 high, low;
-    trimat::split_rounded(x, high, low);
+    trimat::decompose_rounded(x, high, low);
     Array<tfloat32_t, 2> parts;
     parts[0] = tfloat32_t::bitcast(high);
     parts[1] = tfloat32_t::bitcast(low);

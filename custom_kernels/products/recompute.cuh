@@ -10,7 +10,7 @@
 namespace trimat {
 
 // Whether any sum of the warp's slabs may be spoiled. Very large sums raise a false alarm.
-// kAny is for float32 that threads split or round to TF32. Otherwise only a mask spoils.
+// kAny is for float32 that threads decompose or round to TF32. Otherwise only a mask spoils.
 template <bool kAny, bool kTriangularB, class Sum, int kSlabs, int kPerSlab>
 TRIMAT_INLINE bool has_suspects(const Sum (&sums)[kSlabs][kPerSlab], const Product& p) {
   const auto can_spoil = [&] { return kAny || kTriangularB || p.triangular_a(); };

@@ -208,7 +208,7 @@ struct EngineArguments {
   Schedule schedule;
   int streams_a;     // a is large and read once, so it should not push the rest out of L2
   int early_blocks;  // that each worker asks L2 for before the previous kernel has ended
-  int unbiased;      // see SplitRows
+  int unbiased;      // see DecomposedRows
 };
 
 }  // namespace trimat

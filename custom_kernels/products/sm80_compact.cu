@@ -19,7 +19,7 @@ using Sum = Accumulator<In>;
 constexpr int kCols = Config::kCols, kStepK = 32 / sizeof(In), kPerRegister = sizeof(In) == 2 ? 2 : 1;
 // Left to itself (0), ptxas would spill the widest tiles to fit one more block on an SM.
 constexpr int kLeastBlocks = kCols < 64 || sizeof(In) == 2 ? 0 : sizeof(In) == 4 ? 5 : 3;
-using Operands = Step<In, Config::kSplit, 16, kCols>;
+using Operands = Step<In, Config::k3xTF32, 16, kCols>;
 
 // The threads that share a matrix.
 struct Team {

@@ -34,7 +34,7 @@ static_assert(kStageBytes == Config::kStageBytes && kThreads == Config::kThreads
 TRIMAT_INLINE uint32 warp_row() { return threadIdx.x / 32 / (kTileN / kWarpN) * kWarpM; }
 TRIMAT_INLINE uint32 warp_col() { return threadIdx.x / 32 % (kTileN / kWarpN) * kWarpN; }
 
-using Operands = Step<In, Config::kSplit, kWarpM, kWarpN>;
+using Operands = Step<In, Config::k3xTF32, kWarpM, kWarpN>;
 
 TRIMAT_INLINE void load_step(Operands& operands, uint32 stage, int step) {
 #pragma unroll
@@ -117,7 +117,7 @@ TRIMAT_INLINE void accumulate(Sums& sums, const EngineArguments& args, const Job
       load_step(fragments[(step + 1) % 2], stage, step + 1);
       if (step == 0) request_whole(a, p.a_strides, block + kStages - 1, free);
       if (step == 1) request_whole(b, p.b_strides, block + kStages - 1, free + LoaderA::kBytes);
-      fragments[step % 2].add_to(Config::kSplit ? of_block : sums);
+      fragments[step % 2].add_to(Config::k3xTF32 ? of_block : sums);
     }
     commit_copies();
     free = stage;
@@ -126,8 +126,8 @@ TRIMAT_INLINE void accumulate(Sums& sums, const EngineArguments& args, const Job
     wait_for_copies<kStages - 2>();
     receive(block + 1, stage);
     load_step(fragments[0], stage, 0);
-    fragments[1].add_to(Config::kSplit ? of_block : sums);
-    if constexpr (Config::kSplit) {
+    fragments[1].add_to(Config::k3xTF32 ? of_block : sums);
+    if constexpr (Config::k3xTF32) {
 #pragma unroll
       for (int i = 0; i < kSlabs * kPerSlab; ++i)
         sums[i / kPerSlab][i % kPerSlab] += of_block[i / kPerSlab][i % kPerSlab];

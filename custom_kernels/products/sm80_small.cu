@@ -14,7 +14,7 @@ using Sum = Accumulator<In>;
 using Out = Config::Out;
 constexpr int kRows = Config::kRows, kCols = Config::kCols, kWarps = Config::kThreads / 32;
 using Real = Either<kComplex<In>, Either<sizeof(In) == 8, float, double>, In>;
-using Operands = Step<Real, Config::kSplit, kRows, kCols>;
+using Operands = Step<Real, Config::k3xTF32, kRows, kCols>;
 using Sums = Accumulator<Real>[kRows / 16][kCols / 2];
 static_assert(!kComplex<In> || kRows == 16);
 enum Part { kRe, kIm, kMinusIm };

@@ -20,7 +20,7 @@ constexpr int kSide = Config::kSide, kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kSlabs = kSide == 64 ? 2 : 1, kAcross = kSide / 16, kInGroup = kAcross * kAcross / kSlabs;
 constexpr int kGroups = kWarps / kInGroup;
 using Loader = StridedLoader<In, kSide, kThreads>;
-using Operands = Step<In, Config::kSplit, 16 * kSlabs, 16>;
+using Operands = Step<In, Config::k3xTF32, 16 * kSlabs, 16>;
 using Sums = Sum[kSlabs][8];
 constexpr int kStageBytes = 2 * Loader::kBytes, kOwnSteps = Loader::kBlocks * Tile::kSteps / kGroups;
 
@@ -32,7 +32,7 @@ TRIMAT_INLINE void multiply(Sums& sums, uint32 stage, uint32 b_offset) {
   // Tensor cores truncate a float32 sum, so they get one chunk at a time.
   constexpr bool kTwoLevels = kSame<Sum, float>;
   Sums of_chunk = {};
-#pragma unroll(Config::kSplit&& kSide == 64 ? 2 : kOwnSteps)  // any more would spill
+#pragma unroll(Config::k3xTF32&& kSide == 64 ? 2 : kOwnSteps)  // any more would spill
   for (int i = 0; i < kOwnSteps; ++i) {
     const uint32 step = group() * kOwnSteps + i, a = stage + step / Tile::kSteps * Loader::kBlockBytes;
     Operands operands;

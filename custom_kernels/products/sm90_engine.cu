@@ -1,9 +1,9 @@
 // The Hopper engine for 16-bit types, TF32 and float32: each consumer multiplies 64 rows by wgmma.
-// For float32 accuracy, one more warpgroup splits b on its way.
+// For 3xTF32, one more warpgroup decomposes b on its way.
 #include "products/recompute.cuh"
 #include "products/sm90_pipeline.cuh"
 #include "products/sm90_store.cuh"
-#include "tile/split.cuh"
+#include "tile/tf32x3.cuh"
 
 namespace trimat::sm90 {
 
@@ -13,9 +13,9 @@ using Out = Config::Out;
 using TileA = Pipeline::TileA;
 using Writer = ChunkWriter<In, Out, Config::kStagingBytes / kChunkBytes, Config::kStoresRows>;
 constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kBlockK = Pipeline::kBlockK;
-constexpr bool kSplit = Config::kSplit, kHasNarrowTiles = Pipeline::kHasNarrowTiles;
+constexpr bool k3xTF32 = Config::k3xTF32, kHasNarrowTiles = Pipeline::kHasNarrowTiles;
 // TF32 wgmma reads only K-major operands from shared memory.
-constexpr bool kThroughRegisters = sizeof(In) == 4 && !kSplit && !Config::kAKMajor;
+constexpr bool kThroughRegisters = sizeof(In) == 4 && !k3xTF32 && !Config::kAKMajor;
 static_assert(Pipeline::kBlockM == 64 * Config::kConsumers);
 
 // ---- Preparing b
@@ -67,14 +67,15 @@ TRIMAT_INLINE void mask_triangular_b(const EngineArguments& args, Pipeline pipel
 }
 
 template <bool kUnbiased>
-TRIMAT_INLINE void split_b(const EngineArguments& args, Pipeline pipeline, int warp) {
-  static_assert(!kSplit || kTileN <= 4 * 32, "a warp splits one panel");
+TRIMAT_INLINE void decompose_b(const EngineArguments& args, Pipeline pipeline, int warp) {
+  static_assert(!k3xTF32 || kTileN <= 4 * 32, "a warp decomposes one panel");
   const uint32 panel = 32 * warp * kLineBytes;
   prepare_blocks(args, pipeline, [&](uint32 stage, int col, int block) {
     if (Config::kTriangularB && mask_b<kBlockK, 32>(args.product, pipeline.b_of(stage) + panel,
                                                     col + 32 * warp, block, opaque(threadIdx.x) % 32))
       __syncwarp();
-    split_panel<Config::kBKMajor, kUnbiased>(pipeline.b_of(stage) + panel, pipeline.b_low_of(stage) + panel);
+    decompose_panel<Config::kBKMajor, kUnbiased>(pipeline.b_of(stage) + panel,
+                                                 pipeline.b_low_of(stage) + panel);
     return true;
   });
 }
@@ -175,11 +176,11 @@ struct Consumer {
   }
 
   template <bool kUnbiased, int kCount>
-  TRIMAT_INLINE void multiply_split(float (&sums)[kCount], const Strip& strip) {
+  TRIMAT_INLINE void multiply_3xtf32(float (&sums)[kCount], const Strip& strip) {
     const Range unmasked = unmasked_blocks<kBlockK>(p, strip.row, 64);
 #pragma unroll 1
     for (int block = strip.share.blocks.begin; block < strip.share.blocks.end; ++block, at.advance()) {
-      const SplitRows<TileA, kUnbiased> a(next_a(strip.row, block, unmasked), 16 * warp);
+      const DecomposedRows<TileA, kUnbiased> a(next_a(strip.row, block, unmasked), 16 * warp);
       wait_for_b();
       a.add_to(sums, pipeline.b_of(at.stage), pipeline.b_low_of(at.stage),
                [&] { pipeline.ring().release(at.stage); });
@@ -189,11 +190,12 @@ struct Consumer {
   template <int kCount>
   TRIMAT_INLINE void accumulate(float (&sums)[kCount], const Strip& strip, Parked<float, kCount>& parked) {
     pipeline.skip(at, strip.share.skipped_before);
-    if (kSplit || strip.share.blocks.begin == strip.share.blocks.end) {
+    if (k3xTF32 || strip.share.blocks.begin == strip.share.blocks.end) {
 #pragma unroll
       for (float& sum : sums) sum = 0;
-      if constexpr (kSplit) unbiased ? multiply_split<true>(sums, strip) : multiply_split<false>(sums, strip);
-    } else if constexpr (!kSplit) {
+      if constexpr (k3xTF32)
+        unbiased ? multiply_3xtf32<true>(sums, strip) : multiply_3xtf32<false>(sums, strip);
+    } else if constexpr (!k3xTF32) {
       const Range blocks = strip.share.blocks;
       const auto run = [&](Range some) {
         if constexpr (kThroughRegisters)
@@ -222,7 +224,7 @@ TRIMAT_INLINE void consume(const EngineArguments& args, Pipeline pipeline, const
   const auto plan = [&](const Job& job, Range all) {
     const int row = Pipeline::block_row(job) + 64 * index, col = job.col;
     const int ways =
-        job.partial < 0 ? Writer::classify<kTileN, kSplit>(args, row, col, job.narrow) : ~job.partial;
+        job.partial < 0 ? Writer::classify<kTileN, k3xTF32>(args, row, col, job.narrow) : ~job.partial;
     const auto share = Pipeline::Share::of(p, all, row, col, 64, kTileN);
     return Strip{job.batch, row, col, ways, share, kHasNarrowTiles && job.narrow};
   };
@@ -232,7 +234,7 @@ TRIMAT_INLINE void consume(const EngineArguments& args, Pipeline pipeline, const
     float slab[1][kTileN / 2], (&sums)[kTileN / 2] = slab[0];
     Parked<float, kTileN / 2> parked;
     consumer.accumulate(sums, strip, parked);
-    if (Config::kChecks && has_suspects<kSplit, Config::kTriangularB>(slab, p)) {
+    if (Config::kChecks && has_suspects<k3xTF32, Config::kTriangularB>(slab, p)) {
       recompute_suspects<In, Config::kTriangularB, kBlockK, Config::kSums, kTileM>(
           slab, p, strip.batch, strip.row + 16 * warp, strip.col, strip.share.blocks, parked);
     }
@@ -259,13 +261,13 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPe
   const int warpgroup = warp_index() / 4, warp = warp_index() % 4;
   if (warpgroup == 0) {
     pipeline.produce_or_fill<64, Writer::kSide>(args, a, b, warp);
-    if (Config::kTriangularB && !kSplit && warp > 0) mask_triangular_b(args, pipeline);
-  } else if (kSplit && warpgroup == 1) {
-    give_up_registers<Config::kSplitterRegisters>();
-    if (warp < Pipeline::kSplittingWarps)
-      args.unbiased ? split_b<true>(args, pipeline, warp) : split_b<false>(args, pipeline, warp);
+    if (Config::kTriangularB && !k3xTF32 && warp > 0) mask_triangular_b(args, pipeline);
+  } else if (k3xTF32 && warpgroup == 1) {
+    give_up_registers<Config::kDecomposerRegisters>();
+    if (warp < Pipeline::kDecomposingWarps)
+      args.unbiased ? decompose_b<true>(args, pipeline, warp) : decompose_b<false>(args, pipeline, warp);
   } else {
     take_registers<Config::kConsumerRegisters>();
-    consume(args, pipeline, d, warpgroup - 1 - kSplit, warp);
+    consume(args, pipeline, d, warpgroup - 1 - k3xTF32, warp);
   }
 }

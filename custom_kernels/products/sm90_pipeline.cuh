@@ -21,19 +21,19 @@ struct ProductPipeline {
   static constexpr int kCluster = Config::kCluster, kBlockM = kTileM / kCluster;
   static constexpr int kConsumers = Config::kConsumers;  // a consumer is a warpgroup
   static constexpr int kStages = Config::kStages;
-  static constexpr bool kSplit = Config::kSplit, kTrimsA = Config::kTrimsA,
+  static constexpr bool k3xTF32 = Config::k3xTF32, kTrimsA = Config::kTrimsA,
                         kTriangularB = Config::kTriangularB;
   static constexpr bool kSums = Config::kSums;
   static constexpr bool kHasNarrowTiles =
       kTileN == 2 * kTileM && Config::kAKMajor == Config::kBKMajor && !kTrimsA && !kTriangularB && !kSums;
-  static constexpr int kSplittingWarps = kTileN / 32, kSpareWarps = 3;
-  static constexpr bool kPreparesB = kSplit || (kTriangularB && sizeof(In) < 8);
+  static constexpr int kDecomposingWarps = kTileN / 32, kSpareWarps = 3;
+  static constexpr bool kPreparesB = k3xTF32 || (kTriangularB && sizeof(In) < 8);
   static constexpr int kABytes = kBlockM * kLineBytes, kBBytes = kTileN * kLineBytes;
-  static constexpr int kStageBytes = kABytes + kBBytes * (kSplit ? 2 : 1);
+  static constexpr int kStageBytes = kABytes + kBBytes * (k3xTF32 ? 2 : 1);
   static constexpr int kStagingBytes = Config::kStagingBytes;
-  static_assert(kCluster <= 2 && Config::kThreads == (1 + kSplit + kConsumers) * kWarpgroup);
+  static_assert(kCluster <= 2 && Config::kThreads == (1 + k3xTF32 + kConsumers) * kWarpgroup);
 
-  // With kPreparesB, a stage is prepared once its b is split or masked.
+  // With kPreparesB, a stage is prepared once its b is decomposed or masked.
   using Stages = Ring<kStages, kStageBytes, kCluster>;
   using Position = typename Stages::Position;
   static constexpr int kBarriers = Stages::kBytes + kConsumers * kStagingBytes;
@@ -269,7 +269,7 @@ struct ProductPipeline {
     const ProductPipeline pipeline{shared_address(memory)};
     let_next_kernel_start();
     if (threadIdx.x < kStages) {
-      pipeline.ring().init(threadIdx.x, kSplit ? kSplittingWarps : kSpareWarps, 4 * kConsumers);
+      pipeline.ring().init(threadIdx.x, k3xTF32 ? kDecomposingWarps : kSpareWarps, 4 * kConsumers);
       publish_barrier_inits();
     } else if (threadIdx.x == 32) {
       prefetch(a), prefetch(b);

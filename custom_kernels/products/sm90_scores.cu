@@ -5,7 +5,7 @@
 #include "products/epilogue.cuh"
 #include "products/recompute.cuh"
 #include "tile/row_writer.cuh"
-#include "tile/split.cuh"
+#include "tile/tf32x3.cuh"
 #include "tile/tensor_map.cuh"
 
 namespace trimat::sm90 {
@@ -29,9 +29,9 @@ using Staged = StagedRows<Out, Config::kRowBytes, AmpereSwizzle>;
 constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kPassN = Config::kPassN,
               kBlockK = TileA::kBlockK;
 constexpr int kStrips = kTileN / kTileM, kPasses = kTileN / kPassN, kWarps = kTileM / 16;
-constexpr bool kSplit = Config::kSplit;
+constexpr bool k3xTF32 = Config::k3xTF32;
 constexpr int kABytes = kTileM * kLineBytes, kPassBytes = kPassN * kLineBytes, kBBytes = kPasses * kPassBytes;
-constexpr int kWarpBytes = 16 * Config::kRowBytes, kBlockBytes = kABytes + kBBytes * (kSplit ? 2 : 1);
+constexpr int kWarpBytes = 16 * Config::kRowBytes, kBlockBytes = kABytes + kBBytes * (k3xTF32 ? 2 : 1);
 static_assert(kBlockBytes == Config::kBlockBytes && kPassN / 2 % Staged::kCount == 0);
 
 struct Shared {
@@ -132,18 +132,18 @@ TRIMAT_INLINE void prefetch_cut_sectors(const Product& p, const BlockTile& tile)
 // ---- Multiplying
 
 template <bool kUnbiased>
-TRIMAT_INLINE void split_panels(Shared shared, uint32 passes, int warp) {
+TRIMAT_INLINE void decompose_panels(Shared shared, uint32 passes, int warp) {
   constexpr int kPanels = kTileN / 32;
 #pragma unroll 1
   for (int i = warp; i < shared.blocks * kPanels; i += kWarps) {
     const uint32 panel = shared.b(i / kPanels, 0) + i % kPanels * 32 * kLineBytes;
     if (passes >> (i % kPanels * 32 / kPassN) & 1)
-      split_panel<Config::kBKMajor, kUnbiased>(panel, panel + kBBytes);
+      decompose_panel<Config::kBKMajor, kUnbiased>(panel, panel + kBBytes);
   }
 }
 
-TRIMAT_INLINE void split_b(Shared shared, uint32 passes, int warp, bool unbiased) {
-  unbiased ? split_panels<true>(shared, passes, warp) : split_panels<false>(shared, passes, warp);
+TRIMAT_INLINE void decompose_b(Shared shared, uint32 passes, int warp, bool unbiased) {
+  unbiased ? decompose_panels<true>(shared, passes, warp) : decompose_panels<false>(shared, passes, warp);
   publish_to_async();
   __syncthreads();
 }
@@ -153,8 +153,8 @@ TRIMAT_INLINE void multiply(float (&sums)[kCount], Shared shared, int pass, int 
 #pragma unroll 1
   for (int block = 0; block < shared.blocks; ++block) {
     const TileA rows = TileA{shared.a(block)}.from_row(warp / 4 * 64);
-    if constexpr (kSplit) {
-      SplitRows<TileA, kUnbiased>(rows, warp % 4 * 16)
+    if constexpr (k3xTF32) {
+      DecomposedRows<TileA, kUnbiased>(rows, warp % 4 * 16)
           .add_to(sums, shared.b(block, pass), shared.b(block, pass) + kBBytes, [] {});
     } else {
       const auto a = SharedOperand<Config::kAKMajor>::at(rows.address);
@@ -199,9 +199,9 @@ TRIMAT_INLINE void multiply_and_store(const ScoresArguments& args, Shared shared
     if (!p.fills && !writer.region.touches(tile.row + warp / 4 * 64, left, 64, kPassN)) continue;
     float slab[1][kPassN / 2] = {}, (&x)[kPassN / 2] = slab[0];
     if (p.computed().touches(tile.row + warp / 4 * 64, left, 64, kPassN))
-      kSplit&& args.engine.unbiased ? multiply<kSplit>(x, shared, pass, warp)
-                                    : multiply<false>(x, shared, pass, warp);
-    if (kSplit && has_suspects<true, false>(slab, p)) {
+      k3xTF32&& args.engine.unbiased ? multiply<k3xTF32>(x, shared, pass, warp)
+                                     : multiply<false>(x, shared, pass, warp);
+    if (k3xTF32 && has_suspects<true, false>(slab, p)) {
       Parked<float, kPassN / 2> parked;
       recompute_suspects<In, false, kBlockK>(slab, p, tile.batch, row, left, {0, shared.blocks}, parked);
     }
@@ -243,7 +243,7 @@ extern "C" __global__ void __launch_bounds__(2 * Config::kTileM, Config::kBlocks
     if (warp == 0 && elect_one()) load(p, shared, tile, a, b);
     if (!p.fills && p.triangular_result()) prefetch_cut_sectors(p, tile);
     shared.loaded().wait(0);
-    if constexpr (kSplit) split_b(shared, tile.passes, warp, args.engine.unbiased);
+    if constexpr (k3xTF32) decompose_b(shared, tile.passes, warp, args.engine.unbiased);
   }
   multiply_and_store(args, shared, tile, warp);
 }

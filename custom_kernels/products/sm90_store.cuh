@@ -22,7 +22,7 @@ struct ChunkWriter {
   // threads.
   static constexpr uint32 kPlain = 1, kSpecial = 1 << 8, kStaged = 1 << 16;
 
-  template <int kCols, bool kSplit>
+  template <int kCols, bool k3xTF32>
   static TRIMAT_INLINE uint32 classify(const EngineArguments& args, int row, int first_col, bool narrow) {
     const Product& p = args.product;
     // TMA clips at the matrix's edge, but is trusted only with whole vectors.
@@ -32,8 +32,8 @@ struct ChunkWriter {
     const bool transposes = args.output.transposed || p.mirrors();
     const bool addressable = args.output.vectors && (!transposes || whole_vectors(row + 64, p.m));
     // Both halves of a square on the diagonal are the same products in the same order, unless the factors are
-    // split.
-    const bool mirrors_itself = p.structure == kSymmetric && !p.c && !kSplit;
+    // 3xTF32.
+    const bool mirrors_itself = p.structure == kSymmetric && !p.c && !k3xTF32;
     uint32 ways = 0;
 #pragma unroll
     for (int chunk = 0; chunk < kCols / kSide; ++chunk) {

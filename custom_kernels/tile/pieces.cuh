@@ -17,7 +17,7 @@ TRIMAT_INLINE float quiet_nan() { return __uint_as_float(0x7fc00000); }
 
 // Piece i of both values, packed.
 template <class T, int kPieces>
-TRIMAT_INLINE void split_pair(float first, float second, uint32 (&pieces)[kPieces]) {
+TRIMAT_INLINE void decompose_pair(float first, float second, uint32 (&pieces)[kPieces]) {
   static_assert(kPieces == 1 || kSame<T, BFloat16>);
   pieces[0] = pack_pair<T>(first, second);
 #pragma unroll
@@ -50,7 +50,7 @@ struct LeftOperand {
 #pragma unroll
     for (int pair = 0; pair < kCols / 4; ++pair) {
       uint32 pieces[kPieces];
-      split_pair<Piece>(tile.x[2 * pair], tile.x[2 * pair + 1], pieces);
+      decompose_pair<Piece>(tile.x[2 * pair], tile.x[2 * pair + 1], pieces);
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) x[piece][pair / 4][pair % 4] = pieces[piece];
     }

@@ -1,5 +1,5 @@
 // A ring of stages in shared memory, which a producer fills by TMA and consumer warps read.
-// A stage is loaded, then perhaps prepared (split or cleared) by other warps, and then consumed.
+// A stage is loaded, then perhaps prepared (decomposed or cleared) by other warps, and then consumed.
 #pragma once
 #include "arch/sm90.cuh"
 

@@ -4,8 +4,8 @@
 
 namespace trimat::sm80 {
 
-// kSplit asks for float32 accuracy from TF32 tensor cores.
-template <class In, bool kSplit, int kRows, int kCols>
+// k3xTF32 asks for float32 accuracy from TF32 tensor cores.
+template <class In, bool k3xTF32, int kRows, int kCols>
 struct Step {
   using Sum = Accumulator<In>;
   using Register = Either<sizeof(In) == 8, double, uint32>;
@@ -25,7 +25,7 @@ struct Step {
       for (int turn = 0; turn < kCols / 8; ++turn) {
         const int j = slab % 2 ? kCols / 8 - 1 - turn : turn;  // back and forth, to reuse a register of b
         auto& sum = reinterpret_cast<Sum(&)[4]>(sums[slab][4 * j]);
-        if constexpr (kSplit) {
+        if constexpr (k3xTF32) {
           // Tensor cores truncate as they accumulate, so they get one step, small terms first.
           Sum product[4] = {};
           mma<In>(product, rows.low, columns[j].high);
@@ -48,8 +48,8 @@ struct Step {
     TRIMAT_INLINE void set(const Register (&x)[kCount]) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        if constexpr (kSplit) {
-          split_rounded(__uint_as_float(x[i]), high[i], low[i]);
+        if constexpr (k3xTF32) {
+          decompose_rounded(__uint_as_float(x[i]), high[i], low[i]);
         } else if constexpr (kSame<In, float>) {
           high[i] = round_tf32(__uint_as_float(x[i]));
         } else {

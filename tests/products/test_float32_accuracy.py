@@ -93,7 +93,7 @@ def test_error_is_within_twice_that_of_matmul(operation, shapes, kernel):
         (gemm, "cutlass_sm80"),
     ],
 )
-def test_extreme_entries_survive_the_split(operation, kernel):
+def test_extreme_entries_survive_3xtf32(operation, kernel):
     x, y = (1 + values for values in random_pair(torch.rand, 128, 128, 128))
     largest, identity = torch.full_like(x, LARGEST), torch.eye(128, device="cuda")
     pairs = {

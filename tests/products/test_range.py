@@ -72,7 +72,7 @@ def test_overflow_is_inf(kernel):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ON_TENSOR_CORES)
 def test_every_scale_keeps_its_digits(kernel):
-    """The rows run through all of float32's exponents, so the sums pass each threshold of the split."""
+    """The rows run through all of float32's exponents, so the sums pass each threshold of 3xTF32."""
     a, b = pair(torch.randn, m=280, n=256, k=256)
     a = (a.double() * torch.exp2(torch.arange(-152, 128, device="cuda").double() - 2)[:, None]).float()
     for x, y in [(a, b * 2.0**-6), (a[:150], b * 1e30), (a.abs(), b.abs() / 512), (b.mT * 2.0**-6, a.mT)]:

@@ -206,8 +206,8 @@ def _product_reference(seen, config):
     _multiply(p, a, b, c, d, **masks, inside_b=inside_b, mirrors=p.mirrors, left=p.left)
 
 
-def _split(seen, config):
-    p, pieces = seen.parameter(0, operands._SplitArguments), config["kPieces"]
+def _decompose(seen, config):
+    p, pieces = seen.parameter(0, operands._DecomposeArguments), config["kPieces"]
     rest = _strided(p.source, torch.float32, p.batch, p.rows, p.cols, p.strides).reshape(-1, p.cols)
     assert seen.config.gridDimX * 2048 >= len(rest) * p.width
     target = at(
@@ -396,7 +396,7 @@ def run_on_host(seen, workspace):
         "add_partials": lambda *_: None,  # the engine's stand-in has stored the whole result
         "reference": _product_reference,
         "attention_documents": _documents,
-        "attention_split": _split,
+        "attention_decompose": _decompose,
         "attention_decode": _decode,
         "attention_plain_decode": _decode,
         "attention_decode_merge": lambda *_: None,  # as with add_partials

@@ -148,7 +148,7 @@ def _program(tile: Tile, k_major: bool, adds: bool) -> tuple[Program, int, int]:
     config = config_struct(
         **dict.fromkeys(("In", "Out"), torch.float16),
         **dict.fromkeys(("kAKMajor", "kBKMajor"), k_major),
-        **dict.fromkeys(("kSplit", "kTriangularB", "kSums", "kTrimsA"), False),
+        **dict.fromkeys(("k3xTF32", "kTriangularB", "kSums", "kTrimsA"), False),
         **dict.fromkeys(("kTileM", "kTileN"), tile.side),
         kAdds=adds,
         kCluster=tile.cluster_blocks,

@@ -18,11 +18,11 @@ from .documents import with_ranges
 PANEL = 64  # 16-bit columns in a line of shared memory
 _FEW_ROWS = 8  # which would leave the tiles of `pack` nearly empty
 _VECTOR = 8  # 16-bit elements
-_SPLIT_THREADS = 256
-_SPLIT_PER_THREAD = 8
+_DECOMPOSE_THREADS = 256
+_DECOMPOSE_PER_THREAD = 8
 
 
-class _SplitArguments(ctypes.Structure):
+class _DecomposeArguments(ctypes.Structure):
     _fields_ = (
         ("source", ctypes.c_void_p),
         ("target", ctypes.c_void_p),
@@ -32,7 +32,7 @@ class _SplitArguments(ctypes.Structure):
     )
 
 
-_SPLIT_CHECKS = layout_checks(_SplitArguments, "trimat::Split")
+_DECOMPOSE_CHECKS = layout_checks(_DecomposeArguments, "trimat::Decomposition")
 
 
 def piece_count(p: Attention) -> int:
@@ -62,7 +62,7 @@ def prepare_operands(p: Attention, builder: Builder, *, with_queries: bool = Tru
 def prepared(matrix: Matrix, p: Attention, builder: Builder, width: int | None = None) -> Matrix:
     """One operand. `width` is that of each piece of float32, by default the least."""
     if matrix.dtype == torch.float32:
-        return _split(builder, matrix, p.batch, piece_count(p), width or padded(matrix.cols))
+        return _decompose(builder, matrix, p.batch, piece_count(p), width or padded(matrix.cols))
     if matrix.rows > _FEW_ROWS or matrix.vector_rows:
         return pack(builder, [matrix], p.batch, row_major=[True])[0]
     sizes, pitch = matrix.own_sizes(p.batch), matrix.cols + -matrix.cols % _VECTOR
@@ -71,19 +71,23 @@ def prepared(matrix: Matrix, p: Attention, builder: Builder, width: int | None =
     return copy
 
 
-def _split(builder: Builder, matrix: Matrix, batch: tuple[int, ...], pieces: int, width: int) -> Matrix:
+def _decompose(builder: Builder, matrix: Matrix, batch: tuple[int, ...], pieces: int, width: int) -> Matrix:
     sizes = matrix.own_sizes(batch)
-    split = builder.matrix("split", torch.bfloat16, sizes, matrix.rows, pieces * width, pieces * width)
-    per_row, per_block = math.prod(sizes) * width, _SPLIT_THREADS * _SPLIT_PER_THREAD
-    text = config_struct(kPieces=pieces) + '#include "attention/split.cu"\n' + _SPLIT_CHECKS
+    decomposed = builder.matrix(
+        "decomposed", torch.bfloat16, sizes, matrix.rows, pieces * width, pieces * width
+    )
+    per_row, per_block = math.prod(sizes) * width, _DECOMPOSE_THREADS * _DECOMPOSE_PER_THREAD
+    text = config_struct(kPieces=pieces) + '#include "attention/decompose.cu"\n' + _DECOMPOSE_CHECKS
     launch = Launch(
-        Program("trimat_attention_split", f"{pieces} pieces", text),
+        Program("trimat_attention_decompose", f"{pieces} pieces", text),
         ceil_div(matrix.rows * per_row, per_block),
-        _SPLIT_THREADS,
-        _SplitArguments(0, 0, Strides.of(matrix), sizes, matrix.rows, matrix.cols, width, matrix.vector_rows),
-        (matrix.pointer(sizes), split.pointer(sizes, writes=True)),
+        _DECOMPOSE_THREADS,
+        _DecomposeArguments(
+            0, 0, Strides.of(matrix), sizes, matrix.rows, matrix.cols, width, matrix.vector_rows
+        ),
+        (matrix.pointer(sizes), decomposed.pointer(sizes, writes=True)),
         dependent_launch=builder.card.capability >= 90,
         blocks_per_length=(matrix.slot in ("k", "v")) * per_row / per_block,
     )
     builder.launch(launch, main=False)
-    return split
+    return decomposed

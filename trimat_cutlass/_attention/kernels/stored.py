@@ -20,7 +20,7 @@ _ROWS = 128
 _ROWS_OF_A_WINDOW = 8 * _ROWS  # with fewer, launches would cost more than the hidden keys
 _VECTOR = 8  # elements, so that buffers of all types have one pitch
 _SHORT_ROW = 32
-_WIDEST_SPLIT_HEAD = 128  # up to here the fused kernels are more precise than TF32, and so is this
+_WIDEST_DECOMPOSED_HEAD = 128  # up to here the fused kernels are more precise than TF32, and so is this
 _FEWEST_THREADS, MOST_THREADS = 128, 512  # of a block of threads that weighs rows
 _PER_THREAD, _PER_THREAD_OF_A_FULL_CARD = 4, 16  # elements of a row
 _BUSY_THREADS = 1024  # of an SM
@@ -118,7 +118,7 @@ def multiply(
         p.batch,
         upper=per_key and structure is Structure.OPERAND,
         diagonal=diagonal,
-        tf32=stands_for_float16 or (p.tf32 and max(p.head_size, p.value_size) > _WIDEST_SPLIT_HEAD),
+        tf32=stands_for_float16 or (p.tf32 and max(p.head_size, p.value_size) > _WIDEST_DECOMPOSED_HEAD),
         sums=sums,
         scalars=(alpha, 0.0, float(adds), 0.0, 0.0),
     )

@@ -63,7 +63,7 @@ def emit(plan: Plan) -> Program:
         kTriangular=plan.triangle is not None,
         kUpper=plan.triangle is not None and plan.triangle.upper,
         kColumnMajorResult=plan.column_major[2],
-        kSplit=plan.dtype.to_real() == torch.float32 and not plan.tf32,
+        k3xTF32=plan.dtype.to_real() == torch.float32 and not plan.tf32,
         kThreads=plan.threads,
         kSharedBytes=plan.shared_bytes,
     )

@@ -115,14 +115,14 @@ class Operands(NamedTuple):
         )
 
     @property
-    def is_split(self) -> bool:
+    def is_3xtf32(self) -> bool:
         return self.dtype == torch.float32 and not self.tf32
 
     def config(self) -> dict[str, torch.dtype | bool]:
         return {
             "In": self.dtype,
             "Out": self.result_dtype,
-            "kSplit": self.is_split,
+            "k3xTF32": self.is_3xtf32,
             "kTriangularB": self.triangular_b,
             "kSums": self.sums,
             "kLongSum": self.long_sum,

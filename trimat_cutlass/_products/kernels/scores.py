@@ -57,7 +57,7 @@ class _Tiles(NamedTuple):
 
 _TO_16_BITS = _Tiles(Tile(64, 128, 128, 256, 4), Tile(64, 256, 256, 512, 2))
 _TO_32_BITS = _Tiles(Tile(64, 128, 64, 256, 4), Tile(64, 128, 128, 512, 4))
-_SPLIT = _Tiles(Tile(128, 128, 64, 128, 2), Tile(128, 128, 64, 256, 2))
+_3XTF32 = _Tiles(Tile(128, 128, 64, 128, 2), Tile(128, 128, 64, 256, 2))
 
 
 def beats_engine(p: Product) -> bool:
@@ -77,9 +77,9 @@ def _outgrows_cache(p: Product) -> bool:
 
 
 def _tile(p: Product, card: Card) -> Tile:
-    split = precision(p) == "float32"
-    usual, wide = _SPLIT if split else _TO_16_BITS if p.d.dtype.itemsize == 2 else _TO_32_BITS
-    has_room = _shared_bytes(p, wide) * (1 if split else 2) <= card.shared_bytes
+    is_3xtf32 = precision(p) == "float32"
+    usual, wide = _3XTF32 if is_3xtf32 else _TO_16_BITS if p.d.dtype.itemsize == 2 else _TO_32_BITS
+    has_room = _shared_bytes(p, wide) * (1 if is_3xtf32 else 2) <= card.shared_bytes
     return wide if not p.d.vector_rows and _outgrows_cache(p) and has_room else usual
 
 

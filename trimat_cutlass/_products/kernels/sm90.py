@@ -111,7 +111,7 @@ TILES = {
     ),
 }
 
-# Registers of a (producer, splitter, consumer) thread, by (warpgroups, blocks an SM).
+# Registers of a (producer, decomposer, consumer) thread, by (warpgroups, blocks an SM).
 _REGISTERS = {(3, 1): (56, 56, 224), (2, 2): (56, 56, 200), (4, 1): (40, 56, 208), (3, 2): (40, 56, 144)}
 
 
@@ -180,14 +180,14 @@ def _program(
     operands: Operands, tile: Tile, stores_rows: bool, trims: bool, checks: bool
 ) -> tuple[Program, int, int]:
     """With its threads and its shared memory."""
-    split = operands.is_split
+    is_3xtf32 = operands.is_3xtf32
     consumers = tile.block_rows * tile.cols // math.prod(tile.warp_shape) // 4
-    warpgroups = 1 + split + consumers
-    stage_bytes = (tile.block_rows + tile.cols * (1 + split)) * LINE_BYTES
+    warpgroups = 1 + is_3xtf32 + consumers
+    stage_bytes = (tile.block_rows + tile.cols * (1 + is_3xtf32)) * LINE_BYTES
     shared_bytes = tile.stages * stage_bytes + consumers * tile.store_slots * _CHUNK_BYTES + _BARRIER_BYTES
     # Two warpgroups with a whole SM would start with more registers than they ask for.
     register_sharers = 2 if warpgroups == 2 else tile.blocks_per_sm
-    producer, splitter, consumer = _REGISTERS[warpgroups, register_sharers]
+    producer, decomposer, consumer = _REGISTERS[warpgroups, register_sharers]
     if (
         tile.warp and warpgroups == 3
     ):  # float64's producer masks nothing, and its consumers are short of registers
@@ -210,7 +210,7 @@ def _program(
         kThreads=warpgroups * _WARPGROUP,
         kBlocksPerSM=register_sharers,
         kProducerRegisters=producer,
-        kSplitterRegisters=splitter,
+        kDecomposerRegisters=decomposer,
         kConsumerRegisters=consumer,
     )
     label = f"{operands.label(tile)}, {tile.stages} stages{', rows' * stores_rows}{', trimmed' * trims}"

@@ -57,7 +57,7 @@ def _program(p: Product, name: str, checks: str, rows: int, cols: int, stores_ro
         In=p.dtype,
         Out=p.d.dtype,
         kTriangularB=p.triangular_b,
-        kSplit=p.dtype in (torch.float32, torch.complex64) and not p.tf32,
+        k3xTF32=p.dtype in (torch.float32, torch.complex64) and not p.tf32,
         kThreads=32 * _WARPS,
         kRows=rows,
         kCols=cols,
@@ -87,7 +87,7 @@ def _direct_launch(p: Product, card: Card, tile: tuple[int, int]) -> Launch:
 
 def is_compact(p: Product, card: Card) -> bool:
     """Whether the matrices are enough to fill the card, and can go through shared memory as they lie."""
-    # A symmetric result is computed whole, and with c or split factors its halves would differ.
+    # A symmetric result is computed whole, and with c or 3xTF32 its halves would differ.
     mirrors_itself = p.c is None and precision(p) != "float32"
     writes_all = {Structure.RESULT: p.fills, Structure.SYMMETRIC: mirrors_itself}.get(
         p.structure, not p.mirrors

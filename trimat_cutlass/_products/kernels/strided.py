@@ -49,7 +49,7 @@ def _launch(
     config = config_struct(
         In=p.dtype,
         Out=p.d.dtype,
-        kSplit=precision(p) == "float32",
+        k3xTF32=precision(p) == "float32",
         kTriangularB=p.triangular_b,
         kSums=p.sums,
         kSide=tile.rows,

@@ -1,4 +1,5 @@
-// float32 accuracy from three TF32 products: a is split in registers, and b in shared memory.
+// 3xTF32: float32 accuracy from three TF32 products. Each value is decomposed into a high and a low piece: a
+// in registers, and b in shared memory.
 #pragma once
 #include "arch/wgmma.cuh"
 #include "tile/operand_tile.cuh"
@@ -6,14 +7,14 @@
 namespace trimat::sm90 {
 
 template <bool kUnbiased>
-TRIMAT_INLINE void split(uint32 x, uint32& high, uint32& low) {
-  (kUnbiased ? split_rounded : split_scaled)(__uint_as_float(x), high, low);
+TRIMAT_INLINE void decompose(uint32 x, uint32& high, uint32& low) {
+  (kUnbiased ? decompose_rounded : decompose_scaled)(__uint_as_float(x), high, low);
 }
 
 // Turns 32 columns of a block of b into their high parts, in place, and their low parts. Both come out
 // K-major, as TF32 wgmma needs. A lane takes a column.
 template <bool kKMajor, bool kUnbiased>
-TRIMAT_INLINE void split_panel(uint32 panel, uint32 low_panel) {
+TRIMAT_INLINE void decompose_panel(uint32 panel, uint32 low_panel) {
   const uint32 lane = opaque(threadIdx.x) % 32;
   uint4 values[8];
 #pragma unroll
@@ -31,8 +32,8 @@ TRIMAT_INLINE void split_panel(uint32 panel, uint32 low_panel) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     uint4 high, low;
-    split<kUnbiased>(values[i].x, high.x, low.x), split<kUnbiased>(values[i].y, high.y, low.y);
-    split<kUnbiased>(values[i].z, high.z, low.z), split<kUnbiased>(values[i].w, high.w, low.w);
+    decompose<kUnbiased>(values[i].x, high.x, low.x), decompose<kUnbiased>(values[i].y, high.y, low.y);
+    decompose<kUnbiased>(values[i].z, high.z, low.z), decompose<kUnbiased>(values[i].w, high.w, low.w);
     store_shared(panel + HopperSwizzle::offset(lane, i * kVectorBytes), high);
     store_shared(low_panel + HopperSwizzle::offset(lane, i * kVectorBytes), low);
   }
@@ -40,16 +41,16 @@ TRIMAT_INLINE void split_panel(uint32 panel, uint32 low_panel) {
 
 // A warp's 16 rows of a block of a.
 template <class Tile, bool kUnbiased>
-struct SplitRows {
+struct DecomposedRows {
   static constexpr int kSteps = Tile::kSteps;
   uint32 high[kSteps][4], low[kSteps][4];
 
-  TRIMAT_INLINE SplitRows(Tile a, int row) {
+  TRIMAT_INLINE DecomposedRows(Tile a, int row) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       a.template load_fragment<false>(high[step], row, step);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) split<kUnbiased>(high[step][i], high[step][i], low[step][i]);
+      for (int i = 0; i < 4; ++i) decompose<kUnbiased>(high[step][i], high[step][i], low[step][i]);
       pin(high[step]), pin(low[step]);
     }
   }

@@ -7,7 +7,7 @@
 
 namespace trimat {
 
-struct Split {
+struct Decomposition {
   const float* source;
   BFloat16* target;
   Strides strides;
@@ -18,7 +18,7 @@ struct Split {
 }  // namespace trimat
 
 extern "C" __global__ void __launch_bounds__(256)
-    trimat_attention_split(const __grid_constant__ trimat::Split p) {
+    trimat_attention_decompose(const __grid_constant__ trimat::Decomposition p) {
   using namespace trimat;
   constexpr int kPieces = Config::kPieces, kPerThread = 8;
   const uint32 row_threads = p.width / kPerThread, col = threadIdx.x % row_threads * kPerThread;
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(256)
   }
   uint32 pairs[kPerThread / 2][kPieces];
 #pragma unroll
-  for (int i = 0; i < kPerThread / 2; ++i) split_pair<BFloat16>(run.x[2 * i], run.x[2 * i + 1], pairs[i]);
+  for (int i = 0; i < kPerThread / 2; ++i) decompose_pair<BFloat16>(run.x[2 * i], run.x[2 * i + 1], pairs[i]);
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
     BFloat16* target = p.target + (flat * kPieces + i) * p.width + col;
