@@ -31,7 +31,7 @@ struct ChunkWriter {
     };
     const bool transposes = args.output.transposed || p.mirrors();
     const bool addressable = args.output.vectors && (!transposes || whole_vectors(row + 64, p.m));
-    // Both halves of a square on the diagonal are the same products in the same order, unless the factors are
+    // Both halves of a square on the diagonal are the same products in the same order, except with
     // 3xTF32.
     const bool mirrors_itself = p.structure == kSymmetric && !p.c && !k3xTF32;
     uint32 ways = 0;
