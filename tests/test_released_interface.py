@@ -84,8 +84,6 @@ ARGUMENTS = {name: f"{own}, {LAST}{APPENDED.get(name, '')}" for name, own in OP_
 SCHEMAS = {
     **{name: f"({arguments}) -> Tensor" for name, arguments in ARGUMENTS.items()},
     **{f"{name}_out": f"(Tensor(a!) out, {arguments}) -> ()" for name, arguments in ARGUMENTS.items()},
-    "causal_attention_backward": "(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? key_mask, "
-    "SymInt? diagonal, Scalar? scale) -> (Tensor, Tensor, Tensor)",
     "cholesky_ex": f"(Tensor a, bool upper, {LAST}) -> (Tensor, Tensor)",
 }
 PRODUCT_KERNELS = (
@@ -176,7 +174,7 @@ def test_a_class(name):
     assert ATTRIBUTES[name] <= {*dir(cls), *(field.name for field in dataclasses.fields(cls))}
 
 
-@pytest.mark.parametrize("name", ["__main__", "integrations", "integrations.dtensor"])
+@pytest.mark.parametrize("name", ["__main__", "integrations"])
 def test_a_module(name):
     assert importlib.import_module(f"trimat_cutlass.{name}").__name__ == f"trimat_cutlass.{name}"
 

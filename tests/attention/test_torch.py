@@ -28,9 +28,6 @@ def test_opcheck(op, shapes, options):
     if op is tc.causal_attention:
         ops = torch.ops.trimat_cutlass
         torch.library.opcheck(ops._causal_attention_saving.default, operation.flatten(call))
-        torch.library.opcheck(
-            ops.causal_attention_backward.default, (result, *operation.flatten(detached)[:6])
-        )
 
 
 @every_case

@@ -1,4 +1,4 @@
-"""The gradients of `causal_attention`. They are ops of their own, so torch.compile sees one call."""
+"""The gradients of `causal_attention`. They are an op of their own, so torch.compile sees one call."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from .._plan.family import Family
 from .._products.heads import head_count, in_groups
 from .._torch.call_cache import tf32_allowed
 from .._torch.entry import apply
-from .._torch.operation import Call, Expectation, Lowering, Operation, Output, Shape
+from .._torch.operation import Call, Expectation, Lowering, Output, Shape
 from .._torch.registration import OPERATIONS, register
 from .base import WeighingOperation
 from .blocks import gradients_by_blocks
@@ -90,30 +90,7 @@ def _kernels() -> Family[Any]:
     return BACKWARD
 
 
-class _FirstOrder(Operation):
-    results = 3
-    autocasts = False
-    sums_broadcasts = True
-
-    @staticmethod
-    def check_forward(
-        grad: Tensor, tensors: Sequence[Any], flags: Sequence[Any], scalars: Sequence[Any]
-    ) -> None:
-        forward = OPERATIONS["causal_attention"]
-        if tuple(grad.shape) != (shape := forward.shape(forward.call(tensors, flags, scalars))):
-            raise ValueError(f"grad has shape {tuple(grad.shape)}; expected the result's, {shape}")
-
-    def gradients(self, *arguments: Any) -> NoReturn:
-        raise NotImplementedError(
-            "trimat_cutlass.causal_attention has gradients of first order only. For higher orders use "
-            "causal_probs(q, k) @ v, which holds the attention matrix in memory."
-        )
-
-    def tangent(self, *arguments: Any) -> NoReturn:
-        self.gradients()
-
-
-class _Gradients(_FirstOrder, WeighingOperation):
+class _Gradients(WeighingOperation):
     """From the results of the forward pass. Of `q`, `k` and `v`, only the heads may broadcast."""
 
     name = "_causal_attention_gradients"
@@ -122,12 +99,18 @@ class _Gradients(_FirstOrder, WeighingOperation):
         "Tensor? seeds, Tensor result, Tensor statistics, Tensor? grad_statistics, SymInt? diagonal, "
         "SymInt? window, bool by_token, Scalar? scale, Scalar? softcap, Scalar dropout_p, str? kernel"
     )
+    results = 3
     operands = 4
+    autocasts = False
+    sums_broadcasts = True
     core_ranks = (3, 3, 3, 3, 1, 1, 1, 2, 3, 3, 3, 3, 3, 3)
 
     def shape(self, call: Call) -> Shape:
         grad, *operands = call.tensors[:4]
-        self.check_forward(grad, call.tensors[1:8], call.flags[:2], call.scalars)
+        forward = OPERATIONS["causal_attention"]
+        shape = forward.shape(forward.call(call.tensors[1:8], call.flags[:2], call.scalars))
+        if tuple(grad.shape) != shape:
+            raise ValueError(f"grad has shape {tuple(grad.shape)}; expected the result's, {shape}")
         if any(x.dim() < 3 or x.shape[:-3] != grad.shape[:-3] for x in operands):
             raise ValueError(f"q, k or v broadcasts; expected the batch {tuple(grad.shape[:-3])}, and heads")
         wide = torch.promote_types(grad.dtype, torch.float32)
@@ -181,33 +164,14 @@ class _Gradients(_FirstOrder, WeighingOperation):
         claims = zip(_RESULTS, expected_gradients(form, self.weighing(call), views), strict=True)
         return [claim._replace(observe=functools.partial(observe, slot)) for slot, claim in claims]
 
+    def gradients(self, *arguments: Any) -> NoReturn:
+        raise NotImplementedError(
+            "trimat_cutlass.causal_attention has gradients of first order only. For higher orders use "
+            "causal_probs(q, k) @ v, which holds the attention matrix in memory."
+        )
 
-class _CausalAttentionBackward(_FirstOrder):
-    """From the inputs alone: it runs the forward pass again."""
-
-    name = "causal_attention_backward"
-    schema = "Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? key_mask, SymInt? diagonal, Scalar? scale"
-    operands = 1
-    core_ranks = (3, 3, 3, 3, 1, 3, 3, 3)
-
-    @staticmethod
-    def forward_arguments(call: Call) -> tuple[tuple[Any, ...], ...]:
-        return (*call.tensors[1:], None, None, None), (*call.flags, None), (*call.scalars, None, 0.0)
-
-    def shape(self, call: Call) -> Shape:
-        self.check_forward(call.tensors[0], *self.forward_arguments(call))
-        return tuple(call.tensors[1].shape)
-
-    def outputs(self, call: Call, shape: Shape) -> Sequence[Output]:
-        return [Output(tuple(x.shape), x.dtype) for x in call.tensors[1:4]]
-
-    def compute(self, call: Call, *results: Tensor) -> None:
-        forward, (tensors, flags, scalars) = OPERATIONS["causal_attention"], self.forward_arguments(call)
-        found = forward.gradients(forward.call(tensors, flags, scalars), None, call.tensors[0], [False] * 7)
-        for result, gradient in zip(results, found, strict=False):
-            assert gradient is not None
-            result.copy_(gradient)
+    def tangent(self, *arguments: Any) -> NoReturn:
+        self.gradients()
 
 
 _GRADIENTS = register(_Gradients())
-register(_CausalAttentionBackward())
