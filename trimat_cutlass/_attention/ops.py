@@ -12,6 +12,7 @@ from .._products.ops import Gradients, gemmt, gemmt_gradients
 from .._torch.autograd import refuse_gradients
 from .._torch.checks import HALF_TYPES, broadcast, check, check_rank
 from .._torch.compat import softmax_gradient
+from .._torch.docstrings import documented
 from .._torch.entry import apply, prepare
 from .._torch.operation import RESULT_OPTIONS, Axes, Call, Expectation, Output, Shape
 from .._torch.registration import register
@@ -28,6 +29,7 @@ _DECODING_QUERIES, _MAX_GROWN_KEYS = 128, 2**29
 _OPTIONS = "SymInt? window=None, Scalar? softcap=None, Tensor? sinks=None, Tensor? segment_ids=None"
 
 
+@documented
 def causal_softmax(
     scores: Tensor,
     *,
@@ -37,11 +39,14 @@ def causal_softmax(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """The softmax of each row of `(..., H, Tq, Tk)` scores over its visible entries, and zeros elsewhere.
+    """The softmax of each row over its visible entries. Autocast treats it as `torch.softmax`.
 
-    Row `i` sees entry `j` where `j <= i + diagonal` and `key_mask[..., j]` is true. `diagonal` is `Tk - Tq`
-    by default, and `key_mask` is over the dimensions before the heads. A row that sees nothing, or only
-    `-inf`, is all zeros. Autocast treats it as `torch.softmax`.
+    Args:
+        scores: `(..., H, Tq, Tk)`, or a plain matrix.
+    Returns: the same shape, with zeros in hidden entries and in rows that see nothing, or only `-inf`.
+    Example:
+        >>> tc.causal_softmax(torch.zeros(2, 2)).tolist()
+        [[1.0, 0.0], [0.5, 0.5]]
     """
     if out is None and out_dtype is None:
         out_dtype = _softmax_dtype(scores)
@@ -54,6 +59,7 @@ def _softmax_dtype(scores: Any) -> torch.dtype | None:
     return torch.float32 if widens and scores.dtype in HALF_TYPES else None
 
 
+@documented
 def causal_probs(
     q: Tensor,
     k: Tensor,
@@ -71,17 +77,18 @@ def causal_probs(
 ) -> Tensor:
     """The attention matrix: `causal_softmax` of `scale * q @ k.mT`, in one call.
 
-    `q` is `(..., H, Tq, D)` and `k` is `(..., Hk, Tk, D)`, where `Hk` divides `H`. By default `scale` is
-    `D ** -0.5` and `diagonal` is `Tk - Tq`. `key_mask` is a bool `(..., Tk)`, true for the keys that count.
-
-    A query sees only the last `window` keys up to its diagonal, and only those in its own run of equal
-    `segment_ids`, an integer `(..., Tk)`. A scaled score `s` becomes `softcap * tanh(s / softcap)`. `sinks`
-    is `(H,)`: one more score in each row's softmax, which has no column.
+    Args:
+        q, k: `(..., H, Tq, D)` and `(..., Hk, Tk, D)`, where `Hk` divides `H`; or plain matrices.
+    Returns: `(..., H, Tq, Tk)`.
+    Example:
+        >>> tc.causal_probs(torch.ones(1, 4), torch.ones(3, 4), window=2)
+        tensor([[0.0000, 0.5000, 0.5000]])
     """
     tensors = q, k, key_mask, sinks, segment_ids
     return apply(_CAUSAL_PROBS, tensors, (diagonal, window), (scale, softcap), out, out_dtype, kernel)
 
 
+@documented
 def causal_attention(
     q: Tensor,
     k: Tensor,
@@ -100,11 +107,17 @@ def causal_attention(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Any:
-    """`causal_probs(q, k) @ v` for `v` of `(..., Hk, Tk, Dv)`, in memory linear in the length, backward too.
+    """`causal_probs(q, k) @ v`, in memory linear in the length, in the backward pass too.
 
-    The default `diagonal`, `Tk - Tq`, lets the last query see every key. `diagonal=0` is the alignment of
-    `is_causal=True` in PyTorch. `dropout_p` drops probabilities, following PyTorch's generator. With
-    `return_lse`, it returns a pair: the result, and the log-sum-exp of each row's scores, `(..., H, Tq)`.
+    Args:
+        q, k, v: `(..., H, Tq, D)`, `(..., Hk, Tk, D)` and `(..., Hk, Tk, Dv)`, where `Hk` divides `H`.
+        dropout_p: the probability of dropping a weight. It follows PyTorch's generator.
+    Returns: `(..., H, Tq, Dv)`; with `return_lse=True`, that and each row's log-sum-exp, `(..., H, Tq)`.
+    Raises:
+        NotImplementedError: forward mode, or a second derivative.
+    Example:
+        >>> tc.causal_attention(torch.ones(2, 4), torch.ones(2, 4), torch.tensor([[2.0], [4.0]])).tolist()
+        [[2.0], [3.0]]
     """
     tensors, flags, scalars = (
         (q, k, v, key_mask, sinks, segment_ids, None),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._torch.checks import HALF_TYPES, broadcast, check_rank
+from .._torch.docstrings import documented
 from .._torch.entry import apply
 from .._torch.operation import RESULT_OPTIONS, Axes, Call, Operation, Shape
 from .._torch.registration import register
@@ -22,6 +23,7 @@ Gradients = Sequence[Tensor | None]
 _WITH_COMPLEX = (*Operation.dtypes, torch.complex64, torch.complex128)
 
 
+@documented
 def trmm(
     a: Tensor,
     b: Tensor,
@@ -35,14 +37,21 @@ def trmm(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """`alpha * tri(a) @ b`, or `alpha * b @ tri(a)` with `left=False`.
+    """`alpha * tri(a) @ b`, or `alpha * b @ tri(a)` with `left=False`. All may be complex.
 
-    `tri(a)` is `torch.tril(a, diagonal)`, or `torch.triu(a, diagonal)` with `upper=True`; the rest of `a`
-    does not count. With `unitriangular=True` the main diagonal counts as ones. A 1-D `b` is a vector.
+    Args:
+        a, b: `(..., M, K)` and `(..., K, N)`; with `left=False`, `b` is `(..., N, M)`. A 1-D `b` is a vector.
+        upper, diagonal: `tri(a)` is `a.tril(diagonal)`, or `a.triu(diagonal)`. The rest does not count.
+        unitriangular: count the main diagonal as ones. It needs `diagonal=0`.
+    Returns: `(..., M, N)`, or `(..., N, K)` with `left=False`; for a vector, without the `N`.
+    Example:
+        >>> tc.trmm(torch.ones(3, 3), torch.tensor([1.0, 2.0, 3.0]))
+        tensor([1., 3., 6.])
     """
     return apply(_TRMM, (a, b), (upper, left, unitriangular, diagonal), (alpha,), out, out_dtype, kernel)
 
 
+@documented
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -54,10 +63,19 @@ def gemm(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """`alpha * a @ b + beta * c`. `c` broadcasts, and is not read when `beta` is 0."""
+    """`alpha * a @ b + beta * c`. All may be complex.
+
+    Args:
+        a, b, c: `(..., M, K)`, `(..., K, N)`, and None or a tensor that broadcasts to the result.
+    Returns: `(..., M, N)`.
+    Example:
+        >>> tc.gemm(torch.ones(1, 3), torch.ones(3, 2), torch.tensor([10.0, 20.0]))
+        tensor([[13., 23.]])
+    """
     return apply(_GEMM, (a, b, c), (), (alpha, beta), out, out_dtype, kernel)
 
 
+@documented
 def gemmt(
     a: Tensor,
     b: Tensor,
@@ -73,14 +91,21 @@ def gemmt(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """One triangle of `alpha * a @ b + beta * c`, and `fill` elsewhere.
+    """One triangle of `alpha * a @ b + beta * c`. Only that triangle of `c` counts.
 
-    `fill=None` leaves the other part of `out` alone. With `mirror=True` the triangle is copied there instead,
-    so a square result is symmetric bit for bit. Only that triangle of `c` counts.
+    Args:
+        a, b, c: `(..., M, K)`, `(..., K, N)`, and None or a tensor that broadcasts to the result.
+        upper, diagonal: the triangle is that of `tril(diagonal)`, or of `triu(diagonal)`.
+        mirror: copy it to the other side, in place of `fill`. It needs `M == N` and `diagonal=0`.
+    Returns: `(..., M, N)`.
+    Example:
+        >>> tc.gemmt(torch.ones(2, 3), torch.ones(3, 2)).tolist()
+        [[3.0, 0.0], [3.0, 3.0]]
     """
     return apply(_GEMMT, (a, b, c), (upper, diagonal, mirror), (alpha, fill, beta), out, out_dtype, kernel)
 
 
+@documented
 def syrk(
     a: Tensor,
     c: Tensor | None = None,
@@ -91,7 +116,15 @@ def syrk(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """All of `alpha * a @ a.mT + beta * c`, symmetric bit for bit. Only the lower triangle of `c` counts."""
+    """`alpha * a @ a.mT + beta * c`. Only the lower triangle of `c` counts.
+
+    Args:
+        a, c: `(..., N, K)`, and None or a tensor that broadcasts to the result.
+    Returns: both triangles of `(..., N, N)`, symmetric bit for bit.
+    Example:
+        >>> tc.syrk(torch.tensor([[1.0], [2.0]])).tolist()
+        [[1.0, 2.0], [2.0, 4.0]]
+    """
     return apply(_SYRK, (a, c), (), (alpha, beta), out, out_dtype, kernel)
 
 

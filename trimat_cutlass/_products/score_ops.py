@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch.docstrings import documented
 from .._torch.entry import apply
 from .._torch.operation import RESULT_OPTIONS, Axes, Call, Shape
 from .._torch.registration import register
@@ -17,6 +18,7 @@ from .ops import Gradients, bilinear_tangent, gemmt_gradients
 from .problem import Structure
 
 
+@documented
 def causal_scores(
     q: Tensor,
     k: Tensor,
@@ -28,14 +30,19 @@ def causal_scores(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """`scale * q @ k.mT` where query `i` sees key `j`, that is `j <= i + diagonal`, and `fill` elsewhere.
+    """`scale * q @ k.mT` where the query sees the key, and `fill` elsewhere.
 
-    `q` is `(..., H, Tq, D)` and `k` is `(..., Hk, Tk, D)`, where `Hk` divides `H`. By default `scale` is
-    `D ** -0.5` and `diagonal` is `Tk - Tq`. `fill=None` leaves the rest of `out` as it is.
+    Args:
+        q, k: `(..., H, Tq, D)` and `(..., Hk, Tk, D)`, where `Hk` divides `H`; or plain matrices.
+    Returns: `(..., H, Tq, Tk)`.
+    Example:
+        >>> tc.causal_scores(torch.ones(2, 4), torch.ones(2, 4)).tolist()
+        [[2.0, -inf], [2.0, 2.0]]
     """
     return apply(_CAUSAL_SCORES, (q, k), (diagonal,), (scale, fill), out, out_dtype, kernel)
 
 
+@documented
 def trimat_forward(
     qkv: Tensor,
     *,
@@ -45,7 +52,15 @@ def trimat_forward(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """The `(B, NH, T, T)` causal scores of packed `qkv` of shape `(B, T, 3, NH, HS)`, read where it lies."""
+    """`causal_scores` of packed queries and keys, which are read in place.
+
+    Args:
+        qkv: `(B, T, 3, NH, HS)`: queries, keys and values, with `NH` heads of size `D = HS`.
+    Returns: `(B, NH, T, T)`.
+    Example:
+        >>> tc.trimat_forward(torch.ones(1, 2, 3, 1, 4)).tolist()
+        [[[[2.0, -inf], [2.0, 2.0]]]]
+    """
     return apply(_TRIMAT_FORWARD, (qkv,), (), (scale, fill), out, out_dtype, kernel)
 
 

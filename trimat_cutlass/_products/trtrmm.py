@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch.docstrings import documented
 from .._torch.entry import apply
 from .._torch.operation import RESULT_OPTIONS, Call, Shape
 from .._torch.registration import register
@@ -16,6 +17,7 @@ from .ops import Gradients, bilinear_tangent, product_shape, trmm
 from .problem import Structure
 
 
+@documented
 def trtrmm(
     a: Tensor,
     b: Tensor,
@@ -27,9 +29,15 @@ def trtrmm(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """`alpha * tri(a) @ tri(b)` for square operands. Their other triangles do not count.
+    """`alpha * tri(a) @ tri(b)`: a sixth of the dense work for triangles on one side, and else a third.
 
-    It takes a sixth of a dense product's work if both triangles are on one side, and else a third.
+    Args:
+        a, b: `(..., N, N)`. Their other triangles do not count.
+        a_upper, b_upper: take that operand's upper triangle.
+    Returns: `(..., N, N)`.
+    Example:
+        >>> tc.trtrmm(torch.ones(2, 2), torch.ones(2, 2), b_upper=True).tolist()
+        [[1.0, 1.0], [1.0, 2.0]]
     """
     return apply(_TRTRMM, (a, b), (a_upper, b_upper), (alpha,), out, out_dtype, kernel)
 

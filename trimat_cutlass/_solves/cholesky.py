@@ -10,6 +10,7 @@ from .._torch import dlpack
 from .._torch.autograd import refuse_gradients
 from .._torch.checks import check
 from .._torch.compat import raise_unless_factored
+from .._torch.docstrings import documented
 from .._torch.entry import apply, is_distributed, prepare
 from .._torch.operation import RESULT_OPTIONS, Call, Expectation, Output, Shape
 from .._torch.overlap import check_writable
@@ -25,6 +26,7 @@ class _Result(NamedTuple):
     info: Tensor
 
 
+@documented
 def cholesky_ex(
     a: Tensor,
     *,
@@ -33,10 +35,16 @@ def cholesky_ex(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> _Result:
-    """`(L, info)` with `L @ L.mT = a`, or `L.mT @ L = a` with `upper=True`. It does not synchronise.
+    """`cholesky` without the synchronisation: it reports a failure, and does not raise.
 
-    Only that triangle of `a` is read. `info` is int32: 0, or the order of the first leading minor that is not
-    positive or is NaN. The factor of such a matrix is undefined.
+    Args:
+        a: symmetric `(..., N, N)`. Only the lower triangle is read, or the upper one with `upper=True`.
+        out: a pair `(L, info)` to fill.
+    Returns: `(L, info)`, of `(..., N, N)` and int32 `(...)`. `info` is 0, or the order of the first leading
+        minor that is not positive or is NaN. The factor of such a matrix is undefined.
+    Example:
+        >>> tc.cholesky_ex(torch.tensor([[1.0, 2.0], [2.0, 1.0]])).info
+        tensor(2, dtype=torch.int32)
     """
     if out is None:
         return _Result(*apply(_CHOLESKY, (a,), (upper,), (), None, out_dtype, kernel))
@@ -48,6 +56,7 @@ def cholesky_ex(
     return _Result(_written(factor, results.L, out[0]), _written(info, results.info, out[1]))
 
 
+@documented
 def cholesky(
     a: Tensor,
     *,
@@ -56,7 +65,17 @@ def cholesky(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """The factor of `cholesky_ex`. It synchronises, and raises `torch.linalg.LinAlgError` for a failure."""
+    """The triangle `L` with `L @ L.mT = a`, or `L.mT @ L = a` with `upper=True`. It synchronises.
+
+    Args:
+        a: symmetric positive definite `(..., N, N)`. Only the triangle of `L` is read.
+    Returns: `(..., N, N)`, with zeros in the other triangle.
+    Raises:
+        torch.linalg.LinAlgError: a matrix is not positive definite. The message gives its batch index.
+    Example:
+        >>> tc.cholesky(torch.tensor([[4.0, 2.0], [2.0, 10.0]])).tolist()
+        [[2.0, 0.0], [1.0, 3.0]]
+    """
     target = None if out is None else _checked_out(a, upper, out, out_dtype)
     out_dtype = out_dtype if target is None else target.dtype
     factor, info = cholesky_ex(a, upper=upper, out_dtype=out_dtype, kernel=kernel)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._products.folding import total
 from .._torch.checks import broadcast, check_rank
+from .._torch.docstrings import documented
 from .._torch.entry import apply
 from .._torch.operation import RESULT_OPTIONS, Axes, Call, Expectation, Shape
 from .._torch.registration import register
@@ -18,6 +19,7 @@ from .problem import Form, Kind
 from .triangular import trsm
 
 
+@documented
 def cholesky_solve(
     b: Tensor,
     factor: Tensor,
@@ -27,10 +29,19 @@ def cholesky_solve(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """The `x` with `a @ x = b`, from the Cholesky factor of `a`. `out` may be `b`."""
+    """Solves `a @ x = b`, given `factor = cholesky(a, upper=upper)`.
+
+    Args:
+        b, factor: right-hand sides `(..., N, R)`, and `(..., N, N)`, whose other triangle does not count.
+    Returns: `x`, `(..., N, R)`. `out=b` solves in place.
+    Example:
+        >>> tc.cholesky_solve(torch.tensor([[4.0], [8.0]]), tc.cholesky(4 * torch.eye(2))).tolist()
+        [[1.0], [2.0]]
+    """
     return apply(_SOLVE, (b, factor), (upper,), (), out, out_dtype, kernel)
 
 
+@documented
 def cholesky_inverse(
     factor: Tensor,
     upper: bool = False,
@@ -39,7 +50,15 @@ def cholesky_inverse(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """The inverse of a matrix from its Cholesky factor, symmetric bit for bit."""
+    """The inverse of `a`, given `factor = cholesky(a, upper=upper)`.
+
+    Args:
+        factor: `(..., N, N)`. Its other triangle does not count.
+    Returns: both triangles of `(..., N, N)`, symmetric bit for bit.
+    Example:
+        >>> tc.cholesky_inverse(torch.ones(2, 2)).tolist()
+        [[2.0, -1.0], [-1.0, 1.0]]
+    """
     return apply(_INVERSE, (factor,), (upper,), (), out, out_dtype, kernel)
 
 

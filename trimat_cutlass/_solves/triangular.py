@@ -9,6 +9,7 @@ from torch import Tensor
 from .._products.folding import total
 from .._products.ops import product_shape
 from .._torch.checks import check_rank
+from .._torch.docstrings import documented
 from .._torch.entry import apply
 from .._torch.operation import RESULT_OPTIONS, Axes, Call, Expectation, Shape
 from .._torch.registration import register
@@ -18,6 +19,7 @@ from .exact import part, product, product_like
 from .problem import Form, Kind
 
 
+@documented
 def trsm(
     a: Tensor,
     b: Tensor,
@@ -30,14 +32,21 @@ def trsm(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """The `x` with `tri(a) @ x = alpha * b`, or `x @ tri(a) = alpha * b` with `left=False`.
+    """Solves `tri(a) @ x = alpha * b`, or `x @ tri(a) = alpha * b` with `left=False`.
 
-    The other triangle of `a` does not count, and with `unitriangular=True` its diagonal counts as ones.
-    A 1-D `b` is a vector. `out` may be `b`.
+    Args:
+        a: `(..., N, N)`. Only the lower triangle counts, or the upper one with `upper=True`.
+        b: right-hand sides `(..., N, R)`, or `(..., R, N)` with `left=False`. A 1-D `b` is a vector.
+        unitriangular: count the diagonal as ones. Otherwise a zero on it gives Inf or NaN, not an error.
+    Returns: `x`, shaped like `b` with the broadcast batch. `out=b` solves in place.
+    Example:
+        >>> tc.trsm(torch.ones(3, 3), torch.tensor([1.0, 3.0, 6.0]))
+        tensor([1., 2., 3.])
     """
     return apply(_TRSM, (a, b), (upper, left, unitriangular), (alpha,), out, out_dtype, kernel)
 
 
+@documented
 def trtri(
     a: Tensor,
     *,
@@ -47,7 +56,16 @@ def trtri(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """The inverse of `tri(a)`, with zeros in the other triangle."""
+    """The inverse of a triangle.
+
+    Args:
+        a: `(..., N, N)`. Only the lower triangle counts, or the upper one with `upper=True`.
+        unitriangular: count the diagonal as ones. Otherwise a zero on it gives Inf or NaN, not an error.
+    Returns: `(..., N, N)`, with zeros in the other triangle.
+    Example:
+        >>> tc.trtri(torch.ones(2, 2)).tolist()
+        [[1.0, 0.0], [-1.0, 1.0]]
+    """
     return apply(_TRTRI, (a,), (upper, unitriangular), (), out, out_dtype, kernel)
 
 

@@ -11,6 +11,13 @@ from .overlap import extent
 
 @dataclass(frozen=True)
 class Explanation:
+    """From `explain`: the `kernel`, the `reason` for it, its `source`, and the `candidates` for `kernel=`.
+
+    Example:
+        >>> tc.explain(tc.syrk, torch.eye(2)).kernel  # for CPU tensors
+        'torch'
+    """
+
     kernel: str
     reason: str
     candidates: tuple[str, ...]

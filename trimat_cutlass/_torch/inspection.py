@@ -16,19 +16,30 @@ from .verification import Verification, compare
 
 
 def explain(op: Callable[..., Any], /, *args: Any, arch: str | None = None, **kwargs: Any) -> Explanation:
-    """The plan of `op(*args, **kwargs)`, without running it: `.kernel`, `.reason`, `.source`, `.candidates`.
+    """Which kernel `op(*args, **kwargs)` would run, and why. It runs nothing.
 
-    With `arch`, such as "sm_90", it plans for a typical card of that architecture. That needs no GPU, and
-    the tensors may be on the meta device.
+    Args:
+        op, args, kwargs: one of the operations, such as `trmm`, and its arguments.
+        arch: plan for a typical card of this architecture. That needs no GPU, and takes meta tensors.
+    Returns: an `Explanation`.
+    Raises: what the call would; `TypeError` for another `op` or a DTensor; `ValueError` for a bad `arch`.
+    Example:
+        >>> "cutlass_sm80" in tc.explain(tc.trmm, torch.eye(64), torch.eye(64), arch="sm_90").candidates
+        True
     """
     return explain_call(*_bind_local(op, args, kwargs), None if arch is None else _typical_card(arch))
 
 
 def verify(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verification:
-    """Runs `op(*args, **kwargs)` and its float64 reference, and compares every element.
+    """Runs `op(*args, **kwargs)` and its float64 reference, and compares every element. It synchronises.
 
-    `.max_error` is the largest ratio of an element's error to its bound, and `.passed` means at most 1.
-    It writes to `out` as the call does, and synchronises.
+    Args:
+        op, args, kwargs: one of the operations, such as `trmm`, and its arguments. `out` is written.
+    Returns: a `Verification`, which is true if every element is within its error bound.
+    Raises: what the call would; `TypeError` for another `op` or a DTensor; `RuntimeError` in a graph capture.
+    Example:
+        >>> tc.verify(tc.trmm, torch.randn(8, 8), torch.randn(8, 2)).passed
+        True
     """
     operation, call = _bind_local(op, args, kwargs)
     if call.out is not None:

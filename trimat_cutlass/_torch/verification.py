@@ -27,10 +27,18 @@ def verification_is_on() -> bool:
 
 @dataclass(frozen=True)
 class Verification:
+    """From `verify`. It has `passed` if `max_error`, the largest ratio of error to bound, is at most 1.
+
+    `kernel` is what ran, `mismatches` counts the elements beyond their bound, and `worst` describes one.
+    Example:
+        >>> tc.verify(tc.syrk, torch.eye(2)).mismatches
+        0
+    """
+
     kernel: str
-    max_error: float  # the largest ratio of an element's error to its bound
-    mismatches: int = 0  # how many elements are beyond their bound
-    worst: str = ""  # where the largest ratio is, and the two values there
+    max_error: float
+    mismatches: int = 0
+    worst: str = ""
 
     @property
     def passed(self) -> bool:

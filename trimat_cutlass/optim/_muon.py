@@ -24,8 +24,20 @@ _fused_layout, _fused_step = hidden_from_dynamo(_fused.layout_of), hidden_from_d
 class Muon(torch.optim.Optimizer):
     """`torch.optim.Muon`, with the same arguments and `state_dict`.
 
-    A group may hold parameters of more than two dimensions if it says what their matrices are:
-    `matrices="stacked"` for the last two dimensions, or `"flattened"` for the first against the rest.
+    Args:
+        params: `(M, N)` matrices, or groups. A group may hold more dimensions if it says `matrices="stacked"`
+            (the last two are the matrices) or `"flattened"` (the first against the rest).
+        lr, weight_decay, momentum, nesterov: as in SGD, with decoupled decay. `lr` may be a tensor.
+        ns_coefficients, eps, ns_steps: those of `orthogonalize`, which each update goes through.
+        adjust_lr_fn: how `lr` follows the shape: "original" or None, "match_rms_adamw", "spectral_unclamped".
+    Raises: `ValueError` for a bad option or shape; in `step`, `RuntimeError` for sparse or complex gradients.
+    Example:
+        >>> weight = torch.nn.Parameter(torch.zeros(2, 2))
+        >>> optimizer = tc.optim.Muon([weight], lr=0.02)
+        >>> weight.trace().backward()
+        >>> optimizer.step()
+        >>> weight.diagonal().sign().tolist()
+        [-1.0, -1.0]
     """
 
     def __init__(

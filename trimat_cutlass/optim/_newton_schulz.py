@@ -29,10 +29,16 @@ LONGEST_SUM = 8192
 def orthogonalize(
     x: Tensor, *, steps: int = 5, coefficients: Coefficients = COEFFICIENTS, eps: float = 1e-7
 ) -> Tensor:
-    """Moves the singular values of each matrix in `x` towards 1, and keeps its singular vectors.
+    """Newton-Schulz: moves the singular values of each matrix towards 1, and keeps its singular vectors.
 
-    Each matrix is first divided by its Frobenius norm, or by `eps` if that is larger. `coefficients` is one
-    triple `(a, b, c)`, or one for each step. The result has 16-bit accuracy, x's dtype and no gradient.
+    Args:
+        x, eps: `(..., M, N)`. Each matrix is first divided by its Frobenius norm, or by `eps` if larger.
+        steps, coefficients: a step maps `s` to `a s + b s³ + c s⁵`, by one `(a, b, c)` or one for each step.
+    Returns: the shape and dtype of `x`, with 16-bit accuracy and no gradient.
+    Raises: `TypeError` unless `x` is dense and real floating point; `ValueError` for a bad shape or option.
+    Example:
+        >>> tc.optim.orthogonalize(torch.tensor([[9.0, 0.0], [0.0, 1.0]])).round().tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"x has type {type(x).__name__}; expected a torch.Tensor")

@@ -50,8 +50,16 @@ class Acceleration:
 def accelerate(*, solves: bool = True, matmul: bool = True) -> Acceleration:
     """From now on, in every thread, PyTorch's own CUDA calls run on this library where that is faster.
 
-    `solves` covers Cholesky, triangular solves, `cholesky_solve` and `cholesky_inverse`, with gradients.
-    `matmul` covers float32 products, `x @ x.mT`, and under torch.compile products with `tril` or `triu`.
+    Args:
+        solves: Cholesky, triangular solves, `cholesky_solve` and `cholesky_inverse`, with gradients.
+        matmul: float32 products, `x @ x.mT`, and under torch.compile products with `tril` or `triu`.
+    Returns: a handle with `remove()` and `report()`, which is also a context manager.
+    Raises: `TypeError` for an argument that is no bool. Without a supported GPU it only warns.
+    Example:
+        >>> with tc.accelerate() as handle:
+        ...     factor = torch.linalg.cholesky(torch.eye(2))
+        >>> handle.report().taken  # only large CUDA calls are taken over
+        {}
     """
     parts = {"solves": solves, "matmul": matmul}
     for name, value in parts.items():

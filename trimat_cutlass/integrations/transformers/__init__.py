@@ -15,7 +15,15 @@ __all__ = ["register"]
 
 
 def register() -> None:
-    """Makes `attn_implementation="trimat"` known to transformers. Calling it again does no harm."""
+    """Makes `attn_implementation="trimat"` known to transformers. Calling it again does no harm.
+
+    Returns: None.
+    Raises: nothing itself. A model whose attention cannot be honoured raises `ValueError` when built or run.
+    Example:
+        >>> register()
+        >>> config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2)
+        >>> model = transformers.AutoModel.from_config(config, attn_implementation="trimat")
+    """
     AttentionInterface.register("trimat", attention)
     AttentionMaskInterface.register("trimat", make_mask)
     check_models_that_ask_for_trimat()
