@@ -6,6 +6,7 @@ Where none does, the feature that needs the name raises an error that says so.
 
 import contextlib
 import functools
+import operator
 import pkgutil
 import re
 import sys
@@ -173,6 +174,31 @@ def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+key_bits = _private("torch._C:DispatchKeySet.raw_repr", str)
+
+
+def key_set(*names: str) -> Any:
+    """The dispatch keys of these names, as a kernel gets them."""
+    sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
+    return functools.reduce(operator.or_, sets)
+
+
+def backend_selector(backend: str) -> Callable[[Any], tuple[Any, bool]]:
+    """From the keys of a BackendSelect kernel: those below it, and whether they lead to this backend."""
+    own, wanted = torch._C.DispatchKey.BackendSelect, getattr(torch._C.DispatchKey, backend)
+    return lambda keys: (below := keys.remove(own), below.highestPriorityTypeId() == wanted)
+
+
+def _overload(name: str) -> Any:
+    operation, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, operation), overload or "default")
+
+
+def redispatcher(name: str) -> Callable[..., Any]:
+    """Calls this operation of aten with the dispatch keys that come as its first argument."""
+    return _overload(name).redispatch
+
+
 @functools.cache
 def _kernel_finder(name: str, key: str) -> Callable[[], Any]:
     return functools.partial(_kernel_for, f"aten::{name}", getattr(torch._C.DispatchKey, key))
@@ -216,8 +242,7 @@ def forget_kernels(name: str) -> None:
 
     For one that has gone it would call the key's fallback, and Autograd's records no gradient.
     """
-    operation, _, overload = name.partition(".")
-    getattr(getattr(getattr(torch.ops.aten, operation), overload or "default"), "_dispatch_cache", {}).clear()
+    getattr(_overload(name), "_dispatch_cache", {}).clear()
 
 
 def before_inductor(change: Callable[[Any], None]) -> None:
@@ -241,6 +266,15 @@ def as_in_aot_autograd() -> Iterator[None]:
     uncompiled = _private("torch._dynamo.compiled_autograd:_disable", contextlib.nullcontext)
     with decomposing(), uncompiled(), torch.autograd.set_multithreading_enabled(False):
         yield
+
+
+def example_value(node: Any) -> Any:
+    """The fake tensor that Dynamo has recorded for a node of its graph. Anything else has None."""
+    return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else None
+
+
+def set_example_value(node: torch.fx.Node, value: Tensor) -> None:
+    node.meta["example_value"] = value
 
 
 def size_hint(size: Any) -> int:

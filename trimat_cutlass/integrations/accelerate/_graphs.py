@@ -15,9 +15,10 @@ from torch.fx import GraphModule, Node
 
 from ..._products.ops import _GEMMT, _TRMM
 from ..._torch import compat
+from ..._torch.compat import example_value as value
 from ..._torch.compile_cache import add_version_to_keys
 from . import _speed
-from ._operands import cast, dense_operand, transposed, value
+from ._operands import cast, dense_operand, transposed
 from ._registry import is_foreign
 from ._report import COUNTS, OVERRIDDEN, TAKEN
 
@@ -36,7 +37,7 @@ class _Mask(NamedTuple):
 
 class _Match(NamedTuple):
     name: str  # in the report
-    chain: Sequence[Node]  # what is replaced, in order
+    nodes: Sequence[Node]  # what is replaced, in order
     reason: str | None
     replace: Callable[[], Node]
 
@@ -69,7 +70,7 @@ def rewrite(whole: GraphModule) -> None:
 
 def _rewrite_product(product: Node) -> bool:
     for match in _matches(product):
-        if not _is_undisturbed(match.chain):
+        if not _is_undisturbed(match.nodes):
             continue
         if match.reason is None:
             compat.guard_compiled_code(__name__, "device_type")
@@ -80,10 +81,10 @@ def _rewrite_product(product: Node) -> bool:
         COUNTS[match.name][outcome] += 1
         if outcome == TAKEN:
             add_version_to_keys()
-            last = match.chain[-1]
+            last = match.nodes[-1]
             with product.graph.inserting_before(last):
                 last.replace_all_uses_with(match.replace(), propagate_meta=True)
-            for node in reversed(match.chain):
+            for node in reversed(match.nodes):
                 if not node.users:
                     product.graph.erase_node(node)
             return True
@@ -174,11 +175,11 @@ def _mask(node: Any) -> _Mask | None:
     return _Mask(source, _IS_UPPER[node.target], diagonal)
 
 
-def _is_undisturbed(chain: Sequence[Node]) -> bool:
-    """Whether the chain may run at its end: nothing on the way can write to its tensors or change a mode."""
-    used = {value(x).untyped_storage() for node in chain for x in (node, *node.all_input_nodes)}
-    node = chain[0]
-    while (node := node.next) is not chain[-1]:
+def _is_undisturbed(nodes: Sequence[Node]) -> bool:
+    """Whether all may run at the last one: nothing between can write to their tensors or change a mode."""
+    used = {value(x).untyped_storage() for node in nodes for x in (node, *node.all_input_nodes)}
+    node = nodes[0]
+    while (node := node.next) is not nodes[-1]:
         if node.op in ("placeholder", "get_attr") or _mask(node) or _is_transpose(node) or _is_product(node):
             continue
         inputs = [x for x in map(value, node.all_input_nodes) if isinstance(x, Tensor)]

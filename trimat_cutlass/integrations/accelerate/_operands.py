@@ -12,15 +12,12 @@ from torch.fx import Node
 
 from ..._products.folding import column_major
 from ..._torch import compat
-
-
-def value(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else None
+from ..._torch.compat import example_value as value
 
 
 def method(x: Node, name: str, *args: Any) -> Node:
     node = x.graph.call_method(name, (x, *args))
-    node.meta["example_value"] = getattr(value(x), name)(*args)
+    compat.set_example_value(node, getattr(value(x), name)(*args))
     return node
 
 

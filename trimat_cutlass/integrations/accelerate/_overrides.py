@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import DispatchKey, DispatchKeySet, Tensor  # type: ignore[attr-defined]
+from torch import Tensor
 
+from ..._torch import compat
 from ..._torch.bypass import BYPASS
-from ..._torch.compat import has_tangents, is_built_in, is_pytorchs, unrecorded
+from ..._torch.compat import has_tangents, is_built_in, is_pytorchs, key_bits, unrecorded
 from . import _gradients, _products, _solves
 from ._registry import Registration, remove_uncovered
 from ._report import COUNTS, OVERRIDDEN, TAKEN, WATCHED
@@ -88,7 +89,7 @@ def _unrecorded(original: Attempt, *args: Any, **kwargs: Any) -> Any:
 
 def _kernel(own: Registration, attempt: Attempt, counts: dict[str, int], original: Attempt) -> Attempt:
     # The last kernel of a call reads no keys, and getting the real ones would cost each call.
-    keys = DispatchKeySet(getattr(DispatchKey, own.key))
+    keys = compat.key_set(own.key)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if own.is_on and not BYPASS.depth:
@@ -104,18 +105,11 @@ def _kernel(own: Registration, attempt: Attempt, counts: dict[str, int], origina
 
 def _kernel_above(own: Registration, backend: str, attempt: Attempt, counts: dict[str, int]) -> Attempt:
     """For the last key before the backends, which sees the calls of them all."""
-    operation, _, overload = own.name.partition(".")
-    redispatch = getattr(getattr(torch.ops.aten, operation), overload or "default").redispatch
-    key = getattr(DispatchKey, backend)
+    redispatch, select_backend = compat.redispatcher(own.name), compat.backend_selector(backend)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        keys = keys.remove(DispatchKey.BackendSelect)
-        if (
-            keys.highestPriorityTypeId() == key
-            and own.is_on
-            and not BYPASS.depth
-            and is_pytorchs(own.name, backend)
-        ):
+        keys, is_selected = select_backend(keys)
+        if is_selected and own.is_on and not BYPASS.depth and is_pytorchs(own.name, backend):
             outcome = attempt(*args, **kwargs)
             if type(outcome) is not str:
                 counts[TAKEN] += 1
@@ -134,10 +128,10 @@ def _recorder(own: Registration, forward: Registration, attempt: Attempt) -> Att
     counts, forward_counts = COUNTS[f"{own.name} gradient"], COUNTS[own.name]
     below = _kernel(forward, attempt, forward_counts, functools.partial(_unrecorded, forward.previous))
     # Those of a call that no mode or transform has a part in.
-    plain = DispatchKeySet(getattr(DispatchKey, own.key)).add(getattr(DispatchKey, forward.key)).raw_repr()
+    plain = key_bits(compat.key_set(own.key, forward.key))
 
     def kernel(keys: Any, *args: Tensor, **kwargs: Any) -> Any:
-        is_plain = keys.raw_repr() == plain and not has_tangents()
+        is_plain = key_bits(keys) == plain and not has_tangents()
         if not (torch.is_grad_enabled() and (args[triangle].requires_grad or args[other].requires_grad)):
             if is_plain and not forward.is_covered():
                 return below(*args, **kwargs)
