@@ -1,6 +1,7 @@
 """Emits the `tiled` kernel as PTX, loads it from that text, runs it and verifies the result.
 
 This is how to take a kernel into a program of your own: given the PTX, a launch needs only the driver.
+PTX and its argument struct match only the version that emitted them, so renew both after an upgrade.
 """
 
 import argparse

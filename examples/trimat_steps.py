@@ -1,4 +1,4 @@
-"""The four float32 steps of causal trimat, timed side by side with the tensor-core kernel."""
+"""The four float32 steps of causal scores, timed side by side with the tensor-core kernel."""
 
 import math
 import sys

@@ -1,4 +1,4 @@
-"""How far attention may be from the exact result. docs/attention.md states the bound, and its terms."""
+"""How far attention may be from the exact result. docs/verify.md states the bound, and its terms."""
 
 import math
 from collections.abc import Callable

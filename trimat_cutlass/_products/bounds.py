@@ -1,4 +1,4 @@
-"""How far a product may be from the exact one. docs/api.md states the bound, and its terms."""
+"""How far a product may be from the exact one. docs/verify.md states the bound, and its terms."""
 
 import math
 from collections.abc import Callable
