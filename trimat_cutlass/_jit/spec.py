@@ -126,7 +126,7 @@ class Launch(NamedTuple):
     # Programmatic dependent launch: the kernel calls wait_for_previous_kernel() before it touches memory.
     dependent_launch: bool = False
     cluster_blocks: int = 1
-    # A promise that every other number here is linear in the length of a growing operand: see stretch.py.
+    # A promise that every other number here is linear in the length of a growing operand: see patching.py.
     blocks_per_length: float | None = None
 
 

@@ -75,7 +75,7 @@ def _growth_key(op: Operation, tensors: tuple[Any, ...], key: tuple[Any, ...]) -
     return growth and (growth[0], (growth[1], key[1:-1]))
 
 
-def stretched_plan(op: Operation, tensors: tuple[Any, ...], key: tuple[Any, ...]) -> Plan | None:
+def patched_plan(op: Operation, tensors: tuple[Any, ...], key: tuple[Any, ...]) -> Plan | None:
     """A plan from those of other lengths, if the call is on a growing cache."""
     growth = _growth_key(op, tensors, key)
     if growth and callable(plan := PLANS.get(growth[1])):
@@ -86,7 +86,7 @@ def stretched_plan(op: Operation, tensors: tuple[Any, ...], key: tuple[Any, ...]
 def run(op: Operation, call: Call) -> Any:
     """Runs a call on real tensors. The first of its kind is checked and planned."""
     key, addresses = signature(op, *call)
-    plan = PLANS.get(key) or stretched_plan(op, call.tensors, key) or add_plan(op, call, key)
+    plan = PLANS.get(key) or patched_plan(op, call.tensors, key) or add_plan(op, call, key)
     return plan(call.tensors, addresses, call.scalars, call.out)
 
 
@@ -232,21 +232,21 @@ def _launching(
 
 
 def _learn_growth(length: int, key: Hashable, work: Work, bind: Callable[[Work], tuple[Any, Plan]]) -> None:
-    from .._jit.stretch import Stretcher, can_stretch
+    from .._jit.patching import Patcher, can_patch
 
     seen = PLANS.get(key)
-    if not isinstance(seen, tuple) or seen[0] == length or not can_stretch(work, seen[1]):
+    if not isinstance(seen, tuple) or seen[0] == length or not can_patch(work, seen[1]):
         remember(key, (length, work))
         return
     executable, plan = bind(work)
-    stretcher, lock = Stretcher(executable, work, seen[1], seen[0] - length), threading.Lock()
+    patcher, lock = Patcher(executable, work, seen[1], seen[0] - length), threading.Lock()
 
-    def stretched(wanted: int, *arguments: Any) -> Any:
+    def patched(wanted: int, *arguments: Any) -> Any:
         with lock:
-            stretcher.stretch(wanted - length)
+            patcher.patch(wanted - length)
             return plan(*arguments)
 
-    remember(key, stretched)
+    remember(key, patched)
 
 
 def _is_lazy(x: Tensor | None) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from . import dlpack
-from .call_cache import PLANS, add_plan, signature, stretched_plan
+from .call_cache import PLANS, add_plan, patched_plan, signature
 from .checks import as_scalar, check
 from .compat import any_autocast, hidden_from_dynamo, increment_versions, is_watched
 from .mutation import write_out
@@ -46,7 +46,7 @@ def apply(
             # Only a call that passed the checks leaves a plan, so finding one stands for them.
             try:
                 key, addresses = signature(op, tensors, flags, scalars, out, out_dtype, kernel)
-                plan = PLANS.get(key) or stretched_plan(op, tensors, key)
+                plan = PLANS.get(key) or patched_plan(op, tensors, key)
             except (AttributeError, RuntimeError, TypeError):  # no tensor, no storage, no hash
                 plan = None
             else:

@@ -114,7 +114,7 @@ def _on_ordinary_cores(p: Attention, builder: Builder) -> _Main:
 
 
 def _plan(p: Attention, builder: Builder) -> None:
-    """Only LONG_CACHE depends on the number of keys, so the plan of a cache stretches as that grows."""
+    """Only LONG_CACHE depends on the number of keys, so a plan can be patched as the KV cache grows."""
     main = (_on_tensor_cores if p.dtype in HALF_TYPES else _on_ordinary_cores)(p, builder)
     rows = p.batch_count * p.queries
     parts = builder.buffer("parts", rows * main.splits * _part_bytes(p)) if main.splits > 1 else None
@@ -125,7 +125,7 @@ def _plan(p: Attention, builder: Builder) -> None:
         DecodeArguments(attention=AttentionArguments.of(main.p), splits=main.splits),
         (parts and parts._replace(writes=True), *attention_values(main.p)),
         main.shared_bytes,
-        dependent_launch=builder.card.capability >= 90,
+        dependent_launch=True,
         blocks_per_length=0,
     )
     builder.launch(launch)

@@ -1,4 +1,4 @@
-"""Fits an executable to another length of an operand, such as a key cache, without planning again.
+"""Patches an executable for another length of an operand, such as a KV cache, without planning again.
 
 It serves launches that promise to be linear in that length. The works of two lengths then give the slope of
 every number in them. A block of arguments is taken as one long integer, which is linear if its fields are.
@@ -12,7 +12,7 @@ from .launch import BoundLaunch, Executable, locate
 from .spec import Launch, Work
 
 
-def can_stretch(first: Work, second: Work) -> bool:
+def can_patch(first: Work, second: Work) -> bool:
     return (
         not first.repeats
         and [launch.program for launch in first.launches] == [launch.program for launch in second.launches]
@@ -30,7 +30,7 @@ def _numbers(work: Work, launch: Launch, bound: BoundLaunch) -> Iterator[tuple[A
         yield from ((place[0].strides, index, stride) for index, stride in enumerate(spec.byte_strides))
 
 
-class Stretcher:
+class Patcher:
     """Changes an executable of `work`, given the work of an operand that is `distance` longer."""
 
     def __init__(self, executable: Executable, work: Work, longer: Work, distance: int) -> None:
@@ -53,7 +53,7 @@ class Stretcher:
             maps = zip(bound.maps, first.tensor_maps, second.tensor_maps, strict=True)
             self._maps += [place[0] for place, x, y in maps if x != y]
 
-    def stretch(self, extra: int) -> None:
+    def patch(self, extra: int) -> None:
         """To an operand that is longer by `extra` than that of `work`."""
         if extra == self._extra:
             return
