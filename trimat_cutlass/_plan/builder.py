@@ -58,6 +58,8 @@ class Builder:
         """The first main launch is the one that `explain` shows. Those that copy or add up are not main."""
         if main and self._main_index is None:
             self._main_index = len(self._launches)
+        if self.card.capability < 90:  # before Hopper, a kernel always waits for the one before it
+            launch = launch._replace(dependent_launch=False)
         self._launches.append(launch)
 
     def finish(self) -> Work:

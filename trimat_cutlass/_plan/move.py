@@ -4,25 +4,24 @@ import ctypes
 import enum
 import math
 
-from .._jit.spec import Launch, Program, layout_checks
+from .._jit.spec import Launch
 from .builder import Builder
-from .kernel import Strides, ceil_div, config_struct, dtype_name
+from .kernel import Strides, ceil_div, dtype_name
 from .matrix import BATCH_RANK, Matrix
+from .program import program
 
 _THREADS = 256
 _RUN = 8
 
 
 class _Arguments(ctypes.Structure):
+    CUDA_NAME = "Move"
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("from", "to", "gate")),
         *((f"{name}_strides", Strides) for name in ("from", "to", "gate")),
         ("batch", ctypes.c_uint32 * BATCH_RANK),
         *((name, ctypes.c_int32) for name in ("rows", "cols", "low", "high")),
     )
-
-
-_CHECKS = layout_checks(_Arguments, "trimat::Move")
 
 
 class Change(enum.IntEnum):
@@ -54,19 +53,19 @@ def move(
         low, high = -high, -low
     dtype = (source or target).dtype
     gate_bytes = gate.dtype.itemsize if gate else 0
-    config = config_struct(In=dtype, Out=target.dtype, kRun=_RUN, kChange=int(change), kGateBytes=gate_bytes)
+    config = {"kRun": _RUN, "kChange": int(change), "kGateBytes": gate_bytes}
     label = f"{dtype_name(dtype)} to {dtype_name(target.dtype)}"
     label += f", {change.name.lower().replace('_', ' ')}" * bool(change)
     label += f", {gate_bytes}-byte gate" * bool(gate)
     launch = Launch(
-        Program("trimat_move", label, config + '#include "tile/move.cu"\n' + _CHECKS),
+        program("move", "tile/move.cu", label, _Arguments, In=dtype, Out=target.dtype, **config),
         ceil_div(math.prod(batch) * ceil_div(target.rows, _RUN) * target.cols, _THREADS),
         _THREADS,
         _Arguments(
             None, None, None, *map(Strides.of, (source, target, gate)), batch, *target[2:4], low, high
         ),
         (source and source.pointer(batch), target.pointer(batch, writes=True), gate and gate.pointer(batch)),
-        dependent_launch=builder.card.capability >= 90,
+        dependent_launch=True,
     )
     builder.launch(launch, main=False)
 

@@ -4,15 +4,17 @@ import ctypes
 import math
 from collections.abc import Sequence
 
-from .._jit.spec import Launch, Pointer, Program, layout_checks
+from .._jit.spec import Launch, Pointer
 from .builder import Builder
-from .kernel import LINE_BYTES, Strides, ceil_div, config_struct
+from .kernel import LINE_BYTES, Strides, ceil_div
 from .matrix import BATCH_RANK, VECTOR_BYTES, Matrix
+from .program import program
 
 TILE = 64
 
 
 class _Copy(ctypes.Structure):
+    CUDA_NAME = "Copy"
     _fields_ = (
         ("from", Strides),
         ("to", Strides),
@@ -23,10 +25,8 @@ class _Copy(ctypes.Structure):
 
 
 class _Arguments(ctypes.Structure):
+    CUDA_NAME = "PackArguments"
     _fields_ = (("from", ctypes.c_void_p * 2), ("to", ctypes.c_void_p * 2), ("copies", _Copy * 2))
-
-
-_CHECKS = layout_checks(_Copy, "trimat::Copy") + layout_checks(_Arguments, "trimat::PackArguments")
 
 
 def pack(
@@ -63,15 +63,14 @@ def pack(
         usable.append(packed.transposed if by_columns else packed)
     if blocks := sum(copy.tiles for copy in copies):
         itemsize = matrices[0].dtype.itemsize
-        text = config_struct(kBytes=itemsize) + '#include "tile/pack.cu"\n' + _CHECKS
         unused: list[Pointer | None] = [None] * (2 - len(copies))
         launch = Launch(
-            Program("trimat_pack", f"{itemsize}-byte elements", text),
+            program("pack", "tile/pack.cu", f"{itemsize}-byte elements", _Arguments, kBytes=itemsize),
             blocks,
             256,
             _Arguments(copies=tuple(copies)),
             (*sources, *unused, *targets, *unused),
-            dependent_launch=builder.card.capability >= 90,
+            dependent_launch=True,
         )
         builder.launch(launch, main=False)
     return usable

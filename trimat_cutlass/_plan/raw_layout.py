@@ -38,6 +38,7 @@ class RawTensor(NamedTuple):
 
 
 class RawLayout(ctypes.Structure):
+    CUDA_NAME = "RawLayout"
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("rows", "cols", "row_stride", "col_stride", "rank")),
         *((name, ctypes.c_int64 * MAX_RANK) for name in ("sizes", "strides")),

@@ -208,7 +208,7 @@ def _prepare(g: Backward, builder: Builder) -> tuple[Backward, Pointer, list[Mat
     launch = backward_launch(
         g, program, count // _ROWS_PER_BLOCK, 8 * _ROWS_PER_BLOCK, rows=rows._replace(writes=True)
     )
-    builder.launch(launch._replace(dependent_launch=builder.card.capability >= 90), main=False)
+    builder.launch(launch._replace(dependent_launch=True), main=False)
     operands = p.q, p.k._replace(rows=p.seen_keys), p.v._replace(rows=p.seen_keys), g.grad_out
     packed = [prepared(x, p, builder, _width(p)) for x in operands]
     g = into_parts(g, part_count(p, builder.card.sm_count), builder)

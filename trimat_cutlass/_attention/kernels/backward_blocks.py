@@ -58,7 +58,7 @@ def _weigh(g: Backward, block: Block, buffers: list[Matrix], builder: Builder) -
             *(x and x.pointer(p.batch) for x in incoming),
             *attention_values(p, writes=False),
         ),
-        dependent_launch=builder.card.capability >= 90,
+        dependent_launch=True,
     )
     builder.launch(launch)
 

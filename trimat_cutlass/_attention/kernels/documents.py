@@ -41,7 +41,7 @@ def with_ranges(p: Attention, builder: Builder) -> Attention:
         _THREADS,
         DocumentsArguments(0, 0, Strides.of(ids), sizes, ids.cols),
         (ids.pointer(sizes), ranges.pointer(sizes, writes=True)),
-        dependent_launch=builder.card.capability >= 90,
+        dependent_launch=True,
     )
     builder.launch(launch, main=False)
     return replace(p, documents=ranges)

@@ -71,6 +71,6 @@ def add_parts(parted: Backward, whole: Backward, builder: Builder) -> None:
             parted.grad_v.pointer(batch),
             *(x.pointer(batch, writes=True) for x in totals),
         ),
-        dependent_launch=builder.card.capability >= 90,
+        dependent_launch=True,
     )
     builder.launch(launch, main=False)

@@ -86,7 +86,7 @@ def _decompose(builder: Builder, matrix: Matrix, batch: tuple[int, ...], pieces:
             0, 0, Strides.of(matrix), sizes, matrix.rows, matrix.cols, width, matrix.vector_rows
         ),
         (matrix.pointer(sizes), decomposed.pointer(sizes, writes=True)),
-        dependent_launch=builder.card.capability >= 90,
+        dependent_launch=True,
         blocks_per_length=(matrix.slot in ("k", "v")) * per_row / per_block,
     )
     builder.launch(launch, main=False)

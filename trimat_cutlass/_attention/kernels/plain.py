@@ -70,7 +70,7 @@ def plan_softmax(p: Attention, builder: Builder, scalars: tuple[Value, ...] = At
     blocks = ceil_div(p.batch_count * p.queries * row_threads, threads)
     launch = _launch(p, program, blocks, threads, row_threads)
     values = launch.values[: -len(scalars)] + scalars
-    builder.launch(launch._replace(values=values, dependent_launch=builder.card.capability >= 90))
+    builder.launch(launch._replace(values=values, dependent_launch=True))
 
 
 def _tiled(p: Attention, builder: Builder) -> None:

@@ -76,7 +76,7 @@ def _weigh_with_options(
         threads,
         _Arguments(None, None, attention, block.arguments(scores), Strides.of(weights)),
         (scores.pointer(p.batch), weights.pointer(p.batch, writes=True), *attention_values(p)),
-        dependent_launch=builder.card.capability >= 90,
+        dependent_launch=True,
     )
     builder.launch(launch)
 

@@ -23,7 +23,7 @@ def repair_results(p: Attention, builder: Builder) -> None:
         32 * _WARPS,
         AttentionArguments.of(p),
         attention_values(p),
-        dependent_launch=builder.card.capability >= 90,
+        dependent_launch=True,
     )
     builder.launch(launch, main=False)
 
@@ -34,4 +34,4 @@ def repair_grad_v(g: Backward, builder: Builder) -> None:
     program = backward_program("repair", In=p.dtype, kOptions=options, kThreads=32 * _WARPS)
     blocks = _blocks(p.batch_count // p.batch[-1] * p.keys, builder)
     launch = backward_launch(g, program, blocks, 32 * _WARPS, "v")
-    builder.launch(launch._replace(dependent_launch=builder.card.capability >= 90), main=False)
+    builder.launch(launch._replace(dependent_launch=True), main=False)

@@ -68,7 +68,7 @@ def _plan(p: Product, builder: Builder) -> None:
         _THREADS,
         _Arguments(ProductArguments.of(p), slow_threads, fast_threads, turned),
         product_values(p),
-        dependent_launch=builder.card.capability >= 90,
+        dependent_launch=True,
     )
     builder.launch(launch)
 

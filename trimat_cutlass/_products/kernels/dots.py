@@ -100,7 +100,7 @@ def _plan(p: Product, builder: Builder) -> None:
             _THREADS,
             _Arguments(parted, shape.lanes.bit_length() - 1),
             product_values(p),
-            dependent_launch=card.capability >= 90,
+            dependent_launch=True,
         )
 
     launch_in_parts(p, builder, shape.parts, shape.turn, launch_of)

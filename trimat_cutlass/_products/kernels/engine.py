@@ -314,7 +314,7 @@ def _add_partials(
         config + '#include "products/add_partials.cu"\n' + LAYOUT_CHECKS,
     )
     blocks = ceil_div(arrangement.split_tiles * tile.rows * tile.cols, 16 * 8 * (1 if shares else 8))
-    return Launch(program, blocks, 256, arguments, values, dependent_launch=card.capability >= 90)
+    return Launch(program, blocks, 256, arguments, values, dependent_launch=True)
 
 
 def operand_maps(p: Product, rows: int, cols: int) -> tuple[TensorMap, TensorMap]:

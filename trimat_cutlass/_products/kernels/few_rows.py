@@ -67,7 +67,7 @@ def _plan(p: Product, builder: Builder) -> None:
             32 * warps,
             parted,
             product_values(p),
-            dependent_launch=card.capability >= 90,
+            dependent_launch=True,
         )
 
     launch_in_parts(p, builder, parts, _TURN, launch_of)

@@ -88,6 +88,6 @@ def launch_in_parts(
         _THREADS,
         _AddArguments(None, ProductArguments.of(p), parts, log_lanes),
         (sums, *product_values(p)),
-        dependent_launch=builder.card.capability >= 90,
+        dependent_launch=True,
     )
     builder.launch(adding, main=False)

@@ -106,7 +106,7 @@ def _launch(side: int, card: Card, p: Product, parted: PartedArguments) -> Launc
         arguments,
         product_values(p),
         _shared_bytes(side),
-        dependent_launch=card.capability >= 90,
+        dependent_launch=True,
     )
 
 

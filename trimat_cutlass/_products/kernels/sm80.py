@@ -81,7 +81,7 @@ def _launch(
         arguments,
         values,
         stages * stage_bytes,
-        dependent_launch=card.capability >= 90,
+        dependent_launch=True,
     )
 
 

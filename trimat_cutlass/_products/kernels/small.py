@@ -81,7 +81,7 @@ def _direct_launch(p: Product, card: Card, tile: tuple[int, int]) -> Launch:
         32 * _WARPS,
         engine_arguments(p, schedule),
         (None, *product_values(p)),
-        dependent_launch=card.capability >= 90,
+        dependent_launch=True,
     )
 
 
@@ -132,7 +132,7 @@ def _compact_launch(p: Product, card: Card) -> Launch:
         _CompactArguments(ProductArguments.of(p), *map(_bytes, (p.a, p.b, p.d)), *offsets),
         product_values(p),
         matrices * offsets[-1],
-        dependent_launch=card.capability >= 90,
+        dependent_launch=True,
     )
 
 

@@ -64,7 +64,7 @@ def _launch(
         256,
         arguments,
         values,
-        dependent_launch=card.capability >= 90,
+        dependent_launch=True,
     )
 
 

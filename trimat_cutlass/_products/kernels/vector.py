@@ -104,7 +104,7 @@ def _plan(p: Product, builder: Builder) -> None:
             _THREADS,
             _Arguments(parted, lanes.bit_length() - 1, runs_along_k(p.a)),
             product_values(p),
-            dependent_launch=card.capability >= 90,
+            dependent_launch=True,
         )
 
     launch_in_parts(p, builder, parts, turn, launch_of)
