@@ -191,7 +191,7 @@ def test_dispatch(options, kernel):
 
 
 def test_any_length_has_the_same_few_launches_and_16_bytes_for_each_query():
-    short, long = (planned(queries=n, keys=n)._choice.work for n in (16384, 131072))
+    short, long = (planned(queries=n, keys=n)._choice.plan for n in (16384, 131072))
     assert [x.program for x in short.launches] == [x.program for x in long.launches] and len(
         long.launches
     ) == 3
@@ -203,12 +203,12 @@ def test_any_length_has_the_same_few_launches_and_16_bytes_for_each_query():
 )
 def test_a_pass_over_narrow_heads_carries_its_sums_where_they_are_long(length, carries):
     """The sums of keys run over a group of four heads."""
-    passes = planned(queries=length, keys=length)._choice.work.launches[1:3]
+    passes = planned(queries=length, keys=length)._choice.plan.launches[1:3]
     assert ["IsLong=True" in x.program.label for x in passes] == carries
 
 
 def test_few_key_heads_share_out_their_query_heads():
-    *_, of_keys, adding = planned(queries=2048, keys=2048)._choice.work.launches
+    *_, of_keys, adding = planned(queries=2048, keys=2048)._choice.plan.launches
     assert of_keys.blocks == 132 and adding.program.entry.endswith("parts")
 
 

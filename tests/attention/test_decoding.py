@@ -44,7 +44,7 @@ def test_it_serves_few_queries_on_a_cache(sizes, kernel):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90", "sm_120"])
 def test_keys_are_split_only_until_the_card_is_full(arch):
-    alone, many = (planned(batch, 1, 32768, arch=arch)._choice.work for batch in (1, 64))
+    alone, many = (planned(batch, 1, 32768, arch=arch)._choice.plan for batch in (1, 64))
     assert alone.main.blocks >= 80 and len(alone.launches) == 2 and alone.workspace_bytes < 2**20
     assert (many.main.blocks, len(many.launches), many.workspace_bytes) == (64 * 8, 1, 0)
 

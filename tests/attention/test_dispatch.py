@@ -68,7 +68,7 @@ def test_float64_and_wide_float32_heads_go_through_the_products(kind, capability
 
 def test_wide_heads_and_short_sequences_go_to_sm80_on_hopper_too():
     wide = ATTENTION.choose(problem(Kind.ATTENTION, head=512), HOPPER)
-    assert (wide.kernel, len(wide.work.launches)) == ("sm80", 2)
+    assert (wide.kernel, len(wide.plan.launches)) == ("sm80", 2)
     short = [problem(Kind.ATTENTION, queries=n, keys=n) for n in (64, 65)]
     assert [ATTENTION.choose(p, HOPPER).kernel for p in short] == ["sm80", "sm90"]
 
@@ -85,7 +85,7 @@ def test_every_candidate_fits_in_shared_memory(capability):
     for kind, (dtype, tf32), head, value in itertools.product(FUSED, types, sizes, sizes):
         p = problem(kind, dtype, head, value, tf32=tf32)
         for kernel in ATTENTION.candidates(p, card):
-            assert ATTENTION.choose(p, card, kernel).work.main.shared_bytes <= card.shared_bytes, (kernel, p)
+            assert ATTENTION.choose(p, card, kernel).plan.main.shared_bytes <= card.shared_bytes, (kernel, p)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -94,7 +94,7 @@ def test_extra_memory_is_none_or_at_most_three_times_the_operands(head, capabili
     def extra(dtype, offset):
         work = ATTENTION.choose(
             problem(Kind.ATTENTION, dtype, head, offset=offset), Card.typical(capability)
-        ).work
+        ).plan
         return work.workspace_bytes / (2 * 4 * (3 + 1 + 1) * 1024 * head * dtype.itemsize)
 
     assert extra(torch.float32, 0) <= 3 * max(1, 32 / head)  # narrower heads take as much as those of 32
@@ -106,14 +106,14 @@ def test_extra_memory_is_none_or_at_most_three_times_the_operands(head, capabili
 def test_a_new_length_needs_no_new_program(kind):
     lengths = ((300, 250), (777, 777), (1023, 1023), (4096, 4096), (300, 70000))
     programs = {
-        ATTENTION.choose(problem(kind, queries=n, keys=m), HOPPER).work.main.program for n, m in lengths
+        ATTENTION.choose(problem(kind, queries=n, keys=m), HOPPER).plan.main.program for n, m in lengths
     }
     assert len(programs) == 1
 
 
 @pytest.mark.parametrize(("length", "copier"), [(8, "trimat_move"), (9, "trimat_pack")])
 def test_a_few_unaligned_rows_are_copied_without_tiles(length, copier):
-    work = ATTENTION.choose(problem(Kind.ATTENTION, queries=length, keys=length, offset=1), HOPPER).work
+    work = ATTENTION.choose(problem(Kind.ATTENTION, queries=length, keys=length, offset=1), HOPPER).plan
     assert [launch.program.entry for launch in work.launches[:-1]] == [copier] * 3
 
 
@@ -125,5 +125,5 @@ def test_decoding_reads_a_groups_keys_once():
 
 
 def test_values_that_no_query_sees_lie_outside_their_tensor_map():
-    work = ATTENTION.choose(problem(Kind.ATTENTION, queries=100, diagonal=7), HOPPER).work
+    work = ATTENTION.choose(problem(Kind.ATTENTION, queries=100, diagonal=7), HOPPER).plan
     assert {x.start.slot: x.sizes[1] for x in work.main.tensor_maps} == {"q": 100, "k": 1024, "v": 107}

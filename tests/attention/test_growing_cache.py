@@ -43,15 +43,15 @@ def test_every_length_is_right_and_only_two_are_planned(
     if place == "host_card":
         request.getfixturevalue(place)
     calls = list(steps(dtype, "cuda" if place == "cuda" else "cpu", queries, concatenates, masked))
-    plans, make_plan = [], call_cache.make_plan
-    monkeypatch.setattr(call_cache, "make_plan", lambda *args: plans.append(args) or make_plan(*args))
-    call_cache.PLANS.clear()
+    plans, make_runner = [], call_cache.make_runner
+    monkeypatch.setattr(call_cache, "make_runner", lambda *args: plans.append(args) or make_runner(*args))
+    call_cache.clear()
     results = [tc.causal_attention(*inputs, **options) for inputs, options in calls + calls[::-1]]
     assert len(plans) == 2
     for result, (inputs, options) in zip(results, calls + calls[::-1], strict=True):
         expected = causal_attention(*(x.double() for x in inputs), **options)
         torch.testing.assert_close(result.double(), expected, rtol=0, atol=TOLERANCES[dtype] * 2)
-        call_cache.PLANS.clear()
+        call_cache.clear()
         assert torch.equal(result, tc.causal_attention(*inputs, **options))
 
 

@@ -221,7 +221,7 @@ def test_the_second_derivative_of_probabilities():
 
 def test_a_cache_that_grows_past_its_window_is_planned_twice(target):
     (q, k, v, sinks), _ = every_option(target, BF16, 300, 64)
-    call_cache.PLANS.clear()
+    call_cache.clear()
     for length in (5, 6, 70, 71, 300, 4):
         inputs, options = (
             (q[..., :1, :], k[..., :length, :], v[..., :length, :]),

@@ -97,7 +97,7 @@ def test_the_passes_between_the_products_compile_and_do_not_spill(dtype, capabil
         tc.explain(_causal_attention_gradients, *[x] * 5, statistics, arch=card.arch),
         tc.explain(tc.causal_probs, x, x, window=9, softcap=2.0, kernel="products", arch=card.arch),
     ]
-    passes = [x for plan in plans for x in plan._choice.work.launches if "weights" in x.program.entry]
+    passes = [x for plan in plans for x in plan._choice.plan.launches if "weights" in x.program.entry]
     assert len(passes) == 2
     check(passes, card, tuned=True)
 
@@ -162,11 +162,11 @@ def test_large_column_major_scores_are_transposed(card, kind):
     case = Case(kind, torch.bfloat16, 130, 150, scale=1.0, inputs="columns", output="columns", mask="random")
     assert not fault_of("softmax" if kind is Kind.SOFTMAX else "sm80", case, card)
     x = torch.empty(4, 200, 200, device="meta").mT
-    launches = tc.explain(tc.causal_softmax, x, out=x.clone(), arch="sm_90")._choice.work.launches
+    launches = tc.explain(tc.causal_softmax, x, out=x.clone(), arch="sm_90")._choice.plan.launches
     assert [launch.program.entry for launch in launches] == ["trimat_move", "trimat_softmax", "trimat_move"]
 
 
 def test_the_workspace_grows_no_faster_than_the_length():
     q = torch.empty(8, 65536, 64, dtype=DOUBLE, device="meta")
-    work = tc.explain(tc.causal_attention, q, q, q, arch="sm_90")._choice.work
+    work = tc.explain(tc.causal_attention, q, q, q, arch="sm_90")._choice.plan
     assert work.workspace_bytes < 2.1 * q.nbytes

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.host_card import execute
-from trimat_cutlass._jit.spec import Launch, Pointer, Program, Work
+from trimat_cutlass._jit.spec import Launch, Plan, Pointer, Program
 from trimat_cutlass._jit.toolchain import compile_program
 
 DEVICE = "cuda"
@@ -93,7 +93,7 @@ def applied(layout, operation, x, per_row):
     tensors = {"x": x, "per_row": per_row, "out": out}
     values = tuple(Pointer(slot, 0, tensor.nbytes, slot == "out") for slot, tensor in tensors.items())
     launch = Launch(program_of(layout), 1, THREADS, Arguments(operation=OPERATIONS.index(operation)), values)
-    execute(Work((launch,), tuple(tensors), (), {}), tensors)
+    execute(Plan((launch,), tuple(tensors), (), {}), tensors)
     return out
 
 

@@ -242,7 +242,7 @@ def test_the_torch_kernel_and_the_backward_pass_hold_one_block_of_rows(monkeypat
 
     monkeypatch.setattr(call_cache, "_in_torch", watched)
     with_gradients(tc.causal_attention, torch.randn(3, length, 7))
-    call_cache.PLANS.clear()
+    call_cache.clear()
     assert mode.elements == length * form.BLOCK_ROWS
 
 

@@ -192,7 +192,7 @@ def test_precompile_stores_what_a_call_needs(trimat, cache_root):
     )
     assert status == 0 and "Compiled 4 " in out and "[4/4] compiled trimat_tri_" in err
     a = meta(77, 77, dtype=torch.float32)
-    program = tc.explain(tc.causal_scores, a, a, kernel="tri_naive", arch="sm_90")._choice.work.main.program
+    program = tc.explain(tc.causal_scores, a, a, kernel="tri_naive", arch="sm_90")._choice.plan.main.program
     assert cache.holds(program, "sm_90a")
     assert "Compiled 0 program(s); 1 were already" in trimat(ONE_PROGRAM).out
 
@@ -218,7 +218,7 @@ def test_precompile_lists_the_programs_of_default_dispatch(capability, trimat, c
         (tc.cholesky_solve, meta(7, 200, 9), meta(200, 200)),
         (tc.cholesky_inverse, meta(2000, 2000)),
     ]:
-        for launch in tc.explain(op, *operands, arch=arch)._choice.work.launches:
+        for launch in tc.explain(op, *operands, arch=arch)._choice.plan.launches:
             assert f"{launch.program.entry} ({launch.program.label}) for {arch}" in out.splitlines()
 
 

@@ -8,7 +8,7 @@ from cuda.bindings import driver
 from tests.support.fake_driver import FakeDriver, FakeMap
 from trimat_cutlass._jit.driver import LaunchAttribute, LaunchConfig
 from trimat_cutlass._jit.launch import Executable
-from trimat_cutlass._jit.spec import Buffer, Launch, Pointer, Program, Repeat, TensorMap, Work
+from trimat_cutlass._jit.spec import Buffer, Launch, Plan, Pointer, Program, Repeat, TensorMap
 
 DEVICE = 1
 
@@ -34,7 +34,7 @@ LAUNCH = Launch(
     dependent_launch=True,
     cluster_blocks=2,
 )
-WORK = Work((LAUNCH,), ("y", "x"), ("other", "scale"), {"first": Buffer(0, 100), "second": Buffer(128, 50)})
+WORK = Plan((LAUNCH,), ("y", "x"), ("other", "scale"), {"first": Buffer(0, 100), "second": Buffer(128, 50)})
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ HOPPER = Card.typical(90)
 CASE = Case(torch.bfloat16, DENSE, 65, 65, 40999, placements=("odd",) * 3)
 TENSORS = tensors_of(CASE, "meta")
 EXTENTS = {slot: extent(x) for slot, x in TENSORS.items() if x is not None}
-WORK = PRODUCTS.choose(problem_of(CASE, TENSORS), HOPPER, "sm90").work
+WORK = PRODUCTS.choose(problem_of(CASE, TENSORS), HOPPER, "sm90").plan
 
 
 def buffers(change):

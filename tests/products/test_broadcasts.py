@@ -51,8 +51,8 @@ def test_verify_finds_a_fault_of_planning(request, monkeypatch, place):
     def with_one_a_for_all(sizes, matrices):
         return fit_batch(sizes, [matrices[0]._replace(batch_strides=(0,)), *matrices[1:]])
 
-    call_cache.PLANS.clear()
+    call_cache.clear()
     monkeypatch.setattr(problem, "fit_batch", with_one_a_for_all)
     report = tc.verify(tc.trmm, a, b)
-    call_cache.PLANS.clear()
+    call_cache.clear()
     assert not report.passed

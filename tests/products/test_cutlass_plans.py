@@ -24,14 +24,14 @@ def test_column_major_float64_gets_the_classic_instance(m, n):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 @pytest.mark.parametrize("tf32", [False, True])
 def test_plans_use_plain_tf32_only_where_allowed(dtype, tf32):
-    text = choose(Case(dtype, DENSE, 64, 64, 64, tf32=tf32), "cutlass_sm80").work.main.program.text
+    text = choose(Case(dtype, DENSE, 64, 64, 64, tf32=tf32), "cutlass_sm80").plan.main.program.text
     assert ("FastF32" in text) != tf32
 
 
 def test_plans_fit_the_smallest_shared_memory():
     cases = [(kernel, group[0]) for kernel, dtype in PLANS for group in plan_cases(kernel, dtype)]
     largest = max(
-        choose(case._replace(placements=("tight",) * 3), k).work.main.shared_bytes for k, case in cases
+        choose(case._replace(placements=("tight",) * 3), k).plan.main.shared_bytes for k, case in cases
     )
     assert largest <= Card.typical(86).shared_bytes
 

@@ -83,9 +83,9 @@ def assert_loadable(choice, card, case):
         return
     where = f"{choice.kernel} on {case.dtype} {case}"
     assert "sm90" not in choice.kernel or card.capability == 90, where
-    assert card.capability == 90 or not any("/sm90_" in x.program.text for x in choice.work.launches), where
+    assert card.capability == 90 or not any("/sm90_" in x.program.text for x in choice.plan.launches), where
     tensors = tensors_of(case, "meta")
-    validate(choice.work, card, {slot: extent(x) for slot, x in tensors.items() if x is not None}, ["d"])
+    validate(choice.plan, card, {slot: extent(x) for slot, x in tensors.items() if x is not None}, ["d"])
 
 
 @every_card
@@ -117,8 +117,8 @@ def test_the_card_can_load_every_candidate_and_the_others_say_why_not(card):
 def test_the_choice_does_not_depend_on_earlier_ones(card):
     def outcome(case):
         choice = PRODUCTS.choose(problem_of(case, tensors_of(case, "meta")), card)
-        launches = [launch._replace(arguments=bytes(launch.arguments)) for launch in choice.work.launches]
-        return choice.kernel, choice.reason, choice.work.workspace, launches
+        launches = [launch._replace(arguments=bytes(launch.arguments)) for launch in choice.plan.launches]
+        return choice.kernel, choice.reason, choice.plan.workspace, launches
 
     cases = [case for case, _ in grid()[::17]]
     assert [outcome(case) for case in cases] == [outcome(case) for case in reversed(cases)][::-1]
@@ -133,7 +133,7 @@ def test_common_shapes_get_a_fast_kernel_and_little_workspace(card):
         tensors = tensors_of(case, "meta")
         operands = [tensors[name] for name in ("a" if case.structure is SYMMETRIC else "ab")]
         needs_none = case.dtype != torch.float32 and all(map(_has_aligned_lines, operands))
-        extra = sum(x.size for slot, x in choice.work.workspace.items() if not slot.startswith("partials"))
+        extra = sum(x.size for slot, x in choice.plan.workspace.items() if not slot.startswith("partials"))
         assert extra <= (0 if needs_none else 3 * sum(x.nbytes for x in operands)), where
 
 
@@ -141,7 +141,7 @@ def test_common_shapes_get_a_fast_kernel_and_little_workspace(card):
 def test_rows_that_straddle_cache_lines_get_the_tile_that_loads_least(structure):
     case = Case(torch.bfloat16, structure, 3000, 3000, 3000)
     choice = PRODUCTS.choose(problem_of(case, tensors_of(case, "meta")), Card.typical(90))
-    assert choice.work.main.cluster_blocks == 2
+    assert choice.plan.main.cluster_blocks == 2
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_rows_that_straddle_cache_lines_get_the_tile_that_loads_least(structure)
 def test_few_rows_splits_a_long_sum_only_to_fill_the_card(n, k, launches):
     a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((3, k), (k, n)))
     plan = tc.explain(tc.gemm, a, b, arch="sm_90")
-    assert len(plan._choice.work.launches) * (plan.kernel == "few_rows") == launches
+    assert len(plan._choice.plan.launches) * (plan.kernel == "few_rows") == launches
 
 
 def test_one_query_on_many_short_keys_reads_them_as_vectors():
@@ -161,7 +161,7 @@ def test_one_query_on_many_short_keys_reads_them_as_vectors():
 def test_precompile_builds_what_common_shapes_need():
     card = Card.typical(90)
     built = catalogue.launches(catalogue.calls(catalogue.Precision(torch.bfloat16, torch.bfloat16)), card)
-    works = [PRODUCTS.choose(p, card).work for _, p in common() if p.d.dtype == torch.bfloat16]
+    works = [PRODUCTS.choose(p, card).plan for _, p in common() if p.d.dtype == torch.bfloat16]
     needed = {launch.program for work in works for launch in work.launches}
     assert "trimat_sm80_small" in {program.entry for program in needed}
     assert not [program[:2] for program in needed if program not in built]
@@ -198,7 +198,7 @@ LONGEST = [
 def test_a_long_sum_fills_the_card(card):
     for case in LONGEST:
         choice = PRODUCTS.choose(problem_of(case, tensors_of(case, "meta")), card)
-        assert choice.kernel != "tiled" and choice.work.main.blocks >= card.sm_count // 2, (
+        assert choice.kernel != "tiled" and choice.plan.main.blocks >= card.sm_count // 2, (
             f"{choice.kernel} {case}"
         )
         assert_loadable(choice, card, case)

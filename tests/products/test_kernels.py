@@ -60,7 +60,7 @@ def cases_for(kernel, dtype, card):
         # A size of 1 or a diagonal beyond the matrix may lead to another plan, not worth its compile.
         by_program = collections.defaultdict(list)
         for case in served(kernel, group, card):
-            by_program[PRODUCTS.choose(problem(case), card, kernel).work.main.program].append(case)
+            by_program[PRODUCTS.choose(problem(case), card, kernel).plan.main.program].append(case)
         cases += max(by_program.values(), key=len, default=[])
     return cases
 
@@ -71,7 +71,7 @@ def share_of(kernel, cases, card):
         return cases
     by_programs, dtype = collections.defaultdict(list), cases[0].dtype
     for case in cases:
-        launches = PRODUCTS.choose(problem(case), card, kernel).work.launches
+        launches = PRODUCTS.choose(problem(case), card, kernel).plan.launches
         by_programs[frozenset(launch.program for launch in launches)].append(case)
     turn = list(KERNELS).index(kernel) % TURNS
     groups = list(by_programs.values())
@@ -158,7 +158,7 @@ def test_tile_that_shares_its_name_matches_float64(pytestconfig, monkeypatch, ke
 def test_few_rows_in_parts_matches_float64():
     card, base = Card.of_device(torch.cuda.current_device()), Case(torch.bfloat16, DENSE, 3, 200, 1999)
     cases = [base, base._replace(m=8, k=7001, wide=True), base._replace(m=72, n=1, layouts="crr")]
-    assert all(len(PRODUCTS.choose(problem(x), card, "few_rows").work.launches) == 2 for x in cases)
+    assert all(len(PRODUCTS.choose(problem(x), card, "few_rows").plan.launches) == 2 for x in cases)
     assert_all_right(cases, "cuda", functools.partial(launch, "few_rows", card))
 
 
@@ -195,7 +195,7 @@ def in_large_form(monkeypatch, card, kernel, cases, has_form):
     monkeypatch.setattr(scores, "_BURST_BYTES", 1 << 16)
     card = card._replace(sm_count=1 if has_form is is_compact else 5)
     cases = [case for case in served(kernel, cases, card) if multiplications(case) < 1e9]
-    return [case for case in cases if has_form(PRODUCTS.choose(problem(case), card, kernel).work.main)], card
+    return [case for case in cases if has_form(PRODUCTS.choose(problem(case), card, kernel).plan.main)], card
 
 
 @each_large_form
@@ -253,7 +253,7 @@ def test_operands_fetched_early_are_those_that_the_previous_kernel_wrote():
 def test_a_share_of_the_cases_runs_every_program(kernel):
     def programs(cases):
         return {
-            x.program for case in cases for x in PRODUCTS.choose(problem(case), HOPPER, kernel).work.launches
+            x.program for case in cases for x in PRODUCTS.choose(problem(case), HOPPER, kernel).plan.launches
         }
 
     cases = cases_for(kernel, torch.bfloat16, HOPPER)
@@ -323,7 +323,7 @@ def test_copies_and_partial_sums_share_one_workspace(host_card, structure):
         placements=("odd",) * 3,
         diagonal=40000 * (structure is OPERAND),
     )
-    work = PRODUCTS.choose(problem(case), HOPPER, "sm90").work
+    work = PRODUCTS.choose(problem(case), HOPPER, "sm90").plan
     assert [x.program.entry for x in work.launches] == ["trimat_pack", "trimat_sm90", "trimat_add_partials"]
     assert_all_right([case], "cpu", functools.partial(launch, "sm90", HOPPER))
 

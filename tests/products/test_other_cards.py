@@ -246,9 +246,9 @@ def with_slow_float64(request, monkeypatch):
         request.getfixturevalue("host_threads")
     card = (card_at_hand() if on_gpu else HOPPER)._replace(rates=SLOW_FLOAT64)
     monkeypatch.setattr(call_cache, "card_of", lambda device: card)
-    call_cache.PLANS.clear()
+    call_cache.clear()
     yield "cuda" if on_gpu else "cpu"
-    call_cache.PLANS.clear()
+    call_cache.clear()
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,7 @@ def test_compensated_sums_keep_what_float32_loses(with_slow_float64, kernel, dty
 def test_compensated_programs_do_no_float64_arithmetic(kernel, dtype):
     case = Case(dtype, DENSE, 8, 8, 2**16)
     for card, uses_float64 in ((Card.typical(86), False), (Card.typical(80), True)):
-        launches = PRODUCTS.choose(problem(case), card, kernel).work.launches
+        launches = PRODUCTS.choose(problem(case), card, kernel).plan.launches
         launches = launches[kernel == "sm80" :]  # the engine keeps no totals, and recomputes in float64
         code = b"".join(compile_program(x.program, card.arch, "ptx").code for x in launches)
         assert any(f"{name}.f64".encode() in code for name in ("add", "mul", "fma.rn")) == uses_float64
@@ -308,7 +308,7 @@ def test_the_float64_instruction_of_ampere_runs_through_ptx(monkeypatch, kernel)
 
 def ampere_cases(kernel, card):
     """Those that need one program alone, and the most common one."""
-    works = {case: PRODUCTS.choose(problem(case), card, kernel).work for case in general_cases(torch.float64)}
+    works = {case: PRODUCTS.choose(problem(case), card, kernel).plan for case in general_cases(torch.float64)}
     programs = {case: work.main.program for case, work in works.items() if len(work.launches) == 1}
     ((common, count),) = collections.Counter(programs.values()).most_common(1)
     assert count >= FEWEST_CASES

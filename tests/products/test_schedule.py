@@ -72,7 +72,7 @@ def listed_jobs(header, launch, tile, triangular_b):
 
 
 def jobs_of(header, p, tile, card):
-    launch = PRODUCTS.choose(p, card, f"sm90_{tile}").work.main
+    launch = PRODUCTS.choose(p, card, f"sm90_{tile}").plan.main
     return listed_jobs(header, launch, tile, p.triangular_b), launch
 
 
@@ -118,7 +118,7 @@ def test_a_triangle_that_becomes_b_has_every_needed_block_computed_once(header, 
 
     assume(p.structure is Structure.OPERAND and min(p.m, p.n, p.k) > 1)
     p = replace(p, a=aligned(p.a), b=aligned(p.b), d=aligned(p.d), tf32=True)
-    launch = PRODUCTS.choose(p, Card.typical(90), f"sm90_{tile}").work.main
+    launch = PRODUCTS.choose(p, Card.typical(90), f"sm90_{tile}").plan.main
     assert launch.arguments.product.structure == Structure.DENSE
     jobs, rows = listed_jobs(header, launch, tile, triangular_b=True), int(tile.split("x")[0])
     needed = in_blocks(band_of(p, p.k))
@@ -150,7 +150,7 @@ def test_scores_visit_every_written_square_once(header, p, fills):
 @given(products([Structure.OPERAND]), st.data())
 def test_a_block_is_masked_exactly_when_it_holds_something_else(header, p, data):
     row = data.draw(st.integers(0, (p.m - 1) // BLOCK)) * BLOCK
-    arguments = PRODUCTS.choose(p, Card.typical(90), "sm90_64x64").work.main.arguments
+    arguments = PRODUCTS.choose(p, Card.typical(90), "sm90_64x64").plan.main.arguments
     read_as_is = (band_of(p, p.k) & ~(np.eye(p.m, p.k, dtype=bool) & p.unit))[row : row + BLOCK]
     blocks = range(math.ceil(p.k / BLOCK))
     unmasked = [header.is_unmasked(ctypes.byref(arguments), row, block) for block in blocks]

@@ -79,7 +79,7 @@ def test_100000_shapes_leave_memory_flat_and_need_no_new_program(host_card, monk
         gc.collect()
         measured.append((sys.getallocatedblocks(), len(programs)))
     (blocks_before, programs_before), (blocks, program_count) = measured
-    assert len(call_cache.PLANS) == call_cache.MAX_PLANS
+    assert len(call_cache.RUNNERS) == call_cache.MAX_RUNNERS
     assert blocks - blocks_before < 2_250  # a leak of one object a shape in any one kind would be twice this
     assert program_count == programs_before
 
@@ -89,7 +89,7 @@ def test_a_new_shape_skips_the_dispatcher(host_card):
     q = torch.ones(2, 8, 8)
     with profile(activities=[ProfilerActivity.CPU]) as events:
         tc.causal_attention(q, q, q)
-    assert len(call_cache.PLANS) == 1
+    assert len(call_cache.RUNNERS) == 1
     assert not [event.name for event in events.events() if event.name.startswith("trimat_cutlass::")]
 
 

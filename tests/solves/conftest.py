@@ -20,6 +20,6 @@ def early_halving(monkeypatch):
         monkeypatch.setattr(dispatch, name, 0)
     monkeypatch.setattr(dispatch, "_LONGEST_STRIP", 128)
     monkeypatch.setattr(dispatch, "_WORTH_HALVING", dict.fromkeys(dispatch._WORTH_HALVING, 0))
-    call_cache.PLANS.clear()
+    call_cache.clear()
     yield
-    call_cache.PLANS.clear()
+    call_cache.clear()

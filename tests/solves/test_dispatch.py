@@ -64,7 +64,7 @@ def test_the_default_kernel(op, sizes, kernel):
 
 def test_a_shared_triangle_takes_a_batch_of_vectors_as_columns():
     a, b = torch.empty(512, 512, device="meta"), torch.empty(640, 512, 1, device="meta")
-    assert tc.explain(trsm, a, b, arch="sm_90")._choice.work.main.arguments.columns == 640
+    assert tc.explain(trsm, a, b, arch="sm_90")._choice.plan.main.arguments.columns == 640
 
 
 @pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.__name__)
@@ -73,7 +73,7 @@ def test_the_workspace_is_at_most_the_result_and_64_mb(op, dtype):
     sizes = [(1, 4096), (1, 16384), (1, 16383), (1, 47000), (3, 9001), (512, 1001), (2**20, 17), (5000, 300)]
     widths = (1, 2, 129, 5001) if op in (trsm, cholesky_solve) else (None,)
     for (batch, n), columns, arch in itertools.product(sizes, widths, ("sm_90", "sm_86")):
-        work = plan(op, batch, n, columns or n, dtype, arch)._choice.work
+        work = plan(op, batch, n, columns or n, dtype, arch)._choice.plan
         result_bytes = batch * n * (columns or n) * dtype.itemsize
         assert work.workspace_bytes <= result_bytes + 64 * 2**20, (batch, n, columns, dtype, arch)
 
@@ -81,7 +81,7 @@ def test_the_workspace_is_at_most_the_result_and_64_mb(op, dtype):
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 def test_a_gradient_has_no_more_workspace(dtype):
     for batch, n in [(1, 4096), (1, 16383), (3, 9001), (512, 1001), (2**20, 17), (50_000, 65), (5000, 301)]:
-        work = plan(_cholesky_gradient, batch, n, dtype=dtype)._choice.work
+        work = plan(_cholesky_gradient, batch, n, dtype=dtype)._choice.plan
         assert work.workspace_bytes <= batch * n * n * dtype.itemsize + 64 * 2**20, (batch, n)
 
 
@@ -100,7 +100,7 @@ def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capa
         calls += [(cholesky, 8192, {})]
         calls += [(trsm, n, {"columns": 8, "kernel": "batched", "batch": 2048}) for n in (8, 32, 1024)]
         for op, n, options in calls:
-            work = plan(op, options.pop("batch", 1), n, dtype=dtype, arch=card.arch, **options)._choice.work
+            work = plan(op, options.pop("batch", 1), n, dtype=dtype, arch=card.arch, **options)._choice.plan
             launches |= {x.program: x for x in work.launches if re.search("solve|move", x.program.entry)}
     assert len({program.entry for program in launches}) == 11
     with ThreadPoolExecutor(2) as pool:

@@ -235,7 +235,7 @@ def test_the_same_inputs_give_the_same_bits_also_in_gradients(card, op):
     for _ in range(2):
         result = matrix(op, *tensors)
         runs.append((result, *torch.autograd.grad(result.square().sum(), tensors)))
-        call_cache.PLANS.clear()
+        call_cache.clear()
     for pair in zip(*runs, strict=True):
         assert_same(*pair)
 

@@ -102,35 +102,35 @@ def test_a_kernel_gives_the_result(card, early_halving, kernel, op, dtype):
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 def test_a_warp_of_vector_takes_four_systems(card, monkeypatch, dtype):
     monkeypatch.delitem(vector._MICROSECONDS, 1)
-    call_cache.PLANS.clear()
+    call_cache.clear()
     rng = random.Random(str(dtype))
     for n in ORDERS["vector"]:
         check(trsm, "vector", n, dtype, card, rng, widths=(3, 4, 6))
     check(trtri, "vector", 33, dtype, card, rng)
-    call_cache.PLANS.clear()
+    call_cache.clear()
 
 
 @pytest.mark.parametrize("dtype", [F32, torch.float16], ids=str)
 def test_a_full_card_of_batched_takes_eight_systems(card, monkeypatch, dtype):
     monkeypatch.setattr(batched, "FULL_CARD", 0)
-    call_cache.PLANS.clear()
+    call_cache.clear()
     rng = random.Random(str(dtype))
     for n, op in itertools.product((5, 16, 67), (trsm, cholesky_solve)):
         check(op, "batched", n, dtype, card, rng, widths=(5, 8, 19))
-    call_cache.PLANS.clear()
+    call_cache.clear()
 
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 def test_wide_and_long_strips(card, monkeypatch, dtype):
     monkeypatch.setattr(strips, "_slabs", lambda step, card: 1 + (step.x.cols > 16))
-    call_cache.PLANS.clear()
+    call_cache.clear()
     rng = random.Random(str(dtype))
     most = strips.MOST_ORDER[dtype]
     for n in (7, 72, most // 2, most // 2 + 1, most - 4, most):
         check(trsm, "strips", n, dtype, card, rng, widths=(17, 32, 36))
     check(trsm, "strips", most - 3, dtype, card, rng, widths=(16,))
     check(trtri, "strips", most // 2 + 12, dtype, card, rng)
-    call_cache.PLANS.clear()
+    call_cache.clear()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -231,6 +231,6 @@ def test_forced_updates_are_cutlass_plans():
     a = torch.empty(512, 512, device="meta")
     for op in PLAIN:
         args = (a, a) if op in (trsm, cholesky_solve) else (a,)
-        launches = tc.explain(op, *args, kernel="cutlass_sm80", arch="sm_80")._choice.work.launches
+        launches = tc.explain(op, *args, kernel="cutlass_sm80", arch="sm_80")._choice.plan.launches
         products = {x.program.entry for x in launches if not x.program.entry.startswith("trimat_solve")}
         assert products - {"trimat_add_parts", "trimat_move"} == {"trimat_cutlass"}

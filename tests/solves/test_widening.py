@@ -39,9 +39,9 @@ def little_room(monkeypatch):
         monkeypatch.setattr(widening, name, recorded(name, getattr(widening, name)))
     monkeypatch.setattr(widening, "BLOCK_ORDER", 32)
     monkeypatch.setattr(widening, "SPARE_BYTES", 2 * 32 * 32 * 4)
-    call_cache.PLANS.clear()
+    call_cache.clear()
     yield used
-    call_cache.PLANS.clear()
+    call_cache.clear()
 
 
 @every_function

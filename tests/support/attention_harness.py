@@ -159,7 +159,7 @@ def launch(
     tensors = {slot: x for slot, x in tensors.items() if x is not None}
     problem = describe(tensors, diagonal, window, softcap is not None, tf32)
     card = call_cache.card_of(tensors["out"].device)
-    work = family.choose(problem, card, kernel).work
+    work = family.choose(problem, card, kernel).plan
     validate(work, card, {slot: extent(x) for slot, x in tensors.items()}, tensors.keys() & results)
     execute(work, tensors, *Weighing.of(0, tensors["q"].dtype, scale, softcap, dropout_p))
 

@@ -73,9 +73,9 @@ def execute(work, tensors, *scalars):
 
 @pytest.fixture
 def host_card(monkeypatch):
-    call_cache.PLANS.clear()
+    call_cache.clear()
     yield HostCard(monkeypatch)
-    call_cache.PLANS.clear()
+    call_cache.clear()
 
 
 @pytest.fixture(params=["cpu", "host_card", pytest.param("cuda", marks=pytest.mark.gpu)])

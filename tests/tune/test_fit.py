@@ -81,7 +81,7 @@ def test_the_trials_fit_the_pool_and_cover_every_tile_and_todays_choice(card, pr
             validate(work, card, extents, ["d"])
             assert not any(launch.program.entry == "trimat_pack" for launch in work.launches)
         if works:
-            assert launched(PRODUCTS.choose(shape.product(), card, "sm80").work) in map(
+            assert launched(PRODUCTS.choose(shape.product(), card, "sm80").plan) in map(
                 launched, works.values()
             )
         seen.update(works)

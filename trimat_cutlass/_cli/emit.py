@@ -38,16 +38,18 @@ def _run(arguments: argparse.Namespace) -> int:
         out_dtype=options.DTYPES.get(arguments.out_dtype),
     )
     with matmul_precision("tf32" if arguments.tf32 else "float32"):
-        plan = sample.plans(card, arguments.kernel)[0]
-    if plan._choice is None or plan._choice.in_torch:
-        raise ValueError(f"the kernel {plan.kernel} is plain PyTorch, and has no CUDA source")
-    work = plan._choice.work
-    text = compile_program(work.main.program, arch, "ptx").code.decode() if arguments.ptx else plan.source
+        explained = sample.plans(card, arguments.kernel)[0]
+    if explained._choice is None or explained._choice.in_torch:
+        raise ValueError(f"the kernel {explained.kernel} is plain PyTorch, and has no CUDA source")
+    plan = explained._choice.plan
+    text = (
+        compile_program(plan.main.program, arch, "ptx").code.decode() if arguments.ptx else explained.source
+    )
 
-    print(f"// Kernel {plan.kernel} for {arch}: {plan.reason}")
-    for launch in work.launches:
+    print(f"// Kernel {explained.kernel} for {arch}: {explained.reason}")
+    for launch in plan.launches:
         print(
-            f"// {'Below' if launch is work.main else 'Not shown'}: {launch.program.entry} "
+            f"// {'Below' if launch is plan.main else 'Not shown'}: {launch.program.entry} "
             f"({launch.program.label}), {launch.blocks} blocks of {launch.threads} threads, "
             f"{launch.shared_bytes} bytes of dynamic shared memory"
         )

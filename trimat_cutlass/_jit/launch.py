@@ -1,4 +1,4 @@
-"""Launches work, with as little to do for each call as possible."""
+"""Launches a plan, with as little to do for each call as possible."""
 
 import ctypes
 import functools
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .driver import EncodedMap, LaunchConfig, fail, load_kernel, on_device, raw_calls
-from .spec import Launch, Pointer, Value, Work
+from .spec import Launch, Plan, Pointer, Value
 
 # A call's values are its pointers and scalars, and then these two.
 _ZERO, _WORKSPACE = -2, -1
@@ -18,14 +18,14 @@ _Number = ctypes.c_int * 1
 _Addresses = ctypes.c_void_p * 8  # of a kernel's parameters
 
 
-def locate(work: Work, value: Value) -> tuple[int, float]:
+def locate(plan: Plan, value: Value) -> tuple[int, float]:
     """Which of a call's values this one is made from, and what is added to that."""
     if isinstance(value, Pointer):
-        if buffer := work.workspace.get(value.slot):
+        if buffer := plan.workspace.get(value.slot):
             return _WORKSPACE, buffer.offset + value.offset
-        return work.pointers.index(value.slot), value.offset
+        return plan.pointers.index(value.slot), value.offset
     if isinstance(value, str):
-        return len(work.pointers) + work.scalars.index(value), 0
+        return len(plan.pointers) + plan.scalars.index(value), 0
     return _ZERO, value or 0
 
 
@@ -37,14 +37,14 @@ def _packer(types: tuple[type, ...]) -> Callable[..., None]:
 class BoundLaunch:
     """A launch with its arguments packed, all but those that change from call to call."""
 
-    def __init__(self, work: Work, launch: Launch, device: int) -> None:
+    def __init__(self, plan: Plan, launch: Launch, device: int) -> None:
         self.entry, self.kernel = launch.program.entry, load_kernel(launch.program, device)
         self.arguments = type(launch.arguments).from_buffer_copy(launch.arguments)
         self.pack = _packer(tuple(map(type, launch.values)))
-        indices, addends = zip(*[locate(work, value) for value in launch.values], strict=True)
+        indices, addends = zip(*[locate(plan, value) for value in launch.values], strict=True)
         self.select = operator.itemgetter(*indices) if indices[1:] else lambda values: (values[indices[0]],)
         self.addends: Sequence[float] = addends if any(addends) else ()
-        self.maps: list[Any] = [[EncodedMap(x), *locate(work, x.start)] for x in launch.tensor_maps]
+        self.maps: list[Any] = [[EncodedMap(x), *locate(plan, x.start)] for x in launch.tensor_maps]
         addresses = [ctypes.addressof(self.arguments), *[encoded.memory for encoded, _, _ in self.maps]]
         self.config, self.stream, self.launch = LaunchConfig.of(launch), 0, raw_calls().launch
         self.parameters = ctypes.byref(self.config), self.kernel, _Addresses(*addresses), None
@@ -66,21 +66,21 @@ class Device(NamedTuple):
 
     number: int
     current_stream: Callable[[int], int]  # from the number
-    # Memory that stays valid for the work on that stream, also once the object with its data_ptr() is gone.
+    # Memory that stays valid for the plan on that stream, also once the object with its data_ptr() is gone.
     allocate: Callable[[int], Any]
 
 
 class Executable:
-    """Work made ready for one device. Call it with the addresses of its pointers, then its scalars.
+    """A plan made ready for one device. Call it with the addresses of its pointers, then its scalars.
 
     It runs from any thread, on the device's current stream.
     """
 
-    def __init__(self, work: Work, device: Device) -> None:
+    def __init__(self, plan: Plan, device: Device) -> None:
         self._device, self._current_stream, self._allocate = device
-        self._pointers, self._repeats, self._get_device = work.pointers, work.repeats, raw_calls().get_device
-        self.workspace_bytes = work.workspace_bytes
-        self.launches = [BoundLaunch(work, launch, device.number) for launch in work.launches]
+        self._pointers, self._repeats, self._get_device = plan.pointers, plan.repeats, raw_calls().get_device
+        self.workspace_bytes = plan.workspace_bytes
+        self.launches = [BoundLaunch(plan, launch, device.number) for launch in plan.launches]
         # The packed arguments are shared, and the driver reads them with the GIL released.
         self._lock = threading.Lock()
 

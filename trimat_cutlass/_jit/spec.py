@@ -138,13 +138,13 @@ class Buffer(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """A loop on the host: the work runs `times` times, and each pointer advances by its bytes."""
+    """A loop on the host: the plan runs `times` times, and each pointer advances by its bytes."""
 
     times: int
     byte_steps: tuple[tuple[str, int], ...]
 
 
-class Work(NamedTuple):
+class Plan(NamedTuple):
     """All that one call launches. It is given the addresses of `pointers`, and then the `scalars`."""
 
     launches: tuple[Launch, ...]

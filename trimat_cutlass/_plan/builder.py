@@ -1,11 +1,11 @@
-"""Joins launches into the work of one call, and lays out their temporary memory."""
+"""Joins launches into the plan of one call, and lays out their temporary memory."""
 
 import math
 from collections.abc import Sequence
 
 import torch
 
-from .._jit.spec import Buffer, Card, Launch, Pointer, Repeat, Work
+from .._jit.spec import Buffer, Card, Launch, Plan, Pointer, Repeat
 from .matrix import Matrix
 
 BUFFER_ALIGNMENT = 128
@@ -62,6 +62,6 @@ class Builder:
             launch = launch._replace(dependent_launch=False)
         self._launches.append(launch)
 
-    def finish(self) -> Work:
+    def finish(self) -> Plan:
         launches, main_index = tuple(self._launches), self._main_index or 0
-        return Work(launches, self._pointers, self._scalars, self._workspace, self.repeats, main_index)
+        return Plan(launches, self._pointers, self._scalars, self._workspace, self.repeats, main_index)

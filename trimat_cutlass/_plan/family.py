@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
 from .._jit.source import full_source
-from .._jit.spec import Card, Work
+from .._jit.spec import Card, Plan
 from .builder import Builder
 from .kernel import Kernel, P, TorchKernel
 
@@ -15,13 +15,13 @@ OLDEST_CAPABILITY = 80
 class Choice(NamedTuple):
     kernel: str
     reason: str
-    work: Work
-    in_torch: TorchKernel[Any] | None = None  # which runs instead of the work
+    plan: Plan
+    in_torch: TorchKernel[Any] | None = None  # which runs instead of the plan
 
     @property
     def source(self) -> str:
         """The CUDA text of the main launch: helpers that pack or add up are not the plan."""
-        return "" if self.in_torch else full_source(self.work.main.program)
+        return "" if self.in_torch else full_source(self.plan.main.program)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
-"""Finds faults in planned work without running it. `explain`, `verify` and the tests check every plan."""
+"""Finds faults in a plan without running it. `explain`, `verify` and the tests check every plan."""
 
 import ctypes
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from .._jit.spec import Card, Launch, Pointer, TensorMap, Work
+from .._jit.spec import Card, Launch, Plan, Pointer, TensorMap
 from .builder import BUFFER_ALIGNMENT
 from .kernel import LINE_BYTES, MAX_BLOCKS
 from .matrix import VECTOR_BYTES
@@ -17,19 +17,19 @@ class InvalidPlan(RuntimeError):
     """A fault of this library, not of its caller."""
 
 
-def validate(work: Work, card: Card, extents: Mapping[str, int], results: Collection[str]) -> None:
+def validate(plan: Plan, card: Card, extents: Mapping[str, int], results: Collection[str]) -> None:
     """`extents` has the bytes that each of the call's tensors spans, and `results` may be written."""
     faults = [
         f"{launch.program.entry}: {fault}"
-        for launch in work.launches
+        for launch in plan.launches
         for fault in itertools.chain(
             _limit_faults(launch, card),
-            _value_faults(launch, work),
-            *(_pointer_faults(pointer, work, extents, results) for pointer in _pointers(launch)),
+            _value_faults(launch, plan),
+            *(_pointer_faults(pointer, plan, extents, results) for pointer in _pointers(launch)),
             *map(_map_faults, launch.tensor_maps),
         )
     ]
-    if faults := [*faults, *_memory_faults(work, results)]:
+    if faults := [*faults, *_memory_faults(plan, results)]:
         raise InvalidPlan(f"trimat_cutlass made a faulty plan, please report it: {'; '.join(faults)}")
 
 
@@ -59,27 +59,27 @@ def _leaf_types(kind: Any) -> Iterator[Any]:
         yield kind
 
 
-def _value_faults(launch: Launch, work: Work) -> Iterator[str]:
+def _value_faults(launch: Launch, plan: Plan) -> Iterator[str]:
     fields = _leaf_types(type(launch.arguments))
     for value in launch.values:
         wanted = ctypes.c_void_p if value is None or isinstance(value, Pointer) else ctypes.c_double
         if next(fields, None) is not wanted:
             yield f"{value!r} fills a field of another type"
-        if isinstance(value, str) and value not in work.scalars:
+        if isinstance(value, str) and value not in plan.scalars:
             yield f"there is no scalar {value!r}"
     if ctypes.c_void_p in fields:
         yield "a pointer of its arguments has no value"
 
 
 def _pointer_faults(
-    pointer: Pointer, work: Work, extents: Mapping[str, int], results: Collection[str]
+    pointer: Pointer, plan: Plan, extents: Mapping[str, int], results: Collection[str]
 ) -> Iterator[str]:
     slot, end = pointer.slot, pointer.offset + pointer.size
-    if slot in work.workspace:
-        room = work.workspace[slot].size
-    elif slot in work.pointers and slot in extents:
+    if slot in plan.workspace:
+        room = plan.workspace[slot].size
+    elif slot in plan.pointers and slot in extents:
         room = extents[slot]
-        end += sum((repeat.times - 1) * dict(repeat.byte_steps).get(slot, 0) for repeat in work.repeats)
+        end += sum((repeat.times - 1) * dict(repeat.byte_steps).get(slot, 0) for repeat in plan.repeats)
         if pointer.writes and slot not in results:
             yield f"it writes to the input {slot!r}"
     else:
@@ -102,15 +102,15 @@ def _map_faults(spec: TensorMap) -> Iterator[str]:
         yield f"{name} spans {span} bytes, and its matrices {spec.start.size}"
 
 
-def _memory_faults(work: Work, results: Collection[str]) -> Iterator[str]:
+def _memory_faults(plan: Plan, results: Collection[str]) -> Iterator[str]:
     written: set[str] = set()
-    last_use = {x.slot: index for index, launch in enumerate(work.launches) for x in _pointers(launch)}
+    last_use = {x.slot: index for index, launch in enumerate(plan.launches) for x in _pointers(launch)}
     live: dict[str, range] = {}
-    for index, launch in enumerate(work.launches):
+    for index, launch in enumerate(plan.launches):
         written.update(x.slot for x in _pointers(launch) if x.writes)
         live = {slot: span for slot, span in live.items() if last_use[slot] >= index}
-        for slot in [x.slot for x in _pointers(launch) if x.size and x.slot in work.workspace]:
-            offset, size = work.workspace[slot]
+        for slot in [x.slot for x in _pointers(launch) if x.size and x.slot in plan.workspace]:
+            offset, size = plan.workspace[slot]
             if slot not in written:
                 yield f"{slot!r} is read before it is written"
             if offset % BUFFER_ALIGNMENT:

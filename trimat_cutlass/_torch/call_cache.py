@@ -1,30 +1,33 @@
-"""Plans: all that calls with the same layouts and flags have in common, worked out once."""
+"""The cache of calls. A runner holds all that calls with the same layouts and flags have in common."""
 
 import functools
 import operator
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._jit.spec import Card, Work
+from .._jit.spec import Card, Plan
 from .bypass import BYPASS
 from .checks import as_scalar, check, check_kernel_name
 from .compat import allocator, current_stream, fp32_precision
 from .operation import Call, KernelOperation, Lowering, Operation, Shape, keeps_part_of_out
 from .overlap import check_writable, extent, overlap, same_layout
 
-MAX_PLANS = 2048
+MAX_RUNNERS = 2048
+T = TypeVar("T")
 
 # Takes a call's tensors, their addresses as `signature` lists them, its scalars and its `out`.
-Plan = Callable[[tuple[Any, ...], list[int], tuple[Any, ...], Tensor | None], Any]
+Runner = Callable[[tuple[Any, ...], list[int], tuple[Any, ...], Tensor | None], Any]
 
-# By signature. For a cache that grows, there is also an entry under its `_growth_key`: first the length and
-# the work of one call, and from the second length on a plan that takes a length.
-PLANS: dict[Hashable, Any] = {}
+RUNNERS: dict[Hashable, Any] = {}  # by signature
+# For a KV cache that grows, by `_growth_key`: the length and the plan of a first call, and from the second
+# length on a runner that takes a length before its other arguments.
+_FIRST_LENGTHS: dict[Hashable, tuple[int, Plan]] = {}
+_GROWING_RUNNERS: dict[Hashable, Callable[..., Any]] = {}
 _INSERTING = threading.Lock()
 _META = torch.device("meta")
 _MAY_USE_TF32 = (torch.float32, torch.complex64)
@@ -75,32 +78,38 @@ def _growth_key(op: Operation, tensors: tuple[Any, ...], key: tuple[Any, ...]) -
     return growth and (growth[0], (growth[1], key[1:-1]))
 
 
-def patched_plan(op: Operation, tensors: tuple[Any, ...], key: tuple[Any, ...]) -> Plan | None:
-    """A plan from those of other lengths, if the call is on a growing cache."""
+def patched_runner(op: Operation, tensors: tuple[Any, ...], key: tuple[Any, ...]) -> Runner | None:
+    """A runner that patches the plan of another length, if the call is on a growing KV cache."""
     growth = _growth_key(op, tensors, key)
-    if growth and callable(plan := PLANS.get(growth[1])):
-        return remember(key, functools.partial(plan, growth[0]))
+    if growth and (runner := _GROWING_RUNNERS.get(growth[1])):
+        return remember(RUNNERS, key, functools.partial(runner, growth[0]))
     return None
 
 
 def run(op: Operation, call: Call) -> Any:
     """Runs a call on real tensors. The first of its kind is checked and planned."""
     key, addresses = signature(op, *call)
-    plan = PLANS.get(key) or patched_plan(op, call.tensors, key) or add_plan(op, call, key)
-    return plan(call.tensors, addresses, call.scalars, call.out)
+    runner = RUNNERS.get(key) or patched_runner(op, call.tensors, key) or add_runner(op, call, key)
+    return runner(call.tensors, addresses, call.scalars, call.out)
 
 
-def add_plan(op: Operation, call: Call, key: tuple[Any, ...]) -> Plan:
+def add_runner(op: Operation, call: Call, key: tuple[Any, ...]) -> Runner:
     shape = check_fully(op, call)
-    return remember(key, make_plan(op, call, shape, _growth_key(op, call.tensors, key)))
+    return remember(RUNNERS, key, make_runner(op, call, shape, _growth_key(op, call.tensors, key)))
 
 
-def remember(key: Hashable, entry: Any) -> Any:
+def remember(cache: dict[Hashable, T], key: Hashable, entry: T) -> T:
+    """Makes room by dropping the oldest entry."""
     with _INSERTING:
-        if len(PLANS) >= MAX_PLANS and key not in PLANS:
-            del PLANS[next(iter(PLANS))]
-        PLANS[key] = entry
+        if len(cache) >= MAX_RUNNERS and key not in cache:
+            del cache[next(iter(cache))]
+        cache[key] = entry
     return entry
+
+
+def clear() -> None:
+    for cache in (RUNNERS, _FIRST_LENGTHS, _GROWING_RUNNERS):
+        cache.clear()
 
 
 def check_fully(op: Operation, call: Call) -> Shape:
@@ -117,12 +126,12 @@ def card_of(device: torch.device) -> Card | None:
     return Card.of_device(device.index) if device.type == "cuda" else None
 
 
-def load(work: Work, call: Call, lowering: Lowering) -> Any:
-    return loader(call.tensors[0].device)(work)
+def load(plan: Plan, call: Call, lowering: Lowering) -> Any:
+    return loader(call.tensors[0].device)(plan)
 
 
 @functools.cache
-def loader(device: torch.device) -> Callable[[Work], Any]:
+def loader(device: torch.device) -> Callable[[Plan], Any]:
     from .._jit.launch import Device, Executable
 
     # PyTorch's allocator keeps freed memory for its stream, so a workspace outlives its kernels.
@@ -152,14 +161,14 @@ def blank_results(op: Operation, call: Call, shape: Shape) -> list[Tensor]:
     return [torch.empty(x.shape, dtype=x.dtype, device=_META) for x in op.outputs(call, shape)]
 
 
-def make_plan(
+def make_runner(
     op: Operation,
     call: Call,
     shape: Shape,
     growth: tuple[int, Hashable] | None = None,
     results: Sequence[Tensor] = (),
-) -> Plan:
-    """The plan of a call that has passed its checks. It keeps none of the call's tensors.
+) -> Runner:
+    """The runner of a call that has passed its checks. It keeps none of the call's tensors.
 
     `results` may be `blank_results` with other strides.
     """
@@ -180,11 +189,12 @@ def make_plan(
     if choice.in_torch:
         compute = functools.partial(_compute_lowered, op, choice.in_torch.compute, call.out is not None)
         return functools.partial(_in_torch, op, compute, options, _allocators(results, device))
-    work = choice.work
     bind = functools.partial(_launching, op, call, results, lowering, indirect)
     if growth:
-        _learn_growth(*growth, work, lambda work: (execute := load(work, call, lowering), bind(execute)))
-    return bind(load(work, call, lowering))
+        _learn_growth(
+            *growth, choice.plan, lambda plan: (execute := load(plan, call, lowering), bind(execute))
+        )
+    return bind(load(choice.plan, call, lowering))
 
 
 def _allocators(results: Sequence[Tensor], device: torch.device) -> list[Callable[[], Tensor]]:
@@ -196,9 +206,9 @@ def _launching(
     call: Call,
     results: Sequence[Tensor],
     lowering: Lowering,
-    indirect: Plan,
+    indirect: Runner,
     execute: Callable[..., None],
-) -> Plan:
+) -> Runner:
     sources, views, launch_scalars = (*call.tensors, *results), lowering.views, lowering.scalars
     select = operator.itemgetter(*[0 if view is None else view[0] + 1 for view in views])
     offsets = [0 if view is None else view[1].data_ptr() - sources[view[0]].data_ptr() for view in views]
@@ -231,22 +241,22 @@ def _launching(
     return launch
 
 
-def _learn_growth(length: int, key: Hashable, work: Work, bind: Callable[[Work], tuple[Any, Plan]]) -> None:
+def _learn_growth(length: int, key: Hashable, plan: Plan, bind: Callable[[Plan], tuple[Any, Runner]]) -> None:
     from .._jit.patching import Patcher, can_patch
 
-    seen = PLANS.get(key)
-    if not isinstance(seen, tuple) or seen[0] == length or not can_patch(work, seen[1]):
-        remember(key, (length, work))
+    other_length, other_plan = _FIRST_LENGTHS.pop(key, (length, plan))
+    if other_length == length or not can_patch(plan, other_plan):
+        remember(_FIRST_LENGTHS, key, (length, plan))
         return
-    executable, plan = bind(work)
-    patcher, lock = Patcher(executable, work, seen[1], seen[0] - length), threading.Lock()
+    executable, runner = bind(plan)
+    patcher, lock = Patcher(executable, plan, other_plan, other_length - length), threading.Lock()
 
     def patched(wanted: int, *arguments: Any) -> Any:
         with lock:
             patcher.patch(wanted - length)
-            return plan(*arguments)
+            return runner(*arguments)
 
-    remember(key, patched)
+    remember(_GROWING_RUNNERS, key, patched)
 
 
 def _is_lazy(x: Tensor | None) -> bool:

@@ -1,4 +1,4 @@
-"""The way into every operation: straight to its plan if nothing is watching, else the dispatcher."""
+"""The way into every operation: straight to its runner if nothing is watching, else the dispatcher."""
 
 import inspect
 import numbers
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from . import dlpack
-from .call_cache import PLANS, add_plan, patched_plan, signature
+from .call_cache import RUNNERS, add_runner, patched_runner, signature
 from .checks import as_scalar, check
 from .compat import any_autocast, hidden_from_dynamo, increment_versions, is_watched
 from .mutation import write_out
@@ -20,7 +20,7 @@ from .verification import verification_is_on
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _PLAIN_OPTIONS = (bool, int, float, complex, type(None))
-_add_plan = hidden_from_dynamo(add_plan)
+_add_runner = hidden_from_dynamo(add_runner)
 
 
 def apply(
@@ -43,21 +43,21 @@ def apply(
                 if x.requires_grad:
                     records = True
         else:
-            # Only a call that passed the checks leaves a plan, so finding one stands for them.
+            # Only a call that passed the checks leaves a runner, so finding one stands for them.
             try:
                 key, addresses = signature(op, tensors, flags, scalars, out, out_dtype, kernel)
-                plan = PLANS.get(key) or patched_plan(op, tensors, key)
+                runner = RUNNERS.get(key) or patched_runner(op, tensors, key)
             except (AttributeError, RuntimeError, TypeError):  # no tensor, no storage, no hash
-                plan = None
+                runner = None
             else:
-                if plan is None and _needs_no_conversion(tensors, flags + scalars, out):
-                    plan = _add_plan(op, op.call(tensors, flags, scalars, out, out_dtype, kernel), key)
-            if plan is not None and not (records and torch.is_grad_enabled()):
+                if runner is None and _needs_no_conversion(tensors, flags + scalars, out):
+                    runner = _add_runner(op, op.call(tensors, flags, scalars, out, out_dtype, kernel), key)
+            if runner is not None and not (records and torch.is_grad_enabled()):
                 if out is not None:
                     increment_versions((out,))
-                return plan(tensors, addresses, scalars, out)
-            if plan is not None and out is None:
-                step = plan, (tensors, addresses, scalars, None), (flags, scalars, None, out_dtype), False
+                return runner(tensors, addresses, scalars, out)
+            if runner is not None and out is None:
+                step = runner, (tensors, addresses, scalars, None), (flags, scalars, None, out_dtype), False
                 return op.record(step, *tensors)
     return _dispatch(op, op.call(tensors, flags, scalars, out, out_dtype, kernel))
 

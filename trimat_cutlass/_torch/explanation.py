@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .._jit.spec import Card, Work
+from .._jit.spec import Card, Plan
 from .._plan.family import OLDEST_CAPABILITY, Choice
 from . import call_cache
 from .operation import Call, KernelOperation, Lowering
@@ -43,14 +43,14 @@ def explain_call(op: KernelOperation, call: Call, card: Card | None = None) -> E
         return Explanation("torch", reason, candidates)
     choice = op.family().choose(lowering.problem, card, call.kernel)
     if not choice.in_torch:
-        validate_for(choice.work, card, call, lowering)
+        validate_for(choice.plan, card, call, lowering)
     return Explanation(choice.kernel, choice.reason, candidates, choice)
 
 
-def validate_for(work: Work, card: Card, call: Call, lowering: Lowering) -> None:
-    """Checks work against the call's real tensors."""
+def validate_for(plan: Plan, card: Card, call: Call, lowering: Lowering) -> None:
+    """Checks a plan against the call's real tensors."""
     from .._plan.validator import validate
 
-    views = {slot: view for slot, view in zip(work.pointers, lowering.views, strict=True) if view}
+    views = {slot: view for slot, view in zip(plan.pointers, lowering.views, strict=True) if view}
     results = [slot for slot, (source, x) in views.items() if source >= len(call.tensors) and x.numel()]
-    validate(work, card, {slot: extent(x) for slot, (_, x) in views.items()}, results)
+    validate(plan, card, {slot: extent(x) for slot, (_, x) in views.items()}, results)

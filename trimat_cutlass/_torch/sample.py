@@ -158,4 +158,4 @@ def option_name(flag: str) -> str:
 
 
 def launches(plan: Explanation) -> Sequence[Launch]:
-    return plan._choice.work.launches if plan._choice else ()
+    return plan._choice.plan.launches if plan._choice else ()

@@ -104,4 +104,4 @@ def _reference(op: KernelOperation, shape: Shape, call: Call) -> Any:
     kernel = "reference" if call_cache.card_of(first.device) else "torch"
     call = op.call(call.tensors, call.flags, call.scalars, result, dtype, kernel)
     addresses = call_cache.signature(op, *call)[1]
-    return call_cache.make_plan(op, call, shape)(call.tensors, addresses, call.scalars, result)
+    return call_cache.make_runner(op, call, shape)(call.tensors, addresses, call.scalars, result)

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Protocol
 
 from .._jit import cache
-from .._jit.spec import Card, Program, Work
+from .._jit.spec import Card, Plan, Program
 from .._products.kernels.costs import Costs
 from .progress import Bar
 from .shapes import REAL_DTYPES, Shape, odd_shapes, shapes
@@ -21,7 +21,7 @@ _SCOUTED_SHAPES: dict[object, int] = {shapes: 64, odd_shapes: 256}
 class Timer(Protocol):
     def load(self, program: Program) -> None: ...
 
-    def microseconds(self, shape: Shape, works: Sequence[Work]) -> list[float]: ...
+    def microseconds(self, shape: Shape, works: Sequence[Plan]) -> list[float]: ...
 
 
 def measure(

@@ -8,7 +8,7 @@ import torch
 from .._bench.timing import GraphTimer
 from .._jit.driver import load_kernel
 from .._jit.launch import Device, Executable
-from .._jit.spec import Program, Work
+from .._jit.spec import Plan, Program
 from .shapes import DTYPES, MATRIX_BYTES, Shape
 
 _GRAPH_MICROSECONDS = 250
@@ -30,7 +30,7 @@ class Stopwatch(GraphTimer):
     def load(self, program: Program) -> None:
         load_kernel(program, self._owner.number)
 
-    def microseconds(self, shape: Shape, works: Sequence[Work]) -> list[float]:
+    def microseconds(self, shape: Shape, works: Sequence[Plan]) -> list[float]:
         with self.active():
             # Zeros would draw less power than real data, and run faster.
             for slot in "ab":

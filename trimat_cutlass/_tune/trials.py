@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from .._jit.spec import Card, Work
+from .._jit.spec import Card, Plan
 from .._plan.builder import Builder
 from .._plan.kernel import Kernel
 from .._products import contest
@@ -60,7 +60,7 @@ def _pace(tile: Any, card: Card, straddling: tuple[float, float], speed: Speed) 
     return tile.pace(card, speed, straddling)
 
 
-def plan_trials(shape: Shape, card: Card, costs: Costs) -> dict[Trial, Work]:
+def plan_trials(shape: Shape, card: Card, costs: Costs) -> dict[Trial, Plan]:
     """Each tile unsplit, as `costs` would split it, and in a few other ways. Nothing, if the call is long.
 
     For an odd shape, each kernel of the contest.
@@ -105,7 +105,7 @@ def entries(p: Product, card: Card) -> dict[str, tuple[Kernel[Product], tuple[fl
     return {name: (x[0], (*own_terms(x[1], card, shared), *shared)) for name, x in found.items() if x}
 
 
-def _plan_kernels(p: Product, card: Card, costs: Costs) -> dict[Trial, Work]:
+def _plan_kernels(p: Product, card: Card, costs: Costs) -> dict[Trial, Plan]:
     table, found = contest.table_name(precision(p)), entries(p, card)
     rows = costs[table].rows
     times = {name: rows[name].of_own(terms) for name, (_, terms) in found.items() if name in rows}
@@ -113,7 +113,7 @@ def _plan_kernels(p: Product, card: Card, costs: Costs) -> dict[Trial, Work]:
     return {Trial(table, name, 1): _work(found[name][0], p, card) for name in times if times[name] <= longest}
 
 
-def _work(kernel: Kernel[Product], p: Product, card: Card) -> Work:
+def _work(kernel: Kernel[Product], p: Product, card: Card) -> Plan:
     builder = Builder(card, p.POINTERS, p.SCALARS)
     kernel.plan(p, builder)
     return builder.finish()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._jit.spec import Card, Launch, Program, Work, layout_checks
+from .._jit.spec import Card, Launch, Plan, Program, layout_checks
 from .._plan.builder import Builder
 from .._plan.kernel import LINE_BYTES, ceil_div, config_struct
 from .._plan.matrix import Matrix
@@ -66,12 +66,12 @@ class Symmetric(ctypes.Structure):
 
 
 @functools.lru_cache(maxsize=1024)
-def executable(load: Callable[[Work], Any], card: Card, shape: Sequence[int], steps: Sequence[Step]) -> Any:
+def executable(load: Callable[[Plan], Any], card: Card, shape: Sequence[int], steps: Sequence[Step]) -> Any:
     """With the index of the stack that ends up with the result."""
     return load(plan(card, shape, steps)), len([*runs(steps, *shape[1:])]) % 2
 
 
-def plan(card: Card, shape: Sequence[int], steps: Sequence[Step]) -> Work:
+def plan(card: Card, shape: Sequence[int], steps: Sequence[Step]) -> Plan:
     """It goes to and fro between the stacks `x` and `spare`, whose sides are multiples of 8."""
     count, rows, cols = shape
     builder, batch, short = Builder(card, ("x", "spare"), ()), (1, 1, count), min(rows, cols)

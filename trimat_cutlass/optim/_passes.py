@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._jit.spec import Card, Launch, Pointer, Program, Value, Work, layout_checks
+from .._jit.spec import Card, Launch, Plan, Pointer, Program, Value, layout_checks
 from .._plan.builder import Builder
 from .._plan.kernel import ceil_div, config_struct, dtype_name
 from ._polynomials import STACK_SCALE
@@ -101,7 +101,7 @@ def padded(size: int) -> int:
     return size + -size % (64 if size > 512 else 8)
 
 
-def gather(card: Card, count: int, grad: Matrices, average: Matrices, aligned: bool) -> Work:
+def gather(card: Card, count: int, grad: Matrices, average: Matrices, aligned: bool) -> Plan:
     """Advances the momentum of `count` tensors, and fills the stack and its gains with their directions."""
     grads, averages = _slots("grad", count), _slots("average", count)
     scalars = "grad_weight", "average_weight", "eps", "linear_norm"
@@ -127,7 +127,7 @@ def gather(card: Card, count: int, grad: Matrices, average: Matrices, aligned: b
     return builder.finish()
 
 
-def normalize(card: Card, source: Matrices, aligned: bool) -> Work:
+def normalize(card: Card, source: Matrices, aligned: bool) -> Plan:
     """Fills the stack and its gains from one tensor, with one rounding."""
     builder = Builder(card, ("stack", "gains", "source"), ("eps", "linear_norm"))
     shape, wide = _shape_of(source), aligned and source.has_wide_runs
@@ -141,7 +141,7 @@ def normalize(card: Card, source: Matrices, aligned: bool) -> Work:
     return builder.finish()
 
 
-def rescale(card: Card, stack: Matrices) -> Work:
+def rescale(card: Card, stack: Matrices) -> Plan:
     """Multiplies each matrix by its factor. One of 1 costs no pass over it."""
     builder, shape = Builder(card, ("stack", "factors"), ()), _shape_of(stack)
     values = _stack(shape, slice(0, 1), writes=True), Pointer("factors", 0, 4 * shape.matrices)
@@ -151,7 +151,7 @@ def rescale(card: Card, stack: Matrices) -> Work:
     return builder.finish()
 
 
-def update(card: Card, count: int, param: Matrices, aligned: bool) -> Work:
+def update(card: Card, count: int, param: Matrices, aligned: bool) -> Plan:
     """Decays `count` parameters, and moves them against the stack. The address of `lr_on_card` may be 0."""
     params, scalars = _slots("param", count), ("lr", "decay", "lr_factor")
     builder = Builder(card, ("stack", "gains", "lr_on_card", *params), scalars)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._jit.spec import Card, Work
+from .._jit.spec import Card, Plan
 from .._plan.family import OLDEST_CAPABILITY
 from .._plan.matrix import VECTOR_BYTES
 from .._torch import call_cache
@@ -53,7 +53,7 @@ def rescale(stack: Tensor, factors: Tensor) -> None:
 
 @hidden_from_dynamo
 def _run(
-    plan: Callable[..., Work],
+    plan: Callable[..., Plan],
     card: Card,
     layout: tuple[Any, ...],
     tensors: tuple[Tensor, ...],
@@ -64,7 +64,7 @@ def _run(
 
 
 @functools.lru_cache(maxsize=1024)
-def _executable(load: Callable[[Work], Any], plan: Callable[..., Work], *arguments: Any) -> Any:
+def _executable(load: Callable[[Plan], Any], plan: Callable[..., Plan], *arguments: Any) -> Any:
     return load(plan(*arguments))
 
 

@@ -11,7 +11,7 @@ def _no_handle_is_left():
     left = list(_switch._wishes)
     for handle in left:
         handle.remove()
-    call_cache.PLANS.clear()
+    call_cache.clear()
     assert not left
 
 

@@ -152,7 +152,7 @@ def test_a_kernel_that_cannot_be_loaded_leaves_the_call_to_pytorch(switched, mon
     def broken(*args, **kwargs):
         raise RuntimeError("NVRTC is missing\nand more")
 
-    monkeypatch.setattr(call_cache, "make_plan", broken)
+    monkeypatch.setattr(call_cache, "make_runner", broken)
     a = torch.ones(2, 2, device=switched)
     with tc.accelerate() as handle, pytest.warns(RuntimeWarning, match="leaves gemm to PyTorch") as said:
         assert (a @ a @ a).tolist() == [[4, 4], [4, 4]]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._jit.spec import Card, Launch, Program, Work
+from ..._jit.spec import Card, Launch, Plan, Program
 from ..._plan.builder import Builder
 from ..._plan.kernel import MAX_BLOCKS, TorchKernel, ceil_div, config_struct, dtype_name
 from ..._plan.matrix import Matrix
@@ -125,12 +125,12 @@ def _mend(p: Product, builder: Builder) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _executable(load: Callable[[Work], Any], p: Product, card: Card, whole: bool) -> Any:
+def _executable(load: Callable[[Plan], Any], p: Product, card: Card, whole: bool) -> Any:
     """The launches that follow the panels, or those that take their place."""
     from ..dispatch import PRODUCTS
 
     card = card._replace(rates=card.rates._replace(slow_mma_sync=False))
-    return load(PRODUCTS.choose(p, card, None if whole else "panels").work)
+    return load(PRODUCTS.choose(p, card, None if whole else "panels").plan)
 
 
 def _compute(p: Product, tensors: Mapping[str, Tensor], scalars: Sequence[float]) -> None:

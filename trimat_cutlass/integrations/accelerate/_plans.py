@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import call_cache
-from ..._torch.call_cache import PLANS, Plan, signature
+from ..._torch.call_cache import RUNNERS, Runner, signature
 from ..._torch.compat import has_names
 from ..._torch.operation import Call, KernelOperation, Shape
 from ..._torch.verification import run_verified, verification_is_on
@@ -44,7 +44,9 @@ def serve(
         return result if isinstance(result, str) else write(out, result)
     # In the place of a kernel's name, the rules keep these plans apart from those of direct calls.
     key, addresses = signature(op, tensors, flags, scalars, out, None, rules)
-    plan = PLANS.get(key) or call_cache.remember(key, _plan(op, rules, op.call(tensors, flags, scalars, out)))
+    plan = RUNNERS.get(key) or call_cache.remember(
+        RUNNERS, key, _plan(op, rules, op.call(tensors, flags, scalars, out))
+    )
     if isinstance(plan, str):
         return plan
     if verification_is_on():
@@ -60,7 +62,7 @@ def write(out: Tensor, result: Tensor) -> Tensor:
     return out.copy_(result)
 
 
-def _plan(op: KernelOperation, rules: Rules, call: Call) -> Plan | str:
+def _plan(op: KernelOperation, rules: Rules, call: Call) -> Runner | str:
     given = [x for x in (*call.tensors, call.out) if x is not None]
     if any(x.is_neg() for x in given):
         return why.SPECIAL_TENSOR
@@ -83,7 +85,7 @@ def _plan(op: KernelOperation, rules: Rules, call: Call) -> Plan | str:
     if call.out is None:
         results[0] = torch.empty_strided(shape, rules.strides(shape), dtype=dtype, device="meta")
     try:
-        return call_cache.make_plan(op, call, shape, results=results)
+        return call_cache.make_runner(op, call, shape, results=results)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         # The program never asked for this kernel, so a broken compiler or cache must not end it.
         warnings.warn(f"trimat_cutlass leaves {op.name} to PyTorch: {error}", RuntimeWarning, stacklevel=1)
