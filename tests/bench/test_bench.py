@@ -14,7 +14,7 @@ from scipy.linalg import blas
 
 import trimat_cutlass as tc
 from tests.bench.support import CPU, H100, H100_RATES, command
-from trimat_cutlass._bench import cublas, floors, gpt2, groups, host, llama, muon
+from trimat_cutlass._bench import cublas, gpt2, groups, host, llama, muon, roofline
 from trimat_cutlass._bench.case import Case, matmul_precision
 from trimat_cutlass._bench.reference import TOLERANCES, errors
 from trimat_cutlass._bench.report import Figure, Report, Row
@@ -73,8 +73,8 @@ def test_graph_replays_are_timed_and_checked(op):
         }
     ).items(),
 )
-def test_floors_at_known_rates(name, expected):
-    assert floors.floor_us(groups.ROWS[name], H100_RATES) == pytest.approx(expected, abs=1)
+def test_roofline_at_known_rates(name, expected):
+    assert roofline.roofline_us(groups.ROWS[name], H100_RATES) == pytest.approx(expected, abs=1)
 
 
 @pytest.mark.parametrize("fill", [0.0, -math.inf, math.nan])

@@ -1,1 +1,1 @@
-"""The benchmark: the project's kernels beside their peers and floors."""
+"""The benchmark: the project's kernels beside their peers and rooflines."""

@@ -17,9 +17,9 @@ from .._torch.sample import Contender, Reference, Sample, launches
 from . import cliffs, cublas
 from .case import Case, matmul_precision
 from .families import RECIPES
-from .floors import floor_us
 from .reference import TOLERANCES, errors
 from .report import Row
+from .roofline import roofline_us
 from .timing import FEWEST_ROUNDS, Timing, WallTimer, timer_for
 
 Rates = dict[str, float]
@@ -87,7 +87,7 @@ class Runner:
         """A wrong result or an exception ends up in the row's failures."""
         row = Row(case.name, case.group, case.call, case.op, case.precision, case.shape)
         row.target, row.limit_us = case.target, case.limit_us
-        row.floor_us = floor_us(case, rates) if rates else None
+        row.floor_us = roofline_us(case, rates) if rates else None
         row.command = case.command if case.group in cliffs.GROUPS else ""
         try:
             with matmul_precision(case.precision):

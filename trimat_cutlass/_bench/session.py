@@ -10,8 +10,8 @@ import torch
 
 from . import gpt2, host, jobs, llama, muon, residuals
 from .case import Case
-from .floors import measure_rates
 from .report import Figure, Report, Row
+from .roofline import measure_rates
 from .runner import Runner, describe
 from .tables import microseconds, speed_up
 
@@ -38,7 +38,7 @@ class Session:
             self._tell("compiling the kernels that are not in the cache")
             self._runner.compile([*cases, *(host.CASES if "host" in special_groups else ())])
             if cases:
-                self._guarded("floors", self._rates)
+                self._guarded("roofline", self._rates)
             for index, row in enumerate(self._runner.rows(cases, self._report.rates)):
                 self._add(row, f"{index + 1}/{len(cases)} ")
                 if row.group == "long":

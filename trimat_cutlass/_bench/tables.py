@@ -43,7 +43,7 @@ def render(report: Report, markdown: bool = False) -> str:
     parts = [f"{report.card}; {report.versions}. Measured by {commands}."]
     if rates := report.rates:
         products = ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items() if name != "memory")
-        parts.append(f"Floors come from the measured TFLOP/s ({products}) and {rates['memory']:.2f} TB/s.")
+        parts.append(f"Rooflines come from the measured TFLOP/s ({products}) and {rates['memory']:.2f} TB/s.")
     for title in dict.fromkeys(map(_title, report.rows)):
         rows = [row for row in report.rows if _title(row) == title]
         parts.append(f"### {title}" if markdown else f"[{title}]")
@@ -81,7 +81,7 @@ def _races(rows: Sequence[Row], markdown: bool) -> list[str]:
         "Peer µs",
         "Ratio",
         "Target",
-        "Floor µs",
+        "Roofline µs",
         "Share",
         "Status",
     )

@@ -1,4 +1,4 @@
-"""`trimat bench`: the project's kernels beside their peers and floors."""
+"""`trimat bench`: the project's kernels beside their peers and rooflines."""
 
 import argparse
 import importlib.util
@@ -25,8 +25,8 @@ _PEERS = sorted({"eager", *(family for recipe in RECIPES.values() for family in 
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "bench",
-        help="time the kernels beside their peers and floors",
-        description="Times the kernels beside their peers and floors, and checks them against float64. "
+        help="time the kernels beside their peers and rooflines",
+        description="Times the kernels beside their peers and rooflines, and checks them against float64. "
         "The exit status is 1 if a result is wrong or a row could not run.",
     )
     add = parser.add_argument

@@ -1,4 +1,4 @@
-"""The least time that a case could take: from its operations, its bytes and the card's measured rates."""
+"""The roofline: the least time of a case, from its operations, its bytes and the card's measured rates."""
 
 import torch
 
@@ -9,7 +9,7 @@ _BUDGET_MS = 30
 _SAME_RATE = {"float16": "bfloat16", "complex64": "float32", "complex128": "float64"}
 
 
-def floor_us(case: Case, rates: dict[str, float]) -> float:
+def roofline_us(case: Case, rates: dict[str, float]) -> float:
     """`rates` has the TFLOP/s of dense products by precision, and TB/s under "memory"."""
     operations, traffic = case.sample().useful_work()
     precision = _SAME_RATE.get(case.precision, case.precision)
