@@ -6,7 +6,7 @@
 namespace trimat::solves {
 
 // A lower triangle, whole in every thread, with reciprocals on its diagonal. That each thread does the same
-// work makes a shorter chain than passing every entry on.
+// work makes a shorter critical path than passing every entry on.
 template <class T>
 struct Corner {
   T at[8][8];

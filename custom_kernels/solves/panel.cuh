@@ -1,9 +1,9 @@
 // A tile of 64 x 64 in the accumulators of four warps, each of which solves its 16 rows by itself.
 #pragma once
 #include "arch/predicated.cuh"
-#include "solves/chain.cuh"
+#include "solves/dataflow.cuh"
 #include "solves/divisor.cuh"
-#include "solves/mailbox.cuh"
+#include "solves/handoff.cuh"
 
 namespace trimat::solves {
 
@@ -15,7 +15,7 @@ struct Strip {
   uint32 sequence;
 };
 
-// `Config` has T, kChained, kReversed, and the orientations kLeftRowMajor and kRightRowMajor of the factors
+// `Config` has T, kMultiTile, kReversed, and the orientations kLeftRowMajor and kRightRowMajor of the factors
 // of `subtract`. The tile's own is that of the left one. With kFactors, the tile is one of a Cholesky factor.
 template <class Config, bool kFactors>
 struct Panel {
@@ -129,16 +129,17 @@ struct Panel {
   TRIMAT_INLINE bool warp_has_rows() const { return first_row_of_warp() < rows; }
 
   // Subtracts left @ right.mT over the tiles [first, last) of their columns, as they are finished. The last
-  // kMailed tiles of `left` come from the mailbox, if there is one. With `is_square`, `right` is `left`.
-  template <int kMailed>
+  // kHandedOff tiles of `left` come from the handoff, if there is one. With `is_square`, `right` is `left`.
+  template <int kHandedOff>
   TRIMAT_INLINE void subtract(T* ring, Strip<T> left, Strip<T> right, bool is_square, int first, int last,
-                              const Chain& chain, Mailbox<T> mailbox) {
-    const int stored = mailbox ? last - kMailed : last;
+                              const Dataflow& flow, Handoff<T> handoff) {
+    const int stored = handoff ? last - kHandedOff : last;
     while (first < last) {
-      const bool by_mail = first >= stored;
-      const int ready = by_mail ? last : min(chain.wait_beyond(first, left.sequence, right.sequence), stored);
+      const bool by_handoff = first >= stored;
+      const int ready =
+          by_handoff ? last : min(flow.wait_beyond(first, left.sequence, right.sequence), stored);
       subtract_chunks(ring, left, right, is_square, first * (kTile / kDepth), ready * (kTile / kDepth),
-                      mailbox.only_if(by_mail));
+                      handoff.only_if(by_handoff));
       first = ready;
     }
   }
@@ -150,17 +151,17 @@ struct Panel {
     sm80::wait_for_copies<0>();
     invert_diagonal(triangle, unit);
   }
-  TRIMAT_INLINE void stage(Triangle triangle, Mailbox<T> mailbox) const {
-    mailbox.template receive<8>(0, [&](int j, Block<T> block) { block.write(triangle, 8 * j); });
+  TRIMAT_INLINE void stage(Triangle triangle, Handoff<T> handoff) const {
+    handoff.template receive<8>(0, [&](int j, Block<T> block) { block.write(triangle, 8 * j); });
     invert_diagonal(triangle, false);
   }
 
   // Turns into the x with x @ triangle.mT = this, and sends each block as soon as it is known. Each half is
-  // one straight run of instructions, so that the updates of later blocks fill the waits of the chain.
-  TRIMAT_INLINE void solve(Triangle triangle, Mailbox<T> mailbox, bool is_leftmost = false) {
+  // one straight run of instructions, so that later blocks' updates fill the critical path's waits.
+  TRIMAT_INLINE void solve(Triangle triangle, Handoff<T> handoff, bool is_leftmost = false) {
     if (!warp_has_rows()) return;
-    solve_blocks<0, 4>(triangle, mailbox, exact_start && is_leftmost);
-    if (cols > kTile / 2) solve_blocks<4, 8>(triangle, mailbox);
+    solve_blocks<0, 4>(triangle, handoff, exact_start && is_leftmost);
+    if (cols > kTile / 2) solve_blocks<4, 8>(triangle, handoff);
   }
 
  private:
@@ -186,9 +187,9 @@ struct Panel {
   }
 
   template <int kFirst, int kLast>
-  TRIMAT_INLINE void solve_blocks(Triangle triangle, Mailbox<T> mailbox, bool starts_by_fma = false) {
+  TRIMAT_INLINE void solve_blocks(Triangle triangle, Handoff<T> handoff, bool starts_by_fma = false) {
     blocks[kFirst] = blocks[kFirst].solved(Corner<T>::read(triangle, 8 * kFirst));
-    if constexpr (Config::kChained) mailbox.send(kFirst, blocks[kFirst]);
+    if constexpr (Config::kMultiTile) handoff.send(kFirst, blocks[kFirst]);
     if constexpr (kFirst < 7) {
       const Block<T> known = blocks[kFirst];
       if (starts_by_fma)
@@ -201,20 +202,20 @@ struct Panel {
         return Block<T>::factor(triangle, 8 * (kFirst + 1 + j), 8 * kFirst);
       });
     }
-    if constexpr (kFirst + 1 < kLast) solve_blocks<kFirst + 1, kLast>(triangle, mailbox);
+    if constexpr (kFirst + 1 < kLast) solve_blocks<kFirst + 1, kLast>(triangle, handoff);
   }
 
   // The terms of each tile are added up apart, or every one of them would be rounded at the size of the
   // result. So are those of the leading chunk, which has most of the weight of a kernel matrix.
   TRIMAT_INLINE void subtract_chunks(T* ring, Strip<T> left, Strip<T> right, bool is_square, int first,
-                                     int last, Mailbox<T> mailbox) {
+                                     int last, Handoff<T> handoff) {
     const bool takes_part = warp_has_rows();
     const auto stage = [&](uint32 chunk) { return ring + chunk % kStages * kStageElements; };
     Block<T> pending[8] = {};
 #pragma unroll 1
     for (int chunk = first + 1 - kStages; chunk < last; ++chunk) {
       if (const int next = chunk + kStages - 1; next < last) {
-        if (!mailbox)
+        if (!handoff)
           Left{stage(next)}.fetch(left.view.from(0, next * kDepth), left.has_vectors,
                                   [&](int row, int) { return row < rows; });
         if (!is_square)
@@ -223,8 +224,8 @@ struct Panel {
       }
       sm80::commit_copies();
       if (chunk < first) continue;
-      if (mailbox && takes_part && chunk * kDepth % 32 == 0) {
-        const Mailbox<T> own = mailbox.earlier(uint32(last - 1 - chunk) * kDepth / kTile);
+      if (handoff && takes_part && chunk * kDepth % 32 == 0) {
+        const Handoff<T> own = handoff.earlier(uint32(last - 1 - chunk) * kDepth / kTile);
         own.template receive<4>(uint32(chunk) * kDepth % kTile / 8, [&](int j, Block<T> block) {
           block.write(Left{stage(chunk + 8 * j / kDepth)}, 8 * j % kDepth);
         });

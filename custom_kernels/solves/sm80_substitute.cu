@@ -7,7 +7,7 @@
 namespace trimat::solves {
 
 // Stores a tile that is not all finite. Two lanes of every four take a system each.
-TRIMAT_INLINE void finish_tile(const Substitution& p, const Chain& chain, const Panel<Config, false>& tile,
+TRIMAT_INLINE void finish_tile(const Substitution& p, const Dataflow& flow, const Panel<Config, false>& tile,
                                uint32 sequence, int step) {
   using T = Config::T;
   const uint32 strips = ceil_div<uint32>(p.columns, kTile);
@@ -16,7 +16,7 @@ TRIMAT_INLINE void finish_tile(const Substitution& p, const Chain& chain, const 
   const int finite = tile.store_finite(system.x.from(top, left));
   __syncwarp();
   if (threadIdx.x % 4 < 2 && own < p.columns && finite < tile.cols) {
-    if (left > (system.inverts ? own : 0)) chain.wait_alone(step - 1, sequence, sequence);
+    if (left > (system.inverts ? own : 0)) flow.wait_alone(step - 1, sequence, sequence);
     finish_in_plain_arithmetic(system, p.unit, own, left + finite, left + tile.cols);
   }
   __syncwarp();
@@ -31,15 +31,15 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
   using T = Config::T;
   using Tile = Panel<Config, false>;
   extern __shared__ __align__(16) char memory[];
-  const Chain chain{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
-  const Tile::Triangle triangle{reinterpret_cast<T*>(memory + Chain::kSharedBytes)};
+  const Dataflow flow{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
+  const Tile::Triangle triangle{reinterpret_cast<T*>(memory + Dataflow::kSharedBytes)};
   wait_for_previous_kernel();
   let_next_kernel_start();
 
   // A sequence is a strip of systems of one matrix. All of them take a step before any takes the next.
   const uint32 strips = ceil_div<uint32>(p.columns, kTile),
                sequences = gridDim.x / ceil_div<uint32>(p.n, kTile);
-  const uint32 ticket = chain.ticket(), sequence = ticket % sequences;
+  const uint32 ticket = flow.ticket(), sequence = ticket % sequences;
   const int step = ticket / sequences, strip = sequence % strips, top = strip * kTile, left = step * kTile;
   const System<T> system(p, sequence / strips, Config::kReversed);
   const int first_step = system.inverts ? strip : 0;
@@ -53,21 +53,22 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
   const bool has_ones = system.inverts && top == left;
   if (has_ones) tile.transform([](int row, int col, T) { return T(row == col); });
   tile.transform([&](int, int, T value) { return opaque(system.alpha * value); });  // or float64 spills
-  if constexpr (Config::kChained)
+  if constexpr (Config::kMultiTile)
     tile.subtract<2>(triangle.data + Tile::Triangle::kElements,
                      {system.x.from(top, 0).read_only(), bool(p.x_vectors), sequence},
-                     {system.a.from(left, 0), bool(p.a_vectors), sequence}, false, first_step, step, chain,
-                     Mailbox<T>::of(p.mail, sequence, step));
-  tile.solve(triangle, Mailbox<T>::of(p.mail, sequence, step + 1).only_if(!is_last));
+                     {system.a.from(left, 0), bool(p.a_vectors), sequence}, false, first_step, step, flow,
+                     Handoff<T>::of(p.handoff, sequence, step));
+  tile.solve(triangle, Handoff<T>::of(p.handoff, sequence, step + 1).only_if(!is_last));
   const bool is_done = tile.is_all_finite();
   if (has_ones) tile.transform([&](int row, int col, T value) { return system.kept(row, col, value); });
   if (is_done) {
     tile.store(system.x.from(top, left), by_pairs);
   } else {
-    // What was mailed is not finite from the same entry on, so the next job comes here too.
-    finish_tile(p, chain, tile, opaque(sequence), opaque(step));
+    // What was handed off is not finite from the same entry on, so the next job comes here too.
+    finish_tile(p, flow, tile, opaque(sequence), opaque(step));
   }
   if (is_last) return;
-  if (p.mail && step > first_step) chain.wait_beyond(step - 1, sequence, sequence);  // which mail overtakes
-  chain.publish(step + 1, sequence);
+  if (p.handoff && step > first_step)
+    flow.wait_beyond(step - 1, sequence, sequence);  // which a handoff overtakes
+  flow.publish(step + 1, sequence);
 }

@@ -1,5 +1,5 @@
-// Substitution with a short triangle. A block solves one strip of systems from end to end, so its chain runs
-// through shared memory and no block waits for another.
+// Substitution with a short triangle. A block solves one strip of systems from end to end, so its critical
+// path runs through shared memory and no block waits for another.
 //
 // Entries go in groups of eight, and the warps meet once a turn. In turn u:
 // - eight warps, which hold the groups in their accumulators, subtract the terms of group u - 2 from all

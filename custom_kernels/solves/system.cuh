@@ -11,7 +11,7 @@ struct Substitution {
   const void* b;  // null for the identity
   void* x;
   void* signals;  // zeros, where blocks wait for each other
-  void* mail;     // more zeros or null: see mailbox.cuh
+  void* handoff;  // more zeros or null: see handoff.cuh
   double alpha;   // 1 for the identity
   Strides a_strides, b_strides, x_strides;
   uint32 batch[3];
@@ -26,7 +26,7 @@ struct Factorization {
   void* l;
   int* info;
   void* signals;
-  void* mail;
+  void* handoff;
   Strides a_strides, l_strides, info_strides;
   uint32 batch[3];
   int n;

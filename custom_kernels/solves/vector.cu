@@ -1,7 +1,8 @@
-// Substitution for one or a few systems at a time, which is bound by its chain and by reading the triangle.
-// A warp owns 32 entries. It streams its rows of the triangle, and takes the earlier entries as they appear.
+// Substitution for one or a few systems at a time, which is bound by its critical path and by reading the
+// triangle. A warp owns 32 entries. It streams its rows of the triangle, and takes the earlier entries as
+// they appear.
 #include "arch/dependent_launch.cuh"
-#include "solves/chain.cuh"
+#include "solves/dataflow.cuh"
 #include "solves/corner.cuh"
 #include "solves/divisor.cuh"
 #include "solves/staged.cuh"
@@ -124,8 +125,9 @@ extern "C" __global__ void __launch_bounds__(160, sizeof(trimat::solves::Entry) 
   static_assert(Square::kElements == Config::kSquareElements);
   extern __shared__ __align__(16) char memory[];
   const int warps = min(int(blockDim.x / 32), kWarps), warp = warp_index(), lane = lane_index();
-  const Chain chain{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
-  Entry* const known = reinterpret_cast<Entry*>(memory + Chain::kSharedBytes);  // 32 entries from each warp
+  const Dataflow flow{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
+  Entry* const known =
+      reinterpret_cast<Entry*>(memory + Dataflow::kSharedBytes);  // 32 entries from each warp
   const auto square = [&](uint32 chunk) {
     return Square{known[32 * kWarps].of + (chunk % kStages * warps + warp) * Square::kElements};
   };
@@ -133,14 +135,14 @@ extern "C" __global__ void __launch_bounds__(160, sizeof(trimat::solves::Entry) 
   let_next_kernel_start();
 
   const uint32 steps = ceil_div<uint32>(p.n, 32 * kWarps), sequences = gridDim.x / steps;
-  const uint32 ticket = chain.ticket(), sequence = ticket % sequences;
+  const uint32 ticket = flow.ticket(), sequence = ticket % sequences;
   const uint32 groups = ceil_div<uint32>(p.columns, kColumns);
   const int step = ticket / sequences, column = sequence % groups * kColumns;
   const int own = step * warps + warp, top = 32 * own, rows = min(p.n - top, 32);
   const System<T> system(p, sequence / groups, Config::kReversed);
   // The last block of a sequence sends none.
   uint64* const letters =
-      static_cast<uint64*>(p.mail) + uint64(sequence) * (steps - 1) * kWarps * kWarpWords + lane;
+      static_cast<uint64*>(p.handoff) + uint64(sequence) * (steps - 1) * kWarps * kWarpWords + lane;
   if (warp == kWarps) return bring_entries(letters, step, known + lane);
 
   const auto exists = [&](int j) { return lane < rows && column + j < p.columns; };
@@ -155,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(160, sizeof(trimat::solves::Entry) 
       square(next).fetch(system.a.from(top, 32 * next), p.a_vectors,
                          [&](int row, int col) { return row < rows && col <= row + 32 * (own - next); });
     sm80::commit_copies();
-    // All that can be is done before the wait for the entries, and so off the chain.
+    // All that can be is done before the wait for the entries, and so off the critical path.
     if (chunk + 1 == own) {
       sm80::wait_for_copies<0>();
       __syncwarp();

@@ -19,9 +19,9 @@ F32, F64 = torch.float32, torch.float64
 
 
 @pytest.fixture(params=["formula", "halves"])
-def method(request, monkeypatch, early_halving):
+def method(request, monkeypatch, early_recursion):
     if request.param == "halves":
-        monkeypatch.setattr(gradient, "HALVED_BYTES", 0)
+        monkeypatch.setattr(gradient, "RECURSIVE_BYTES", 0)
         monkeypatch.setattr(gradient, "LEAF_ORDER", 16)
 
 

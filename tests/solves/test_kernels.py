@@ -82,7 +82,7 @@ def check(op, kernel, n, dtype, device, rng, widths=None):
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 @pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.__name__)
 @pytest.mark.parametrize("kernel", ORDERS)
-def test_a_kernel_gives_the_result(card, early_halving, kernel, op, dtype):
+def test_a_kernel_gives_the_result(card, early_recursion, kernel, op, dtype):
     if kernel not in FACTORIZERS and op is cholesky:
         with pytest.raises(ValueError, match="does not take a factorization"):
             cholesky(torch.eye(2, dtype=dtype, device=card), kernel=kernel)
@@ -135,7 +135,7 @@ def test_wide_and_long_strips(card, monkeypatch, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.__name__)
-def test_16_bits_are_solved_in_float32_and_rounded_once(card, early_halving, op, dtype):
+def test_16_bits_are_solved_in_float32_and_rounded_once(card, early_recursion, op, dtype):
     rng = random.Random(f"{op.__name__} {dtype}")
     for kernel, n in ((None, 3), (None, 40), (None, 131), ("reference", 9)):
         check(op, kernel, n, dtype, card, rng)
@@ -146,7 +146,7 @@ def test_16_bits_are_solved_in_float32_and_rounded_once(card, early_halving, op,
 
 
 @pytest.mark.parametrize("kernel", ORDERS)
-def test_a_solve_may_overwrite_its_right_side(card, early_halving, kernel):
+def test_a_solve_may_overwrite_its_right_side(card, early_recursion, kernel):
     for op in (trsm, cholesky_solve):
         tensors, place = operands(op, ORDERS[kernel][-1], columns=2)
         expected, tensors = PLAIN[op](*tensors), [x.to(card) for x in tensors]
@@ -155,7 +155,7 @@ def test_a_solve_may_overwrite_its_right_side(card, early_halving, kernel):
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 @pytest.mark.parametrize("kernel", FACTORIZERS)
-def test_info_is_the_first_minor_that_fails(card, early_halving, kernel, dtype):
+def test_info_is_the_first_minor_that_fails(card, early_recursion, kernel, dtype):
     n = {"small": 15, "sm80": 131, "reference": 70}.get(kernel, 171)
     orders = [order for order in (1, 8, 9, 64, 65, 129) if order < n] + [0, n]
     a = well_conditioned(len(orders), n).to(dtype)
@@ -169,7 +169,7 @@ def test_info_is_the_first_minor_that_fails(card, early_halving, kernel, dtype):
     assert_close(factor[-2], expected)
 
 
-def test_info_counts_through_every_level_of_the_recursion(card, early_halving):
+def test_info_counts_through_every_level_of_the_recursion(card, early_recursion):
     """The last blocks come after the first columns, a half and a quarter."""
     n = 32 + 256 + 128 + 9
     a = torch.eye(n).repeat(2, 1, 1)
@@ -211,7 +211,7 @@ def test_a_subnormal_diagonal_does_not_overflow(card, kernel, dtype):
 
 @pytest.mark.parametrize(("resident", "sm_count"), [(1, 132), (2, 1), (64, 132)])
 def test_blocks_finish_however_few_run_at_once(host_card, resident, sm_count):
-    """With more chains than SMs, tiles are handed on through the result alone."""
+    """With more critical paths than SMs, tiles are handed on through the result alone."""
     host_card.resident_blocks = resident
     host_card.card = host_card.card._replace(sm_count=sm_count)
     for op, n, columns in ((cholesky, 200, 0), (trsm, 270, 70), (trtri, 130, 0), (trsm, 390, 1)):

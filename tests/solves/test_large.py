@@ -22,8 +22,8 @@ from tests.support.solve_ops import (
 )
 
 pytestmark = pytest.mark.gpu
-# One for each kind of chain.
-CHAINED = [(cholesky_ex, 1500, 0), (trsm, 1500, 900), (trsm, 3000, 1), (trsm, 3000, 30), (trtri, 1000, 0)]
+# One for each dataflow kernel.
+DATAFLOW = [(cholesky_ex, 1500, 0), (trsm, 1500, 900), (trsm, 3000, 1), (trsm, 3000, 30), (trtri, 1000, 0)]
 
 
 def on_card(op, n, columns, batch=(), dtype=torch.float32):
@@ -70,7 +70,7 @@ def test_more_elements_than_32_bit_offsets_reach():
 
 
 def test_many_streams_and_a_graph_give_the_same_bits():
-    for op, n, columns in CHAINED:
+    for op, n, columns in DATAFLOW:
         tensors = on_card(op, n, columns)
         expected, results = first_result(op, tensors), []
         torch.cuda.synchronize()
@@ -91,8 +91,8 @@ def test_many_streams_and_a_graph_give_the_same_bits():
 IN_A_GREEN_CONTEXT = """
 import torch
 from torch.cuda.green_contexts import GreenContext
-from tests.solves.test_large import CHAINED, first_result, on_card
-calls = [(op, on_card(op, n, columns)) for op, n, columns in CHAINED]
+from tests.solves.test_large import DATAFLOW, first_result, on_card
+calls = [(op, on_card(op, n, columns)) for op, n, columns in DATAFLOW]
 expected = [first_result(*call) for call in calls]
 torch.cuda.synchronize()
 context = GreenContext.create(num_sms=8, device_id=0)
@@ -102,7 +102,7 @@ context.pop_context()
 """
 
 
-def test_chains_finish_on_a_few_sms():
+def test_dataflow_kernels_finish_on_a_few_sms():
     command, checkout = [sys.executable, "-c", IN_A_GREEN_CONTEXT], Path(tc.__file__).parents[1]
     done = subprocess.run(command, cwd=checkout, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr

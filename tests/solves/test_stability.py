@@ -56,7 +56,7 @@ def assert_as_stable(ours, lapack, dtype):
 
 @both_types
 @pytest.mark.parametrize("kernel", ["sm80", "strips", "blocked", "vector", "batched", "cutlass_sm80"])
-def test_a_factor_solves_for_its_matrix_s_own_columns(card, early_halving, kernel, dtype):
+def test_a_factor_solves_for_its_matrix_s_own_columns(card, early_recursion, kernel, dtype):
     n = strips.MOST_ORDER[dtype] if kernel == "strips" else order_for(card)
     for a in matrices(n, dtype):
         lower, b = torch.linalg.cholesky(a), a[:, :: n // (4 if kernel == "vector" else 32)].contiguous()
@@ -81,7 +81,7 @@ def test_inverted_blocks_would_not_pass(n):
 
 @both_types
 @pytest.mark.parametrize("kernel", ["sm80", "blocked"])
-def test_each_column_of_an_inverse_is_stable(card, early_halving, kernel, dtype):
+def test_each_column_of_an_inverse_is_stable(card, early_recursion, kernel, dtype):
     n = order_for(card)
     for a in matrices(n, dtype):
         lower, identity = torch.linalg.cholesky(a), torch.eye(n, dtype=dtype)
@@ -92,7 +92,7 @@ def test_each_column_of_an_inverse_is_stable(card, early_halving, kernel, dtype)
 
 @both_types
 @pytest.mark.parametrize("kernel", ["small", "sm80", "blocked", "cutlass_sm80"])
-def test_a_factorization_is_stable(card, early_halving, kernel, dtype):
+def test_a_factorization_is_stable(card, early_recursion, kernel, dtype):
     for a in matrices(16 if kernel == "small" else order_for(card), dtype):
         results = cholesky(a.to(card), kernel=kernel), scipy.linalg.cholesky(a.numpy(), lower=True)
         assert_as_stable(*(factor_residual(x, a) for x in results), dtype)
@@ -100,7 +100,7 @@ def test_a_factorization_is_stable(card, early_halving, kernel, dtype):
 
 @both_types
 @pytest.mark.parametrize("kernel", ["sm80", "blocked"])
-def test_twice_the_jitter_that_pytorch_needs_is_enough(card, early_halving, kernel, dtype):
+def test_twice_the_jitter_that_pytorch_needs_is_enough(card, early_recursion, kernel, dtype):
     for length in (0.03, 0.3, 3):
         jitter, n = torch.finfo(dtype).eps, order_for(card)
         while torch.linalg.cholesky_ex(rbf_matrix(n, jitter, dtype, length).to(card)).info:
@@ -131,7 +131,7 @@ def succeeds_by_fma(a):
 
 
 @pytest.mark.parametrize(("kernel", "n"), [("small", 16), ("sm80", 64), ("sm80", 150), ("blocked", 200)])
-def test_smooth_kernels_need_at_most_twice_the_jitter_of_plain_arithmetic(card, early_halving, kernel, n):
+def test_smooth_kernels_need_at_most_twice_the_jitter_of_plain_arithmetic(card, early_recursion, kernel, n):
     a = [
         with_twice_the_least_jitter(kernel_matrix(kind, n, length), succeeds_by_fma)
         for kind, length in SMOOTH

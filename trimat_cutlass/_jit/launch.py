@@ -66,7 +66,7 @@ class Device(NamedTuple):
 
     number: int
     current_stream: Callable[[int], int]  # from the number
-    # Memory that stays valid for the plan on that stream, also once the object with its data_ptr() is gone.
+    # Memory that stays valid for the work on that stream, also once the object with its data_ptr() is gone.
     allocate: Callable[[int], Any]
 
 

@@ -15,22 +15,22 @@ from .._plan.family import Family
 from .._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, dtype_features
 from .._plan.raw_layout import raw_layout_limit
 from .kernels import batched, reference, sm80, small, strips, vector, widening
-from .kernels.halving import Method
+from .kernels.recursive import Method
 from .problem import FACTORIZATION, SUBSTITUTION, Factorization, Solve, Substitution
 
 _SMALL_AREA = 512  # of x
 _MANY_MATRICES = 32  # for each SM
-_VECTOR_MAIL_BYTES = 2**25
+_VECTOR_HANDOFF_BYTES = 2**25
 _ENGINE_COLUMNS = 128
 # Multiply-adds. From here on, an engine saves more on the product between two halves than its launch costs.
 _WORTH_AN_ENGINE = 2**30
-# Halving a triangular result lengthens its chain, and adds launches that are worth this many entries of it.
+# Recursion lengthens a triangular result's critical path, by launches that are worth this many entries.
 _LAUNCH_ENTRIES = 512
-# n**3 over the batch, for each entry of the chain. Up to here, one launch hides it under its other tiles.
-_WORTH_HALVING = {Factorization: 2**25, Substitution: 2**23}
-_LEAST_HALVED = _LONGEST_STRIP = 512
-# A halved factorization begins with a pass over its triangle. That pays from this order on, and from so many
-# times the work that halves are worth.
+# n**3 over the batch, for each entry of the critical path. Up to here, one launch's other tiles hide it.
+_WORTH_RECURSING = {Factorization: 2**25, Substitution: 2**23}
+_LEAST_RECURSIVE = _LONGEST_STRIP = 512
+# A recursive factorization begins with a pass over its triangle. That pays from this order on, and from so
+# many times the work that halves are worth.
 _LEAST_BLOCKED_FACTOR, _BLOCKED_FACTOR_MARGIN = 1536, 1.125
 # Systems. With fewer, the products between strips take longer than the strips save.
 _WORTH_STRIPS = {torch.float32: 2048, torch.float64: 256}
@@ -41,7 +41,7 @@ def _longest_strip(step: Substitution | Factorization) -> int:
 
 
 def _suits_strips(step: Substitution | Factorization, card: Card) -> bool:
-    """They have the shorter chain. Tiles do more work in a given time, unless they are mostly empty."""
+    """They have the shorter critical path. Tiles have more throughput, unless they are mostly empty."""
     if isinstance(step, Factorization) or not sm80.TILE < step.a.rows <= _longest_strip(step):
         return False
     is_thin = step.x.cols <= strips.SLAB and step.a.rows > 2 * sm80.TILE
@@ -49,10 +49,10 @@ def _suits_strips(step: Substitution | Factorization, card: Card) -> bool:
 
 
 def _suits_registers(step: Substitution, card: Card) -> bool:
-    """The longest order has a long chain, which only very many matrices hide."""
+    """The longest order has a long critical path, which only very many matrices hide."""
     n, cols = step.a.rows, step.x.cols
-    hides_chain = math.prod(step.batch) >= _MANY_MATRICES * card.sm_count
-    return n <= small.ORDERS[-1 if hides_chain else -2] and 1 < cols <= _SMALL_AREA // n
+    hides_latency = math.prod(step.batch) >= _MANY_MATRICES * card.sm_count
+    return n <= small.ORDERS[-1 if hides_latency else -2] and 1 < cols <= _SMALL_AREA // n
 
 
 def _strips_beat_vectors(step: Substitution, card: Card) -> bool:
@@ -65,7 +65,7 @@ def _substitute(step: Substitution, builder: Builder) -> None:
     (strips if _suits_strips(step, builder.card) else sm80).substitute(step, builder)
 
 
-def _halves(step: Substitution | Factorization, card: Card) -> bool:
+def _recurses(step: Substitution | Factorization, card: Card) -> bool:
     n, matrices = step.a.rows, math.prod(step.batch)
     if _suits_strips(step, card):
         return False
@@ -74,10 +74,10 @@ def _halves(step: Substitution | Factorization, card: Card) -> bool:
         if n > _longest_strip(step) and has_many_systems and strips.run_at_once(step, card):
             return True
         return step.x.cols >= _ENGINE_COLUMNS and step.systems * (n // 2) ** 2 >= _WORTH_AN_ENGINE
-    least_work = _WORTH_HALVING[type(step)] * (n + _LAUNCH_ENTRIES)
+    least_work = _WORTH_RECURSING[type(step)] * (n + _LAUNCH_ENTRIES)
     if isinstance(step, Factorization) and step.before == 0:
         return n >= _LEAST_BLOCKED_FACTOR and matrices * n**3 > _BLOCKED_FACTOR_MARGIN * least_work
-    return n >= _LEAST_HALVED and matrices * n**3 > least_work
+    return n >= _LEAST_RECURSIVE and matrices * n**3 > least_work
 
 
 def _small_limit(p: Solve, card: Card) -> str | None:
@@ -93,7 +93,7 @@ def _strips_limit(p: Solve, card: Card) -> str | None:
 def _vector_refusal(shape: vector.Layout) -> str | None:
     if shape.blocks > MAX_BLOCKS:
         return "it counts systems in 32 bits"
-    if shape.mail_bytes > _VECTOR_MAIL_BYTES:
+    if shape.handoff_bytes > _VECTOR_HANDOFF_BYTES:
         return "so many long systems would need too much workspace"
     return None
 
@@ -103,7 +103,7 @@ def _vector_limit(p: Solve, card: Card) -> str | None:
 
 
 def _vector_beats_tiles(step: Substitution, card: Card) -> bool:
-    """It has the shorter chain, but reads the triangle again for every few columns."""
+    """It has the shorter critical path, but reads the triangle again for every few columns."""
     sizes = step.x, step.batch, step.x.dtype, card
     shape = vector.layout(*sizes)
     return shape.microseconds < sm80.thin_microseconds(*sizes) and not _vector_refusal(shape)
@@ -118,7 +118,7 @@ def _batched_limit(p: Solve, card: Card) -> str | None:
 
 
 def _suits_batched(p: Solve, card: Card) -> bool:
-    """One warp's chain is long, and only many matrices hide it. 16 bits also save their float32 copies."""
+    """Only many matrices hide one warp's long critical path. 16 bits also save their float32 copies."""
     n, cols, itemsize = p.a.rows, p.x.cols, p.a.dtype.itemsize
     matrices = math.prod(p.batch) / card.sm_count
     if itemsize == 2:
@@ -141,7 +141,7 @@ TYPES = dtype_features(*HALF_TYPES, torch.float32, torch.float64)
 
 
 _METHODS = {
-    "blocked": Method(_substitute, sm80.factor, _halves),
+    "blocked": Method(_substitute, sm80.factor, _recurses),
     "sm80": Method(sm80.substitute, sm80.factor),
     "strips": Method(strips.substitute, None),
     "vector": Method(vector.substitute, None),
@@ -186,7 +186,7 @@ def _best(step: Substitution | Factorization, card: Card) -> tuple[str, str]:
         is_for_strips = _suits_strips(step, card)
         may_be_vectors = step.b and not (is_for_strips and _strips_beat_vectors(step, card))
         if may_be_vectors and _vector_beats_tiles(step, card):
-            return "vector", "so few columns are bound by the chain of their entries"
+            return "vector", "so few columns are bound by the critical path of their entries"
         if is_for_strips:
             return "strips", "a block that solves its systems whole waits for no other"
     elif step.x.dtype == torch.float64 and math.prod(step.batch) > 1:
@@ -194,9 +194,9 @@ def _best(step: Substitution | Factorization, card: Card) -> tuple[str, str]:
             "sm80",
             "the float64 engines sum in one level, and would need more jitter than PyTorch's batches",
         )
-    if _halves(step, card):
+    if _recurses(step, card):
         return "blocked", "most of the work is in large products, which the engines do best"
-    return "sm80", "one launch of tiles that wait for each other has the shortest chain"
+    return "sm80", "one launch of tiles that wait for each other has the shortest critical path"
 
 
 def _default(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
@@ -212,5 +212,5 @@ def _substitute_by_best(step: Substitution, builder: Builder) -> None:
     _METHODS[_best(step, builder.card)[0]].substitute(step, builder)
 
 
-BY_BEST_STEPS = Method(_substitute_by_best, None, _halves)
+BY_BEST_STEPS = Method(_substitute_by_best, None, _recurses)
 SOLVES = Family(KERNELS, _default)

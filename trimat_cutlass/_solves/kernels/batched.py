@@ -11,7 +11,7 @@ from .launches import launch, program
 MOST_ORDER = 1024
 _SIDES = (8, 16, 32)  # of a square, and the lanes of a triangle
 _BLOCK_BYTES = 2**15  # of shared memory, unless one warp needs more
-FULL_CARD = 8  # triangles for each SM. Fewer are bound by their chains.
+FULL_CARD = 8  # triangles for each SM. Fewer are bound by their critical paths.
 
 
 def side_for(n: int) -> int:
@@ -19,7 +19,7 @@ def side_for(n: int) -> int:
 
 
 def _columns(p: Solve, card: Card) -> int:
-    """Those that a triangle's lanes solve together. More share its reads, but lengthen the chain."""
+    """Those that a triangle's lanes solve together. More share its reads, but lengthen the critical path."""
     is_full = math.prod(p.batch) >= FULL_CARD * card.sm_count
     return 1 if p.x.cols == 1 else 8 if p.x.cols > 4 and is_full and p.a.dtype.itemsize < 8 else 4
 

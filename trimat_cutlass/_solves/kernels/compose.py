@@ -5,8 +5,8 @@ import math
 from ..._plan.builder import Builder
 from ..problem import Factorization, Kind, Solve, Substitution
 from . import gradient
-from .halving import Method, Planner
 from .pieces import mirror, working_buffer
+from .recursive import Method, Planner
 
 _SPARE_BYTES = 2**25
 

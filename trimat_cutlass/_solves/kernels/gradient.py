@@ -10,11 +10,11 @@ from ..._plan.move import Change, move
 from ..._products.problem import Structure
 from ..problem import Substitution
 from . import small
-from .halving import Planner
 from .pieces import Range, block, mirror, working_buffer
+from .recursive import Planner
 
-# Of the factors. Below this, halving adds more to the chain of solves than it saves in work.
-HALVED_BYTES = 12 * 2**20
+# Of the factors. Below this, recursion adds more to the critical path of solves than it saves in work.
+RECURSIVE_BYTES = 12 * 2**20
 LEAF_ORDER = small.GRADIENT_ORDERS[-1]
 
 
@@ -23,7 +23,7 @@ def plan(planner: Planner, factor: Matrix, grad: Matrix, x: Matrix) -> None:
     n, batch = factor.rows, planner.batch
     if n <= LEAF_ORDER:
         return small.gradient(factor, grad, x, batch, planner.builder)
-    if math.prod(batch) * n**2 * x.dtype.itemsize <= HALVED_BYTES:
+    if math.prod(batch) * n**2 * x.dtype.itemsize <= RECURSIVE_BYTES:
         return _by_formula(planner, factor, grad, x)
     middle = max(n // (2 * LEAF_ORDER), 1) * LEAF_ORDER
     first, last = Range(0, middle), Range(middle, n - middle)
@@ -42,7 +42,7 @@ def _by_formula(planner: Planner, factor: Matrix, grad: Matrix, x: Matrix) -> No
     """Solves 2 * factor.mT @ x @ factor = the lower triangle of factor.mT @ grad, mirrored.
 
     Both solves are whole. Solving for a triangle and adding its transpose saves a third of their work, but
-    after halving the two are far larger than their sum, and a kernel matrix's gradient loses several digits.
+    when blocked the two are far larger than their sum, and a kernel matrix's gradient loses several digits.
     """
     builder, batch, upper = planner.builder, planner.batch, factor.transposed
     with builder:

@@ -11,13 +11,13 @@ from ..._plan.matrix import BATCH_RANK, VECTOR_BYTES, Matrix
 from ..._plan.move import is_column_major, move
 from ..problem import Factorization, Substitution
 
-CHAIN_SHARED_BYTES = 16
+DATAFLOW_SHARED_BYTES = 16
 _CLEARED_ROW = 256  # words
 
 
 class _SubstitutionArguments(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("a", "b", "x", "signals", "mail")),
+        *((name, ctypes.c_void_p) for name in ("a", "b", "x", "signals", "handoff")),
         ("alpha", ctypes.c_double),
         *((f"{name}_strides", Strides) for name in "abx"),
         ("batch", ctypes.c_uint32 * BATCH_RANK),
@@ -30,7 +30,7 @@ class _SubstitutionArguments(ctypes.Structure):
 
 class _FactorizationArguments(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("a", "l", "info", "signals", "mail")),
+        *((name, ctypes.c_void_p) for name in ("a", "l", "info", "signals", "handoff")),
         *((f"{name}_strides", Strides) for name in ("a", "l", "info")),
         ("batch", ctypes.c_uint32 * BATCH_RANK),
         *((name, ctypes.c_int32) for name in ("n", "before", "l_vectors")),
@@ -55,28 +55,34 @@ def launch(
     threads: int,
     shared_bytes: int = 0,
     signal_bytes: int = 0,
-    mail_bytes: int = 0,
+    handoff_bytes: int = 0,
     twice: bool = False,
 ) -> None:
-    """Blocks that wait for each other get `signal_bytes` and `mail_bytes` of zeros."""
+    """Blocks that wait for each other get `signal_bytes` and `handoff_bytes` of zeros."""
     arguments: ctypes.Structure
     values: tuple[Value, ...]
     batch, a, x = step.batch, step.a, step.x
     with builder:
-        signals = _zeros(builder, mail_bytes + signal_bytes) if signal_bytes else None
-        mail = signals._replace(size=mail_bytes) if signals and mail_bytes else None
-        signals = signals and signals._replace(offset=mail_bytes, size=signal_bytes)
+        signals = _zeros(builder, handoff_bytes + signal_bytes) if signal_bytes else None
+        handoff = signals._replace(size=handoff_bytes) if signals and handoff_bytes else None
+        signals = signals and signals._replace(offset=handoff_bytes, size=signal_bytes)
         if isinstance(step, Substitution):
             strides = map(Strides.of, (a, step.b, x))
             sizes = x.rows, x.cols, step.upper, step.unit, _has_vectors(a), _has_vectors(x), twice
             arguments = _SubstitutionArguments(*[None] * 5, 0, *strides, batch, *sizes)
             b = step.b and step.b.pointer(batch)
-            values = a.pointer(batch), b, x.pointer(batch, writes=True), signals, mail, step.alpha
+            values = a.pointer(batch), b, x.pointer(batch, writes=True), signals, handoff, step.alpha
         else:
             strides = map(Strides.of, (a, x, step.info))
             numbers = x.rows, step.before, _has_vectors(x)
             arguments = _FactorizationArguments(*[None] * 5, *strides, batch, *numbers)
-            values = a.pointer(batch), x.pointer(batch, True), step.info.pointer(batch, True), signals, mail
+            values = (
+                a.pointer(batch),
+                x.pointer(batch, True),
+                step.info.pointer(batch, True),
+                signals,
+                handoff,
+            )
         overlaps = builder.card.capability >= 90
         builder.launch(Launch(program, blocks, threads, arguments, values, shared_bytes, (), overlaps))
 

@@ -11,16 +11,16 @@ from ..._plan.kernel import LINE_BYTES, ceil_div
 from ..._plan.matrix import Matrix
 from ..._plan.move import is_column_major
 from ..problem import Factorization, Substitution
-from .launches import CHAIN_SHARED_BYTES, launch, program
+from .launches import DATAFLOW_SHARED_BYTES, launch, program
 
 TILE = 64
 _THREADS = 128
 _STAGES = 2
 # For a matrix of one tile, and of more.
 _BLOCKS_PER_SM = {torch.float32: (5, 2), torch.float64: (3, 2)}
-# With more chains than this for each SM, others run while one waits, and mail only adds traffic.
-_MAILED_CHAINS = 1.0
-# A step of the chain, and an SM's time for a thin tile.
+# With more critical paths than this for each SM, others run while one waits, and a handoff only adds traffic.
+_HANDOFF_PATHS = 1.0
+# A step of the critical path, and an SM's time for a thin tile.
 _MICROSECONDS = {torch.float32: (4.0, 1.5), torch.float64: (5.0, 2.2)}
 
 
@@ -38,7 +38,7 @@ def _diagonal_bytes(dtype: torch.dtype) -> int:
 def _program(
     name: str,
     dtype: torch.dtype,
-    chained: bool,
+    multi_tile: bool,
     left_row_major: bool,
     right_row_major: bool,
     upper: bool = False,
@@ -50,29 +50,29 @@ def _program(
     code = program(
         name,
         dtype,
-        "mk"[left_row_major] + "mk"[right_row_major] + " upper" * upper + ", one tile" * (not chained),
+        "mk"[left_row_major] + "mk"[right_row_major] + " upper" * upper + ", one tile" * (not multi_tile),
         kLeftRowMajor=left_row_major,
         kRightRowMajor=right_row_major,
         kReversed=upper,
-        kChained=chained,
+        kMultiTile=multi_tile,
         kDiagonalBytes=_diagonal_bytes(dtype),
         kTriangleElements=triangle,
         kStageElements=stage,
-        kBlocksPerSM=_BLOCKS_PER_SM[dtype][chained],
+        kBlocksPerSM=_BLOCKS_PER_SM[dtype][multi_tile],
     )
-    return code, triangle * dtype.itemsize, chained * _STAGES * stage * dtype.itemsize
+    return code, triangle * dtype.itemsize, multi_tile * _STAGES * stage * dtype.itemsize
 
 
 def thin_microseconds(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) -> float:
-    """Of a substitution with few columns: the longer of its chain and its tiles."""
+    """Of a substitution with few columns: the longer of its critical path and its tiles."""
     steps = ceil_div(x.rows, TILE)
     tiles = math.prod(batch) * ceil_div(x.cols, TILE) * steps * (steps + 1) / 2 / card.sm_count
     step, tile = _MICROSECONDS[dtype]
     return max(steps * step, tiles * tile)
 
 
-def _mail_bytes(chains: int, dtype: torch.dtype, card: Card) -> int:
-    return chains * 4 * TILE**2 * dtype.itemsize if chains <= _MAILED_CHAINS * card.sm_count else 0
+def _handoff_bytes(paths: int, dtype: torch.dtype, card: Card) -> int:
+    return paths * 4 * TILE**2 * dtype.itemsize if paths <= _HANDOFF_PATHS * card.sm_count else 0
 
 
 def substitute(step: Substitution, builder: Builder) -> None:
@@ -80,14 +80,14 @@ def substitute(step: Substitution, builder: Builder) -> None:
     sequences, steps = math.prod(step.batch) * ceil_div(x.cols, TILE), ceil_div(x.rows, TILE)
     orientations = is_column_major(x), not is_column_major(a)
     code, triangle, ring = _program("sm80_substitute", x.dtype, steps > 1, *orientations, step.upper)
-    zeros = (4 * (1 + sequences), _mail_bytes(sequences, x.dtype, builder.card)) if steps > 1 else ()
-    launch(builder, step, code, sequences * steps, _THREADS, CHAIN_SHARED_BYTES + triangle + ring, *zeros)
+    zeros = (4 * (1 + sequences), _handoff_bytes(sequences, x.dtype, builder.card)) if steps > 1 else ()
+    launch(builder, step, code, sequences * steps, _THREADS, DATAFLOW_SHARED_BYTES + triangle + ring, *zeros)
 
 
 def factor(step: Factorization, builder: Builder) -> None:
     dtype, row_major = step.x.dtype, not is_column_major(step.x)
     matrices, tiles = math.prod(step.batch), ceil_div(step.x.rows, TILE)
     code, _, ring = _program("sm80_factor", dtype, tiles > 1, row_major, row_major)
-    sequences, shared_bytes = matrices * tiles, CHAIN_SHARED_BYTES + max(_diagonal_bytes(dtype), ring)
-    zeros = (4 * (1 + 2 * sequences), _mail_bytes(matrices, dtype, builder.card)) if tiles > 1 else ()
+    sequences, shared_bytes = matrices * tiles, DATAFLOW_SHARED_BYTES + max(_diagonal_bytes(dtype), ring)
+    zeros = (4 * (1 + 2 * sequences), _handoff_bytes(matrices, dtype, builder.card)) if tiles > 1 else ()
     launch(builder, step, code, sequences * (tiles + 1) // 2, _THREADS, shared_bytes, *zeros)

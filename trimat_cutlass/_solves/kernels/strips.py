@@ -34,7 +34,7 @@ def run_at_once(step: Substitution, card: Card) -> bool:
 
 
 def _slabs(step: Substitution, card: Card) -> int:
-    """Narrow strips have the shorter chain, and wide ones read the triangle half as often."""
+    """Narrow strips have the shorter critical path, and wide ones read the triangle half as often."""
     return 2 if step.x.cols > SLAB and _blocks(step, 1) > card.sm_count else 1
 
 

@@ -11,12 +11,12 @@ from ..._plan.kernel import ceil_div
 from ..._plan.matrix import VECTOR_BYTES, Matrix
 from ..._plan.move import is_column_major
 from ..problem import Substitution
-from .launches import CHAIN_SHARED_BYTES, launch, program
+from .launches import DATAFLOW_SHARED_BYTES, launch, program
 
 _MOST_WARPS = 4  # that solve
 BLOCK_ORDER = 32 * _MOST_WARPS
 _RING_BYTES = 16  # for each element of a square
-# By the systems of a warp, in float32: its step of the chain, and an SM's time for a square of
+# By the systems of a warp, in float32: its step of the critical path, and an SM's time for a square of
 # 32 x 32 and for solving one.
 _MICROSECONDS = {1: (0.55, 0.14, 0.0), 4: (0.95, 0.15, 0.12)}
 
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     microseconds: float
     columns: int  # of a warp
     blocks: int
-    mail_bytes: int
+    handoff_bytes: int
 
 
 def layout(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) -> Layout:
@@ -38,15 +38,17 @@ def layout(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) ->
         )
         busy = sequences / card.sm_count * chunks * ((chunks + 1) / 2 * square + solve)
         # Every entry that one block hands to the next takes twice its own size.
-        mail_bytes = sequences * (steps - 1) * BLOCK_ORDER * columns * 2 * dtype.itemsize
-        return Layout(max(chunks * step, busy) * dtype.itemsize / 4, columns, sequences * steps, mail_bytes)
+        handoff_bytes = sequences * (steps - 1) * BLOCK_ORDER * columns * 2 * dtype.itemsize
+        return Layout(
+            max(chunks * step, busy) * dtype.itemsize / 4, columns, sequences * steps, handoff_bytes
+        )
 
     return min(map(with_columns, _MICROSECONDS))
 
 
 def substitute(step: Substitution, builder: Builder) -> None:
     chunks, dtype = ceil_div(step.a.rows, 32), step.x.dtype
-    _, columns, blocks, mail_bytes = layout(step.x, step.batch, dtype, builder.card)
+    _, columns, blocks, handoff_bytes = layout(step.x, step.batch, dtype, builder.card)
     warps, stages = min(chunks, _MOST_WARPS), _RING_BYTES // dtype.itemsize
     row_major, square = not is_column_major(step.a), 32 * (32 + VECTOR_BYTES // dtype.itemsize)
     elements = BLOCK_ORDER * columns + warps * min(stages, chunks) * square
@@ -60,5 +62,5 @@ def substitute(step: Substitution, builder: Builder) -> None:
         kReversed=step.upper,
         kSquareElements=square,
     )
-    threads, zeros = 32 * (warps + bool(mail_bytes)), (4, mail_bytes) if mail_bytes else ()
-    launch(builder, step, code, blocks, threads, CHAIN_SHARED_BYTES + elements * dtype.itemsize, *zeros)
+    threads, zeros = 32 * (warps + bool(handoff_bytes)), (4, handoff_bytes) if handoff_bytes else ()
+    launch(builder, step, code, blocks, threads, DATAFLOW_SHARED_BYTES + elements * dtype.itemsize, *zeros)

@@ -12,8 +12,8 @@ from ..._plan.move import move
 from ..._products.problem import Structure
 from ..problem import Factorization, Kind, Solve, Substitution
 from . import compose
-from .halving import Method, Planner
 from .pieces import ALIGNMENT, Range, block, halves, mirror, triangle_band, working_buffer, working_bytes
+from .recursive import Method, Planner
 
 SPARE_BYTES = 2**25  # for copies, beyond the size of the result. The kernels may take as much again.
 BLOCK_ORDER = 2048  # A copy of such a block takes half of that, and stays in the cache until it is read.

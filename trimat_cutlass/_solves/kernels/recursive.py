@@ -1,4 +1,7 @@
-"""Halves a step until one launch is best for it. What lies between the halves goes to the product kernels."""
+"""Recursive blocking: cuts a step in two until one launch is best for it.
+
+What lies between the halves goes to the product kernels.
+"""
 
 import math
 from collections.abc import Callable
@@ -22,7 +25,7 @@ class Method(NamedTuple):
 
     substitute: Callable[[Substitution, Builder], None]
     factor: Callable[[Factorization, Builder], None] | None
-    halves: Callable[[Substitution | Factorization, Card], bool] = lambda step, card: False
+    recurses: Callable[[Substitution | Factorization, Card], bool] = lambda step, card: False
     product_kernel: str | None = None  # one of CUTLASS's plans, or else the default
 
 
@@ -40,7 +43,7 @@ class Planner:
     spare_bytes: int  # for the engines' copies of an unaligned triangle
 
     def substitute(self, step: Substitution) -> None:
-        if not self._splits(step):
+        if not self._recurses(step):
             return self.method.substitute(step, self.builder)
         a, b, x = step.a, step.b, step.x
         first, second = halves(a.rows)[:: -1 if step.upper else 1]  # in the order in which they are solved
@@ -60,10 +63,10 @@ class Planner:
         return self.substitute(last)
 
     def factor(self, step: Factorization) -> None:
-        splits = self._splits(step)
-        if splits and step.before == 0:
+        recurses = self._recurses(step)
+        if recurses and step.before == 0:
             step = self._factor_first_columns(step)
-        if not splits or step.a.rows <= ALIGNMENT:
+        if not recurses or step.a.rows <= ALIGNMENT:
             assert self.method.factor
             return self.method.factor(step, self.builder)
         a, x = step.a, step.x
@@ -97,7 +100,7 @@ class Planner:
 
     def multiply_transposed(self, lower: Matrix, result: Matrix) -> None:
         """At least the lower triangle of `lower.mT @ lower`, for a triangle that has its zeros."""
-        if self._splits(Substitution(lower, None, result, self.batch)):
+        if self._recurses(Substitution(lower, None, result, self.batch)):
             first, second = halves(lower.rows)
             for half in (first, second):
                 self.multiply_transposed(block(lower, half, half), block(result, half, half))
@@ -116,7 +119,7 @@ class Planner:
         return self.multiply(Structure.OPERAND, upper, lower, None, result, 1.0, upper=True, b_upper=b_upper)
 
     def _substitute_corners(self, step: Substitution, *parts: Range) -> None:
-        """Those of an inverse are independent. As a batch, their chains run side by side."""
+        """Those of an inverse are independent. As a batch, their critical paths run side by side."""
 
         def part(corner: Callable[[Matrix], Matrix], batch: tuple[int, ...]) -> Substitution:
             return step._replace(a=corner(step.a), x=corner(step.x), batch=batch)
@@ -133,9 +136,9 @@ class Planner:
         """CUTLASS's plans have no triangular result. What they leave above the diagonal is never read."""
         return Structure.DENSE if self.method.product_kernel else Structure.RESULT
 
-    def _splits(self, step: Substitution | Factorization) -> bool:
+    def _recurses(self, step: Substitution | Factorization) -> bool:
         a = step.a
-        if a.rows <= ALIGNMENT or not self.method.halves(step, self.builder.card):
+        if a.rows <= ALIGNMENT or not self.method.recurses(step, self.builder.card):
             return False
         matrices = math.prod(a.own_sizes(self.batch))
         copy_bytes = matrices * (a.rows // 2) ** 2 * a.dtype.itemsize

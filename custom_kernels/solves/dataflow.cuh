@@ -1,4 +1,4 @@
-// Jobs that wait for each other within one kernel.
+// Dataflow within one kernel: jobs wait for the jobs whose results they need, with no grid-wide barrier.
 //
 // A job depends only on jobs with lower tickets, and a block draws its ticket once it runs. So whatever it
 // waits for has started, and the kernel ends however few blocks the card runs at a time.
@@ -7,7 +7,7 @@
 
 namespace trimat {
 
-struct Chain {
+struct Dataflow {
   static constexpr int kSharedBytes = 16;
   uint32* words;  // the next ticket, and then a count of finished jobs for each sequence
   uint32* slot;   // in shared memory

@@ -1,9 +1,9 @@
 // Hands a tile from one job's registers to the next one's, in well under half the time of a store, a fence, a
 // flag and a load.
 //
-// Every word carries the mark of its sender, so it tells by itself that it has arrived. Marks count up along
-// a chain, and a box holds the last two. A thread sends only once it has received the mark before its own,
-// whose sender had by then read what is overwritten.
+// As in NCCL's LL protocol, every word carries a flag beside its data, so it tells by itself that it has
+// arrived. Flags count up along a critical path, and a slot holds the last two. A thread sends only once it
+// has received the flag before its own, whose sender had by then read what is overwritten.
 #pragma once
 #include "arch/signals.cuh"
 #include "solves/block.cuh"
@@ -11,18 +11,18 @@
 namespace trimat::solves {
 
 template <class T>
-struct Mailbox {
+struct Handoff {
   static constexpr int kPairs = sizeof(Block<T>) / 8;  // of words, with four bytes of a block in each
 
-  uint64* words;  // the thread's first, or null if there is no box
-  uint32 mark;
+  uint64* words;  // the thread's first, or null if there is no slot
+  uint32 flag;
 
-  static TRIMAT_INLINE Mailbox of(void* boxes, uint32 chain, uint32 mark) {
-    const uint32 first = chain * 2 * 8 * kPairs * kTileThreads + tile_thread();
-    return {boxes ? static_cast<uint64*>(boxes) + 2 * first : nullptr, mark};
+  static TRIMAT_INLINE Handoff of(void* slots, uint32 path, uint32 flag) {
+    const uint32 first = path * 2 * 8 * kPairs * kTileThreads + tile_thread();
+    return {slots ? static_cast<uint64*>(slots) + 2 * first : nullptr, flag};
   }
-  TRIMAT_INLINE Mailbox earlier(int marks) const { return {words, mark - marks}; }
-  TRIMAT_INLINE Mailbox only_if(bool wanted) const { return {wanted ? words : nullptr, mark}; }
+  TRIMAT_INLINE Handoff earlier(int flags) const { return {words, flag - flags}; }
+  TRIMAT_INLINE Handoff only_if(bool wanted) const { return {wanted ? words : nullptr, flag}; }
   TRIMAT_INLINE explicit operator bool() const { return words; }
 
   TRIMAT_INLINE void send(int index, const Block<T>& block) const {
@@ -30,8 +30,8 @@ struct Mailbox {
     memcpy(bits, &block, sizeof(block));
 #pragma unroll
     for (int i = 0; i < kPairs; ++i)
-      store_two_relaxed_if(words, pair(index, i), uint64(mark) << 32 | bits[i][0],
-                           uint64(mark) << 32 | bits[i][1]);
+      store_two_relaxed_if(words, pair(index, i), uint64(flag) << 32 | bits[i][0],
+                           uint64(flag) << 32 | bits[i][1]);
   }
 
   // Waits for kCount blocks from `first` on, and gives each to `take(j, block)`, counting from 0.
@@ -44,7 +44,7 @@ struct Mailbox {
       for (int i = 0; i < kCount * kPairs; ++i) {
         uint64(&two)[2] = seen[i / kPairs][i % kPairs];
         load_two_relaxed(pair(first, i), two[0], two[1]);
-        others |= (uint32(two[0] >> 32) ^ mark) | (uint32(two[1] >> 32) ^ mark);
+        others |= (uint32(two[0] >> 32) ^ flag) | (uint32(two[1] >> 32) ^ flag);
       }
     }
     __syncwarp();
@@ -61,7 +61,7 @@ struct Mailbox {
 
  private:
   TRIMAT_INLINE uint64* pair(int block, int i) const {
-    return words + ((mark % 2 * 8 + block) * kPairs + i) * 2 * kTileThreads;
+    return words + ((flag % 2 * 8 + block) * kPairs + i) * 2 * kTileThreads;
   }
 };
 
