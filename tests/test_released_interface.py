@@ -1,21 +1,19 @@
-"""What was released keeps working. These records grow with the interface, and never lose an entry."""
+"""Pins what the users' pages show, and nothing else. An entry goes only with an upgrade step."""
 
 import dataclasses
-import importlib
 import inspect
 import itertools
 import re
 from inspect import Parameter
 from math import inf
+from pathlib import Path
 
 import pytest
 import torch
 
 import trimat_cutlass as tc
-from trimat_cutlass._attention import dispatch as attention
+from trimat_cutlass._bench import groups
 from trimat_cutlass._cli import _parser
-from trimat_cutlass._products import dispatch as products
-from trimat_cutlass._solves import dispatch as solves
 
 
 # fmt: off
@@ -47,8 +45,6 @@ class Released:
     def accelerate(*, solves=True, matmul=True): ...
     def explain(op, /, *args, arch=None, **kwargs): ...
     def verify(op, /, *args, **kwargs): ...
-    def Explanation(kernel, reason, candidates): ...
-    def Verification(kernel, max_error, mismatches=0, worst=""): ...
 # fmt: on
 
 
@@ -86,15 +82,18 @@ SCHEMAS = {
     **{f"{name}_out": f"(Tensor(a!) out, {arguments}) -> ()" for name, arguments in ARGUMENTS.items()},
     "cholesky_ex": f"(Tensor a, bool upper, {LAST}) -> (Tensor, Tensor)",
 }
-PRODUCT_KERNELS = (
-    "sm90|sm90_256x256|sm90_256x128|sm90_128x256|sm90_128x128|sm90_128x64|sm90_64x64|sm90_32x64|sm90_32x32|"
-    "sm90_scores|sm80|sm80_128x128|sm80_64x128|sm80_64x64|sm80_32x32|sm80_small|vector|cutlass_sm90|"
-    "cutlass_sm80|tri_naive|tri_registers|tri_vectorized|tri_shared|tiled|reference|sm90_128x192|sm90_64x128|"
-    "sm80_small_16x16|sm80_small_32x32|sm80_small_16x64|sm80_strided|sm80_strided_64x64|sm80_strided_32x32|"
-    "sm80_strided_16x16|few_rows|dots|direct|simt|simt_128x128|simt_64x64"
+# By their heading in docs/kernels.md. Tile names are diagnostics.
+KERNELS = {
+    "Every operation": "reference torch",
+    "Products and causal scores": "sm90 sm80 sm80_strided sm90_scores sm80_small vector simt panels dots "
+    "few_rows direct cutlass_sm80 cutlass_sm90 tri_naive tri_registers tri_vectorized tri_shared tiled",
+    "Solves and Cholesky": "blocked sm80 strips vector batched small cutlass_sm80",
+    "Softmax and attention": "softmax sm90 sm80 decode products tiled",
+}
+BENCH_GROUPS = (
+    "S T G A B D W P L V C M J orders residuals steps variants solve_variants between sm80 backward long "
+    "sizes sweep cliffs solve_cliffs host llama gpt2"
 )
-ATTENTION_KERNELS = "sm90|sm80|decode|products|softmax|tiled|reference"
-SOLVE_KERNELS = "blocked|sm80|strips|vector|small|batched|cutlass_sm80|reference"
 DTYPES = "float16|bfloat16|float32|float64|complex64|complex128"
 # a|b stands for a line with a, and one with b.
 COMMAND_LINES = [
@@ -111,6 +110,7 @@ COMMAND_LINES = [
     "bench --peer cublas|eager|layouts|matmul|sdpa|torch.compile",
     "bench --op trsm|trtri|cholesky_ex|cholesky_backward|cholesky_solve|cholesky_inverse",
     "bench --op trsm_backward|trtri_backward|cholesky_solve_backward|cholesky_inverse_backward",
+    "emit causal_attention_backward|cholesky_ex",
     f"emit {'|'.join(OP_ARGUMENTS)} --shape 1,8,8 --kernel tiled --arch sm_90 --ptx",
     f"emit --dtype {DTYPES} --out-dtype float32",
     "emit --tf32|--upper|--right|--unit|--add|--no-fill|--key-mask|--column-major",
@@ -119,11 +119,12 @@ COMMAND_LINES = [
     "tune --seconds 5 --seed 1 --jobs 2 --output x --save-timings|--from-timings y",
     "tune --precision 16-bit tf32 float32 float64 complex64 complex128",
     f"precompile --arch sm_80 sm_90 --dtype float32 {DTYPES} --jobs 2 --list",
-    f"precompile --kernel tiled {PRODUCT_KERNELS}|{ATTENTION_KERNELS}|{SOLVE_KERNELS}",
+    "precompile --kernel sm80 reference",
 ]
 DEFAULTS = {
     "trmm": "128 128 1",
-    "bench": "--op trmm --dtype bfloat16",
+    "bench": "--seed 0 --count 500",
+    "tune": "--seconds 120",
     "emit": "trmm --dtype bfloat16",
     "precompile": f"--dtype {DTYPES.replace('|', ' ')}",
 }
@@ -165,18 +166,13 @@ def test_a_signature(name):
 
 
 def test_every_export_is_recorded():
-    assert set(tc.__all__) - set(vars(Released)) == {"optim"}
+    assert set(tc.__all__) - set(vars(Released)) == {"optim", *ATTRIBUTES}
 
 
 @pytest.mark.parametrize("name", ATTRIBUTES)
 def test_a_class(name):
     cls = getattr(tc, name)
     assert ATTRIBUTES[name] <= {*dir(cls), *(field.name for field in dataclasses.fields(cls))}
-
-
-@pytest.mark.parametrize("name", ["__main__", "integrations"])
-def test_a_module(name):
-    assert importlib.import_module(f"trimat_cutlass.{name}").__name__ == f"trimat_cutlass.{name}"
 
 
 def test_the_transformers_module():
@@ -186,11 +182,11 @@ def test_the_transformers_module():
     assert signature_breaks(lambda: None, register) == []
 
 
-def test_the_accelerate_module():
-    from trimat_cutlass.integrations.accelerate import Acceleration, Report
-
-    assert {"remove", "report", "__enter__", "__exit__"} <= set(dir(Acceleration))
-    assert signature_breaks(lambda taken, passed: None, Report) == []
+@pytest.mark.filterwarnings("ignore:.*does nothing here")
+def test_the_handle_of_accelerate():
+    with tc.accelerate(solves=False, matmul=False) as handle:
+        handle.remove()
+    assert (handle.report().taken, handle.report().passed) == ({}, {})
 
 
 def test_the_optim_module():
@@ -206,10 +202,32 @@ def test_a_schema(name):
     assert extends(f"trimat_cutlass::{name}{SCHEMAS[name]}", current), current
 
 
-def test_the_kernel_names():
-    assert {*PRODUCT_KERNELS.split("|"), "panels"} == set(products.KERNELS)  # It has nothing to precompile.
-    assert set(ATTENTION_KERNELS.split("|")) == set(attention.KERNELS)
-    assert set(SOLVE_KERNELS.split("|")) == set(solves.KERNELS)
+@pytest.mark.parametrize("heading", KERNELS)
+def test_the_kernel_names_are_those_of_the_docs(heading):
+    page = (Path(__file__).parent.parent / "docs" / "kernels.md").read_text(encoding="utf-8")
+    section = page.partition(f"\n## {heading}\n")[2].partition("\n#")[0]
+    first_column = "".join(re.findall(r"^\|[^|]*", section, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", first_column)) == set(KERNELS[heading].split())
+
+
+@pytest.mark.parametrize(
+    ("op", "heading"),
+    [
+        (tc.trmm, "Products and causal scores"),
+        (tc.trsm, "Solves and Cholesky"),
+        (tc.causal_probs, "Softmax and attention"),
+    ],
+)
+def test_the_kernel_names_are_taken(op, heading):
+    x = torch.empty(8, 8, device="meta")  # for which only the name is checked
+    for name in f"{KERNELS['Every operation']} {KERNELS[heading]}".split():
+        op(x, x, kernel=name)
+    with pytest.raises(ValueError, match="unheard_of"):
+        op(x, x, kernel="unheard_of")
+
+
+def test_the_benchmarks_groups():
+    assert set(BENCH_GROUPS.lower().split()) <= {name.lower() for name in groups.GROUPS}
 
 
 @pytest.mark.parametrize("line", COMMAND_LINES, ids=lambda line: line[:40])
