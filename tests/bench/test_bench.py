@@ -14,7 +14,7 @@ from scipy.linalg import blas
 
 import trimat_cutlass as tc
 from tests.bench.support import CPU, H100, H100_RATES, command
-from trimat_cutlass._bench import cublas, gpt2, groups, host, llama, muon, roofline
+from trimat_cutlass._bench import cublas, groups, host, jobs, programs, roofline
 from trimat_cutlass._bench.case import Case, matmul_precision
 from trimat_cutlass._bench.reference import TOLERANCES, errors
 from trimat_cutlass._bench.report import Figure, Report, Row
@@ -28,9 +28,7 @@ from trimat_cutlass._torch.sample import Sample, Variant, launches
 def tiny(case):
     shape = tuple(min(size, most) for size, most in zip(case.shape, (2, 19, 5, 32), strict=False))
     baseline = case.baseline and tiny(case.baseline)
-    return replace(
-        case, shape=shape, kernel=None, baseline=baseline, name=case.op, target=None, limit_us=None
-    )
+    return replace(case, shape=shape, kernel=None, baseline=baseline, name=case.op)
 
 
 @pytest.mark.parametrize("group", sorted({case.group for case in groups.CASES}))
@@ -130,7 +128,7 @@ def test_cublas_is_called_by_the_conventions_of_blas(dtype, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_blas_handle", lambda: handle)
     monkeypatch.setattr(cublas, "_serves", lambda a: True)
     for op, column_major, peer_count in (("trmm", (), 3), ("syrk", (), 2), ("syrk", ("a",), 2)):
-        case = Case("row", op, str(dtype).removeprefix("torch."), (1, 7, 5), None, Variant((), column_major))
+        case = Case("row", op, str(dtype).removeprefix("torch."), (1, 7, 5), Variant((), column_major))
         row = Runner(WallTimer(CPU), budget_ms=0.001).run(case)
         assert not row.failures and len(row.peers) == peer_count
 
@@ -164,22 +162,34 @@ def test_a_saved_run_shows_as_it_did_when_measured(on_cpu, tmp_path, capsys):
 def test_saved_runs_give_ratios_the_sweep_and_a_plot(tmp_path, capsys):
     def row(name, group, kernels, size=256):
         peers = {"matmul": 30.0, "cublas trmm": 20.0}
-        return Row(name, group, name, "trmm", "float32", (1, size, size), "x", 2.5, None, 4.0, kernels, peers)
+        return Row(name, group, name, "trmm", "float32", (1, size, size), "x", 4.0, kernels, peers)
 
     rows = [row("T9", "T", {"x": 10.0}), row("near", "sweep", {"x": 10.5, "y": 10.0})]
     rows += [row("far", "sweep", {"x": 15.0, "y": 10.0})]
     rows += [row(f"sizes{size}", "sizes", {"x": 10.0}, size) for size in (256, 512)]
     saved, picture = tmp_path / "run.json", tmp_path / "plot.png"
-    saved.write_text(Report("card", "", [], H100_RATES, rows, [Figure("import", 0.2, "s", 0.1)]).to_json())
+    saved.write_text(Report("card", "", [], H100_RATES, rows, [Figure("import", 0.2, "s")]).to_json())
     assert bench.run(command("--load", saved, "--markdown", "--plot", picture)) == 0
     text = capsys.readouterr().out
     assert "| T9 | T9 | x | 10.0 | cublas trmm | 20.0 | 2.00x | 4.0 | 40% |\n" in text
     assert "| far | x | 15.0 | y | 10.0 | 50% |" in text and "on 1 of 2 shapes" in text
-    assert "| import | 0.20 s |  |" in text and not re.search("target|status|limit|missed", text.lower())
+    assert "| import | 0.20 s |  |" in text
     assert picture.read_bytes().startswith(b"\x89PNG")
     assert bench.run(command("--load", saved)) == 0
     text = capsys.readouterr().out
-    assert re.search(r"2.00x +2.50x +4.0 +40% +missed", text) and re.search(r"0.20 s +0.1 s +missed", text)
+    assert re.search(r"2.00x +4.0 +40%\n", text) and re.search(r"import +0.20 s\n", text)
+
+
+def test_a_run_that_was_saved_with_targets_still_loads(tmp_path):
+    row = {"name": "T9", "group": "T", "call": "", "op": "trmm", "precision": "tf32", "shape": [1, 8, 8]}
+    rows = [row | {"target": 2.5, "limit_us": None, "floor_us": 4.0, "meets_target": True}]
+    figures = [{"name": "import", "value": 0.2, "unit": "s", "limit": 0.1, "detail": ""}]
+    saved = tmp_path / "run.json"
+    saved.write_text(
+        json.dumps({"card": "", "versions": "", "commands": [], "rows": rows, "figures": figures})
+    )
+    report = Report.load([saved])
+    assert report.rows[0].floor_us == 4 and report.figures == [Figure("import", 0.2, "s")]
 
 
 def test_the_solves_plot_has_each_row_in_its_panel_and_line(tmp_path, monkeypatch, capsys):
@@ -267,7 +277,7 @@ def test_the_group_host(on_cpu, monkeypatch, capsys):
     monkeypatch.setattr(host, "_BURST", 3)
     assert bench.run(command("host", "--json")) == 0
     figures = {figure["name"]: figure for figure in json.loads(capsys.readouterr().out)["figures"]}
-    assert figures.pop("planning a new shape")["limit"] == 200
+    assert figures.pop("planning a new shape")["unit"] == "µs"
     assert len(figures) == 4 + 3 + 2 + 3 and all(figure["value"] > 0 for figure in figures.values())
 
 
@@ -320,25 +330,29 @@ def test_the_cache_grows_by_one_token_a_call(bursts):
     assert all(len({k.shape for _, k, _ in burst.calls}) == 1 for burst in bursts[1::2])
 
 
-def test_llama_rows():
-    sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2}
-    ((row, _),) = llama.rows(CPU, [(2, 16)], **sizes)
-    assert not row.failures and row.ratio and row.errors["trimat"] > 0
+@pytest.fixture
+def small_jobs(on_cpu, monkeypatch):
+    sizes = {"M1": (2, 16), "M2": (1, 48), "gpt2": (2, 16, 2, 8), "llama": (2, 16, 2, 8)}
+    smaller = {name: job._replace(sizes=sizes.get(name.partition("/")[0])) for name, job in jobs.JOBS.items()}
+    monkeypatch.setattr(jobs, "JOBS", smaller)
+    monkeypatch.setattr(jobs, "_BUDGET_MS", 1)
+    monkeypatch.setattr(jobs, "FEWEST_ROUNDS", 1)
+    monkeypatch.setattr(programs, "LAYERS", {16: [(16, 48)], 48: [(48, 16)]})
+    monkeypatch.setattr(programs, "LLAMA", dict.fromkeys(programs.LLAMA, 2) | {"vocab_size": 50})
 
 
-def test_gpt2_rows():
-    rows = list(gpt2.rows(CPU, 2, 16, n_layer=2, n_head=2, n_embd=64))
-    assert [row.precision for row in rows] == ["float32", "bfloat16"]
-    assert all(not row.failures and row.ratio > 0 for row in rows), rows
-
-
-def test_muon_rows_are_measured_and_checked(on_cpu, monkeypatch, capsys):
-    monkeypatch.setattr(muon, "MODELS", {"M1": (6.0, {(16, 48): 2}), "M2": (2.3, {(48, 16): 1})})
-    monkeypatch.setattr(muon, "_BUDGET_MS", 1)
-    assert bench.run(command("M", "--json")) == 0
+@pytest.mark.parametrize(
+    "names", [["M1", "M2"], ["gpt2/float32", "gpt2/bfloat16"], ["llama/4x2048", "llama/1x8192"]], ids=str
+)
+def test_whole_programs_are_measured_and_checked(small_jobs, names, capsys):
+    assert bench.run(command(jobs.group_of(names[0]), "--json")) == 0
     rows = json.loads(capsys.readouterr().out)["rows"]
-    assert [row["name"] for row in rows] == ["M1", "M2"] and all(row["ratio"] > 0 for row in rows)
-    monkeypatch.setattr(muon, "Muon", functools.partial(muon.Muon, ns_steps=4))
+    assert [row["name"] for row in rows] == names
+    assert all(row["ratio"] > 0 and row["errors"]["trimat"] > 0 for row in rows)
+
+
+def test_a_wrong_muon_fails_its_row(small_jobs, monkeypatch, capsys):
+    monkeypatch.setattr(programs, "Muon", functools.partial(programs.Muon, ns_steps=4))
     assert bench.run(command("m2")) == 1
     assert "FAILED M2, trimat: wrong result" in capsys.readouterr().out
 
@@ -385,7 +399,7 @@ def test_extra_memory_is_the_peak_beyond_what_stays(monkeypatch, copied):
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
     monkeypatch.setattr(torch.cuda, "memory_stats", lambda device: stats)
     figure = host.extra_memory(Case("row", "syrk", "float64", (1, 8, 16)), CPU)
-    assert (figure.value, figure.limit) == (copied / 2**20, 0)
+    assert figure.value == copied / 2**20
 
 
 def test_the_group_between_reaches_every_family_that_dispatch_chooses():

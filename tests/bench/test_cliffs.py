@@ -67,7 +67,7 @@ def test_the_solves_have_shapes_of_their_own_that_pytorch_can_hold():
 def test_a_shape_is_repeated_by_its_command(group):
     for case in cliffs.cases(1, 60, group):
         (again,), _ = bench.selection(command(*shlex.split(case.command)[2:]))
-        assert replace(again, name=case.name, group=case.group, target=case.target) == case
+        assert replace(again, name=case.name, group=case.group) == case
 
 
 @pytest.mark.parametrize("group", cliffs.GROUPS)

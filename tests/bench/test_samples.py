@@ -26,7 +26,7 @@ def small_cases(recipe):
         for flags in itertools.combinations(recipe.flags, count):
             shape = (batch, 11, 5, 8)[: len(recipe.typical_sizes)]
             peers = ("eager", *recipe.strongest_peers)
-            yield Case("", recipe.name, next(precisions), shape, None, Variant(flags, *layout), peers=peers)
+            yield Case("", recipe.name, next(precisions), shape, Variant(flags, *layout), peers=peers)
 
 
 def test_every_operation_has_a_sample():

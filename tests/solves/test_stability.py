@@ -183,8 +183,8 @@ def test_verify_passes_where_only_the_residual_is_small(target, dtype):
 
 
 def test_the_benchmark_s_table_is_within_its_limits(card):
-    figures = list(residuals.figures(card, order_for(card) // 2))
-    assert len(figures) == 24 and all(0 < figure.value <= figure.limit for figure in figures), figures
+    figures = list(residuals.measure(card, order_for(card) // 2))
+    assert len(figures) == 24 and all(0 < own <= max(4 * peer, 16) for _, own, peer in figures), figures
 
 
 @both_types

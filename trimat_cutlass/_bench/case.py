@@ -29,13 +29,11 @@ class Case:
     op: str
     precision: str
     shape: tuple[int, ...]
-    target: float | None = None  # the least speed-up over the peer
     variant: Variant = field(default_factory=Variant)
     group: str = "custom"
     kernel: str | None = None
     peers: tuple[str, ...] = ()  # families; by default the strongest that the operation has
     baseline: Case | None = None  # another call of this project, which then is the only peer
-    limit_us: float | None = None
 
     def sample(self, device: torch.device = META) -> Sample:
         return RECIPES[self.op].sample(self.shape, PRECISIONS[self.precision], self.variant, device)

@@ -10,7 +10,7 @@ from .families import FLAGS, RECIPES, SOLVES
 
 GROUPS = ("cliffs", "solve_cliffs")  # of the products and attention, and of the solves
 SEED, COUNT = 0, 500
-TARGET = 0.85
+CLIFF = 0.85  # of PyTorch's speed
 # These bound the memory and the time of a shape. The second is what a triangle of order 4096 takes.
 MOST_BYTES, MOST_OPERATIONS = 2**28, 2**36
 
@@ -37,7 +37,7 @@ def _case(name: str, group: str) -> Case:
     batched, rounded = rng.random() < 1 / 2, rng.random() < 1 / 2
     while True:
         shape = _shape(rng, recipe, batched, rounded)
-        case = Case(name, recipe.name, precision, shape, TARGET, variant, group, peers=("eager",))
+        case = Case(name, recipe.name, precision, shape, variant, group, peers=("eager",))
         # PyTorch solves with a copy of a shared triangle for each matrix, so it counts as often.
         operations, traffic = (replace(case, variant=Variant()) if solves else case).sample().useful_work()
         if recipe.size_names.endswith(",D"):  # PyTorch and the check may store every score

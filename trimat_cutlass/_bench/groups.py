@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .._torch.sample import Variant
-from . import cliffs, jobs, muon
+from . import cliffs, jobs
 from .case import OPERANDS, PRECISIONS, Case
 from .families import RECIPES
 
@@ -13,96 +13,81 @@ _GPT2, _LLAMA, _LONG = (8, 1024, 12, 64), (1, 4096, 32, 128), (2, 8192, 32, 128)
 _MAIN_PRECISIONS = ("bfloat16", "float32", "float64")
 _PLAIN, _NO_FILL, _A_BY_COLUMNS = Variant(), Variant(("no_fill",)), Variant(column_major=("a",))
 _DECODING = Variant(("one_query", "grouped"))
+_WINDOW, _DOCUMENTS = Variant(("grouped", "window")), Variant(("grouped", "documents"))
 
 ROWS = {
     case.name: replace(case, group=case.name[0])
     for case in (
-        Case("S1", "trimat_forward", "float32", _GPT2, 4.1, _NO_FILL),
-        Case("S2", "trimat_forward", "float32", _GPT2, 2.4),
-        Case("S3", "trimat_forward", "tf32", _GPT2, 1.7, _NO_FILL),
-        Case("S4", "trimat_forward", "bfloat16", _GPT2, 1.8, _NO_FILL),
-        Case("S5", "trimat_forward", "bfloat16", _GPT2, 1.1),
-        Case("S6", "trimat_forward", "bfloat16", _LLAMA, 1.7, _NO_FILL),
-        Case("T1", "trmm", "bfloat16", (1, 8192, 8192), 1.8),
-        Case("T2", "trmm", "bfloat16", (1, 4096, 4096), 1.65),
-        Case("T3", "trmm", "bfloat16", (1, 1024, 1024), 1.0),
-        Case("T4", "trmm", "bfloat16", (1, 8192, 64), 1.5),
-        Case("T5", "trmm", "bfloat16", (96, 1024, 64), 1.7),
-        Case("T6", "trmm", "bfloat16", (64, 512, 512), 1.2),
-        Case("T7", "trmm", "bfloat16", (4096, 64, 64), 1.05),
-        Case("T8", "trmm", "tf32", (1, 4096, 4096), 1.7),
-        Case("T9", "trmm", "float32", (1, 4096, 4096), 2.2),
-        Case("T10", "trmm", "float64", (1, 8192, 8192), 1.15),
-        Case("T11", "trmm", "float64", (1, 4096, 4096), 1.15),
-        Case("T12", "trmm", "float64", (64, 512, 512), 1.8),
-        Case("G1", "syrk", "bfloat16", (1, 8192, 8192), 1.85),
-        Case("G2", "syrk", "bfloat16", (1, 4096, 4096), 1.7),
-        Case("G3", "syrk", "float32", (1, 4096, 4096), 2.2),
-        Case("G4", "gemmt", "bfloat16", (1, 4096, 4096), 1.65),
-        Case("G5", "gemm", "bfloat16", (1, 4096, 4096, 4096), 0.95),
-        Case("G6", "gemm", "float32", (1, 4096, 4096, 4096), 1.7),
-        Case("G7", "gemm", "float64", (1, 4096, 4096, 4096), 0.9),
-        Case("A1", "causal_probs", "bfloat16", _GPT2, 2.2),
-        Case("A2", "causal_probs", "float32", _GPT2, 2.5),
-        Case("A3", "causal_probs", "bfloat16", _LLAMA, 3.0),
-        Case("A4", "causal_attention", "float32", _GPT2, 2.0),
-        Case("A5", "causal_attention", "bfloat16", _LLAMA, 0.9),
-        Case("B1", "causal_attention_backward", "bfloat16", _LLAMA, 1.0),
-        Case("B2", "causal_attention_backward", "bfloat16", _GPT2, 1.0),
-        Case("B3", "causal_attention_backward", "bfloat16", _LONG, 0.95, Variant(("grouped",))),
-        Case("B4", "causal_attention_backward", "float32", _GPT2, 2.0),
-        Case("D1", "causal_attention", "bfloat16", (1, 32768, 32, 128), 1.05, _DECODING),
-        Case("D2", "causal_attention", "bfloat16", (32, 4096, 32, 128), 1.0, _DECODING),
-        Case("D3", "causal_attention", "bfloat16", (1, 2048, 32, 128), 1.0, _DECODING),
-        Case(
-            "W1",
-            "causal_attention_backward",
-            "bfloat16",
-            _LONG,
-            1.2,
-            Variant(("grouped", "window")),
-            peers=("flex",),
-        ),
-        Case(
-            "W2",
-            "causal_attention_backward",
-            "bfloat16",
-            _LONG,
-            1.2,
-            Variant(("grouped", "documents")),
-            peers=("flex",),
-        ),
-        Case("P1", "trtrmm", "bfloat16", (1, 8192), 4.0),
-        Case("P2", "trtrmm", "float32", (1, 4096), 6.0, Variant(("b_upper",))),
-        Case("P3", "syrk", "bfloat16", (1, 2048, 2048), 1.4),
-        Case("P4", "syrk", "bfloat16", (1, 768, 3072), 1.05),
-        Case("P5", "trmm", "tf32", (1, 1024, 1024), 1.15),
-        Case("P6", "trmm", "float32", (1, 4096, 4096), 1.55, kernel="simt", peers=("matmul",)),
-        Case("L1", "syrk", "bfloat16", (1, 256, 1_500_000), 1.0, _A_BY_COLUMNS),
-        Case("L2", "syrk", "float32", (1, 32, 1_000_000), 1.0, _A_BY_COLUMNS),
-        Case("L3", "gemm", "bfloat16", (1, 1, 64, 1_000_000), 0.9),
-        Case("L4", "gemm", "bfloat16", (128, 16, 64, 131_072), 0.9, _A_BY_COLUMNS),
-        Case("V1", "trsm", "float32", (1, 4096, 4096), 2.8),
-        Case("V2", "trsm", "float64", (1, 4096, 4096), 1.9),
-        Case("V3", "trsm", "float64", (1, 1024, 8192), 3.0),
-        Case("V4", "trsm", "float32", (1, 4096, 64), 3.5),
-        Case("V5", "trsm", "float32", (1, 8192, 1), 2.5),
-        Case("V6", "trsm", "float32", (64, 512, 512), 3.5),
-        Case("V7", "trsm", "float32", (4096, 64, 64), 4.0),
-        Case("V8", "trtri", "float32", (1, 4096), 6.0),
-        Case("V9", "trtri", "float32", (4096, 64), 6.0),
-        Case("C1", "cholesky_ex", "float32", (1, 1024), 1.6),
-        Case("C2", "cholesky_ex", "float32", (1, 4096), 2.0),
-        Case("C3", "cholesky_ex", "float32", (1, 16384), 2.5),
-        Case("C4", "cholesky_ex", "float64", (1, 4096), 1.6),
-        Case("C5", "cholesky_ex", "float64", (1, 16384), 1.3),
-        Case("C6", "cholesky_ex", "float32", (4, 2048), 8.0),
-        Case("C7", "cholesky_ex", "float32", (64, 512), 4.0),
-        Case("C8", "cholesky_ex", "float32", (4096, 64), 4.5),
-        Case("C9", "cholesky_ex", "float64", (256, 128), 3.0),
-        Case("C10", "cholesky_backward", "float32", (1, 4096), 3.0),
-        Case("C11", "cholesky_solve", "float32", (1, 4096, 16), 4.0),
-        Case("C12", "cholesky_inverse", "float32", (1, 4096), 6.0),
+        Case("S1", "trimat_forward", "float32", _GPT2, _NO_FILL),
+        Case("S2", "trimat_forward", "float32", _GPT2),
+        Case("S3", "trimat_forward", "tf32", _GPT2, _NO_FILL),
+        Case("S4", "trimat_forward", "bfloat16", _GPT2, _NO_FILL),
+        Case("S5", "trimat_forward", "bfloat16", _GPT2),
+        Case("S6", "trimat_forward", "bfloat16", _LLAMA, _NO_FILL),
+        Case("T1", "trmm", "bfloat16", (1, 8192, 8192)),
+        Case("T2", "trmm", "bfloat16", (1, 4096, 4096)),
+        Case("T3", "trmm", "bfloat16", (1, 1024, 1024)),
+        Case("T4", "trmm", "bfloat16", (1, 8192, 64)),
+        Case("T5", "trmm", "bfloat16", (96, 1024, 64)),
+        Case("T6", "trmm", "bfloat16", (64, 512, 512)),
+        Case("T7", "trmm", "bfloat16", (4096, 64, 64)),
+        Case("T8", "trmm", "tf32", (1, 4096, 4096)),
+        Case("T9", "trmm", "float32", (1, 4096, 4096)),
+        Case("T10", "trmm", "float64", (1, 8192, 8192)),
+        Case("T11", "trmm", "float64", (1, 4096, 4096)),
+        Case("T12", "trmm", "float64", (64, 512, 512)),
+        Case("G1", "syrk", "bfloat16", (1, 8192, 8192)),
+        Case("G2", "syrk", "bfloat16", (1, 4096, 4096)),
+        Case("G3", "syrk", "float32", (1, 4096, 4096)),
+        Case("G4", "gemmt", "bfloat16", (1, 4096, 4096)),
+        Case("G5", "gemm", "bfloat16", (1, 4096, 4096, 4096)),
+        Case("G6", "gemm", "float32", (1, 4096, 4096, 4096)),
+        Case("G7", "gemm", "float64", (1, 4096, 4096, 4096)),
+        Case("A1", "causal_probs", "bfloat16", _GPT2),
+        Case("A2", "causal_probs", "float32", _GPT2),
+        Case("A3", "causal_probs", "bfloat16", _LLAMA),
+        Case("A4", "causal_attention", "float32", _GPT2),
+        Case("A5", "causal_attention", "bfloat16", _LLAMA),
+        Case("B1", "causal_attention_backward", "bfloat16", _LLAMA),
+        Case("B2", "causal_attention_backward", "bfloat16", _GPT2),
+        Case("B3", "causal_attention_backward", "bfloat16", _LONG, Variant(("grouped",))),
+        Case("B4", "causal_attention_backward", "float32", _GPT2),
+        Case("D1", "causal_attention", "bfloat16", (1, 32768, 32, 128), _DECODING),
+        Case("D2", "causal_attention", "bfloat16", (32, 4096, 32, 128), _DECODING),
+        Case("D3", "causal_attention", "bfloat16", (1, 2048, 32, 128), _DECODING),
+        Case("W1", "causal_attention_backward", "bfloat16", _LONG, _WINDOW, peers=("flex",)),
+        Case("W2", "causal_attention_backward", "bfloat16", _LONG, _DOCUMENTS, peers=("flex",)),
+        Case("P1", "trtrmm", "bfloat16", (1, 8192)),
+        Case("P2", "trtrmm", "float32", (1, 4096), Variant(("b_upper",))),
+        Case("P3", "syrk", "bfloat16", (1, 2048, 2048)),
+        Case("P4", "syrk", "bfloat16", (1, 768, 3072)),
+        Case("P5", "trmm", "tf32", (1, 1024, 1024)),
+        Case("P6", "trmm", "float32", (1, 4096, 4096), kernel="simt", peers=("matmul",)),
+        Case("L1", "syrk", "bfloat16", (1, 256, 1_500_000), _A_BY_COLUMNS),
+        Case("L2", "syrk", "float32", (1, 32, 1_000_000), _A_BY_COLUMNS),
+        Case("L3", "gemm", "bfloat16", (1, 1, 64, 1_000_000)),
+        Case("L4", "gemm", "bfloat16", (128, 16, 64, 131_072), _A_BY_COLUMNS),
+        Case("V1", "trsm", "float32", (1, 4096, 4096)),
+        Case("V2", "trsm", "float64", (1, 4096, 4096)),
+        Case("V3", "trsm", "float64", (1, 1024, 8192)),
+        Case("V4", "trsm", "float32", (1, 4096, 64)),
+        Case("V5", "trsm", "float32", (1, 8192, 1)),
+        Case("V6", "trsm", "float32", (64, 512, 512)),
+        Case("V7", "trsm", "float32", (4096, 64, 64)),
+        Case("V8", "trtri", "float32", (1, 4096)),
+        Case("V9", "trtri", "float32", (4096, 64)),
+        Case("C1", "cholesky_ex", "float32", (1, 1024)),
+        Case("C2", "cholesky_ex", "float32", (1, 4096)),
+        Case("C3", "cholesky_ex", "float32", (1, 16384)),
+        Case("C4", "cholesky_ex", "float64", (1, 4096)),
+        Case("C5", "cholesky_ex", "float64", (1, 16384)),
+        Case("C6", "cholesky_ex", "float32", (4, 2048)),
+        Case("C7", "cholesky_ex", "float32", (64, 512)),
+        Case("C8", "cholesky_ex", "float32", (4096, 64)),
+        Case("C9", "cholesky_ex", "float64", (256, 128)),
+        Case("C10", "cholesky_backward", "float32", (1, 4096)),
+        Case("C11", "cholesky_solve", "float32", (1, 4096, 16)),
+        Case("C12", "cholesky_inverse", "float32", (1, 4096)),
     )
 }
 
@@ -113,10 +98,7 @@ def _numbered(group: str, cases: Iterator[Case]) -> list[Case]:
 
 def _steps() -> Iterator[Case]:
     for kernel in ("tri_naive", "tri_registers", "tri_vectorized", "tri_shared"):
-        limit = 350.0 if kernel == "tri_shared" else None
-        yield replace(
-            ROWS["S1"], name=f"S1/{kernel}", group="steps", kernel=kernel, target=None, limit_us=limit
-        )
+        yield replace(ROWS["S1"], name=f"S1/{kernel}", group="steps", kernel=kernel)
 
 
 def _variants() -> Iterator[Case]:
@@ -130,10 +112,8 @@ def _variants() -> Iterator[Case]:
         "S4": ("float16",),
         "G4": ("float16", "upper", "column_major"),
     }.items():
-        row = ROWS[name]
-        target = 1 / (1.25 if row.precision in ("float32", "tf32") else 1.1)
         for word in variants:
-            case = replace(row, name=f"{name}/{word}", group="variants", baseline=row, target=target)
+            case = replace(ROWS[name], name=f"{name}/{word}", group="variants", baseline=ROWS[name])
             if word in PRECISIONS:
                 yield replace(case, precision=word)
             else:
@@ -143,7 +123,7 @@ def _variants() -> Iterator[Case]:
 
 def _solve_variants() -> Iterator[Case]:
     for row in (row for row in ROWS.values() if row.group in ("V", "C")):
-        case = replace(row, group="solve_variants", baseline=row, target=1 / 1.25)
+        case = replace(row, group="solve_variants", baseline=row)
         for flag in ("upper", "right", "unit"):
             if flag in RECIPES[row.op].flags:
                 yield replace(case, name=f"{row.name}/{flag}", variant=Variant((flag,)))
@@ -168,7 +148,7 @@ def _between() -> Iterator[Case]:
             ("causal_scores", [(1, 16384, 32, 128), (8, 4095, 12, 64)], Variant(("one_query",))),
         ]
         for op, shapes, variant in calls:
-            yield from (Case("", op, precision, shape, 1.0, variant, peers=("eager",)) for shape in shapes)
+            yield from (Case("", op, precision, shape, variant, peers=("eager",)) for shape in shapes)
 
 
 def _sizes() -> Iterator[Case]:
@@ -187,9 +167,9 @@ def _orders() -> Iterator[Case]:
             calls: list[tuple[str, tuple[int, ...]]] = [(op, (batch, n)) for op in of_squares]
             calls += [("cholesky_solve", (batch, n, 8))]
             calls += [("trsm", (batch, n, columns)) for columns in sorted({1, 8, n})]
-            yield from (Case("", op, precision, shape, cliffs.TARGET) for op, shape in calls)
+            yield from (Case("", op, precision, shape) for op, shape in calls)
     for op, shape in (("cholesky_ex", (1, 32768)), ("trsm", (1, 32768, 1)), ("trsm", (1, 32768, 512))):
-        yield Case("", op, "float32", shape, cliffs.TARGET)
+        yield Case("", op, "float32", shape)
 
 
 def _sweep() -> Iterator[Case]:
@@ -215,22 +195,23 @@ CASES = (
     *_variants(),
     *_solve_variants(),
     *_numbered("between", _between()),
-    replace(ROWS["T2"], name="T2/sm80", group="sm80", kernel="sm80", baseline=_SM80_GEMM, target=1.5),
-    replace(ROWS["T2"], name="T2/backward", group="backward", op="trmm_backward", target=1.7),
+    replace(ROWS["T2"], name="T2/sm80", group="sm80", kernel="sm80", baseline=_SM80_GEMM),
+    replace(ROWS["T2"], name="T2/backward", group="backward", op="trmm_backward"),
     Case("long", "causal_attention", "bfloat16", (1, 65536, 2, 128), group="long"),
     *_numbered("sizes", _sizes()),
     *_numbered("orders", _orders()),
     *_numbered("sweep", _sweep()),
 )
 DEFAULT_GROUPS = ("S", "T", "G", "A")
-SPECIAL_GROUPS = ("host", "gpt2", "llama", "residuals")  # measured by modules of their own
-GROUPS = (*dict.fromkeys(case.group for case in CASES), "M", "J", *cliffs.GROUPS, *SPECIAL_GROUPS)
+SPECIAL_GROUPS = ("host", "residuals")  # measured by modules of their own
+_MEMBERSHIPS = (*(case.group for case in CASES), *map(jobs.group_of, jobs.JOBS))
+GROUPS = (*dict.fromkeys(_MEMBERSHIPS), *cliffs.GROUPS, *SPECIAL_GROUPS)
 
 
 def select(
     names: Sequence[str], seed: int = cliffs.SEED, count: int = cliffs.COUNT
 ) -> tuple[list[Case], list[str]]:
-    """The cases and the special groups that `names` stand for, each once, in the order given."""
+    """The cases, and the jobs and special groups, that `names` stand for, each once, in the order given."""
     cases: dict[Case, None] = {}
     special: dict[str, None] = {}
     for name in names:
@@ -240,7 +221,7 @@ def select(
             found = cliffs.cases(seed, count, wanted)
         elif wanted in SPECIAL_GROUPS:
             special[wanted] = None
-        elif rows := [row for row in (*muon.MODELS, *jobs.JOBS) if wanted.upper() in (row[0], row)]:
+        elif rows := [job for job in jobs.JOBS if wanted in (job.lower(), jobs.group_of(job).lower())]:
             special.update(dict.fromkeys(rows))
         elif not found:
             raise ValueError(

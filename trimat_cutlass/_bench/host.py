@@ -32,7 +32,7 @@ MEMORY_CASES = (
     replace(ROWS["T2"], name="unaligned", shape=(1, 4095, 4095)),
 )
 KNOWN_SHAPES = tuple(replace(SMALL_CASES[0], shape=(1, size, size)) for size in range(1024, 512, -16))
-DECODING = Case("decoding", "causal_attention", "bfloat16", (1, 512, 8, 128), None, Variant(("one_query",)))
+DECODING = Case("decoding", "causal_attention", "bfloat16", (1, 512, 8, 128), Variant(("one_query",)))
 CASES = (*SMALL_CASES, *MEMORY_CASES, *KNOWN_SHAPES, DECODING)
 
 _BURST, _ROUNDS = 100, 15  # A burst is shorter than the launch queue, so the host never waits.
@@ -65,7 +65,7 @@ def host_times(timer: WallTimer, cases: Sequence[Case]) -> list[Figure]:
             (_burst(timer, op, [args] * _BURST), _burst(timer, torch.mm, [of_mm] * _BURST))
             for _ in range(_ROUNDS)
         ]
-        return _ratio(f"host time of {name}", rounds, "x torch.mm", 1.4)
+        return _ratio(f"host time of {name}", rounds, "x torch.mm")
 
     def in_state(state: str, change: Callable[[torch.Tensor], torch.Tensor]) -> Figure:
         args, of_mm = ([change(x) for x in tensors] for tensors in (first.args, squares))
@@ -91,7 +91,7 @@ def planning(timer: WallTimer, known: Sequence[Case]) -> Figure:
         rounds.append([_burst(timer, sample.function, [sample.args]) for _ in range(2)])
     first, second = (statistics.median(times) for times in zip(*rounds, strict=True))
     detail = f"{known[0].op}, median of {len(known)} shapes: {first:.0f} µs at first, then {second:.0f} µs"
-    return Figure("planning a new shape", first - second, "µs", 200, detail)
+    return Figure("planning a new shape", first - second, "µs", detail)
 
 
 def growing_cache(timer: WallTimer, case: Case) -> Iterator[Figure]:
@@ -110,7 +110,7 @@ def growing_cache(timer: WallTimer, case: Case) -> Iterator[Figure]:
         for first in range(start, start + _BURST * _GROWING_ROUNDS, _BURST):
             calls = [(q, *(shorten(x, length) for x in cache)) for length in range(first, first + _BURST)]
             rounds.append([_burst(timer, sample.function, each) for each in (calls, calls[-1:] * _BURST)])
-        yield _ratio(f"host time on a growing cache, {layout}", rounds, "x a warm call", 2)
+        yield _ratio(f"host time on a growing KV cache, {layout}", rounds, "x a warm call")
 
 
 def _burst(timer: WallTimer, op: Callable[..., Any], calls: Sequence[Args]) -> float:
@@ -121,9 +121,9 @@ def _burst(timer: WallTimer, op: Callable[..., Any], calls: Sequence[Args]) -> f
     return (time.perf_counter() - start) / len(calls) * 1e6
 
 
-def _ratio(name: str, rounds: Sequence[Sequence[float]], unit: str, limit: float) -> Figure:
+def _ratio(name: str, rounds: Sequence[Sequence[float]], unit: str) -> Figure:
     ours, theirs = (statistics.median(times) for times in zip(*rounds, strict=True))
-    return Figure(name, ours / theirs, unit, limit, f"{ours:.1f} µs against {theirs:.1f} µs")
+    return Figure(name, ours / theirs, unit, f"{ours:.1f} µs against {theirs:.1f} µs")
 
 
 def extra_memory(case: Case, device: torch.device) -> Figure:
@@ -139,10 +139,8 @@ def extra_memory(case: Case, device: torch.device) -> Figure:
         raise RuntimeError("this allocator does not count requested bytes; use PyTorch's native one")
     extra = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
     operands = sum(x.nbytes for x in sample.args) / 2**20
-    aligned = all(x.size(-1) * x.itemsize % 16 == 0 for x in sample.args)
-    limit = 0.0 if aligned and sample.make.dtype != torch.float32 else 3 * operands
     detail = f"{case.call}; operands {operands:,.0f} MiB, result {result.nbytes / 2**20:,.0f} MiB"
-    return Figure(f"extra memory of {case.name}", extra / 2**20, "MiB", limit, detail)
+    return Figure(f"extra memory of {case.name}", extra / 2**20, "MiB", detail)
 
 
 def start_up(device: torch.device) -> list[Figure]:
@@ -150,9 +148,9 @@ def start_up(device: torch.device) -> list[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         (_, cold), (imported, warm) = (_fresh_process(device, folder) for _ in range(2))
     return [
-        Figure("import trimat_cutlass", imported, "s", 0.1, "after import torch"),
-        Figure("first call, cold cache", cold, "s", 10, "trmm bfloat16 1x256x256"),
-        Figure("first call, warm cache", warm, "s", 0.5, "trmm bfloat16 1x256x256"),
+        Figure("import trimat_cutlass", imported, "s", "after import torch"),
+        Figure("first call, cold cache", cold, "s", "trmm bfloat16 1x256x256"),
+        Figure("first call, warm cache", warm, "s", "trmm bfloat16 1x256x256"),
     ]
 
 

@@ -1,5 +1,7 @@
-"""Whole programs under `accelerate()`, against themselves without it."""
+"""Whole programs: with this library against without it, or under `accelerate()` against themselves."""
 
+import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -12,7 +14,7 @@ from ..integrations.accelerate import accelerate
 from . import programs
 from .case import PRECISIONS, matmul_precision
 from .programs import Step
-from .report import Row
+from .report import Figure, Row
 from .timing import FEWEST_ROUNDS, Timing, WallTimer, timer_for
 
 
@@ -21,80 +23,111 @@ class Job(NamedTuple):
     program: Callable[..., Step]
     precision: str
     sizes: tuple[int, ...]
-    target: float
     needs: str | None = None  # a package
     is_compiled: bool = False
     gains: bool = True
+    # The program's `side` for us, for the peer and for float64, if it has one. Else `accelerate()` is timed.
+    sides: tuple[str, ...] = ()
+    slack: float = 4  # Against float64, we may be this many times as far off as the peer.
 
 
 _EXACT, _ELBO = "GPyTorch exact likelihood and gradient", "GPyTorch ELBO and gradient"
+_NORMAL = "MultivariateNormal log_prob and gradient"
+_muon = functools.partial(
+    Job, "Muon step", programs.muon, sides=("trimat", "torch.optim", "exact"), slack=1.5
+)
+_model = functools.partial(Job, needs="transformers", slack=2)
+_gpt2 = functools.partial(_model, "GPT-2 with its maps", programs.gpt2, sides=("trimat", "eager", "eager"))
+_llama = functools.partial(_model, "Llama forward and backward", programs.llama, sides=("trimat", "sdpa"))
 JOBS = {
-    "J1": Job(_EXACT, programs.exact_likelihood, "float32", (8192,), 2.5, "gpytorch"),
-    "J2": Job(_EXACT, programs.exact_likelihood, "float64", (8192,), 1.6, "gpytorch"),
-    "J3": Job(_ELBO, programs.variational_bound, "float32", (4096, 8192), 1.8, "gpytorch"),
-    "J4": Job(
-        "MultivariateNormal log_prob and gradient", programs.normal_log_prob, "float32", (4096, 1024), 2.5
-    ),
-    "J5": Job(_EXACT, programs.exact_likelihood, "float32", (200,), 0.95, "gpytorch", gains=False),
-    "J6": Job("compiled a.tril() @ b", programs.masked_product, "bfloat16", (4096,), 1.8, is_compiled=True),
+    "M1": _muon("float32", (48, 768)),
+    "M2": _muon("float32", (112, 2048)),
+    "J1": Job(_EXACT, programs.exact_likelihood, "float32", (8192,), "gpytorch"),
+    "J2": Job(_EXACT, programs.exact_likelihood, "float64", (8192,), "gpytorch"),
+    "J3": Job(_ELBO, programs.variational_bound, "float32", (4096, 8192), "gpytorch"),
+    "J4": Job(_NORMAL, programs.normal_log_prob, "float32", (4096, 1024)),
+    "J5": Job(_EXACT, programs.exact_likelihood, "float32", (200,), "gpytorch", gains=False),
+    "J6": Job("compiled a.tril() @ b", programs.masked_product, "bfloat16", (4096,), is_compiled=True),
+    "gpt2/float32": _gpt2("float32", (4, 1024, 12, 64)),
+    "gpt2/bfloat16": _gpt2("bfloat16", (4, 1024, 12, 64)),
+    "llama/4x2048": _llama("bfloat16", (4, 2048, 32, 64)),
+    "llama/1x8192": _llama("bfloat16", (1, 8192, 32, 64)),
 }
 _BUDGET_MS = 1000
-_STEPS = 2  # in a row, as in a training loop
 _OURS, _THEIRS = "accelerate", "plain"
-# Against float64, we may be this many times as far off as the plain program, or within the floor.
-_SLACK = 4
-_FLOORS = {"bfloat16": 0.0, "float32": 1e-5, "float64": 1e-10}
+_HARMLESS_ERRORS = {"bfloat16": 0.0, "float32": 1e-5, "float64": 1e-10}
+_TOLERANCE_WITHOUT_FLOAT64 = 2**-4  # between two passes in bfloat16, after all the layers
+
+
+def group_of(name: str) -> str:
+    return name.partition("/")[0] if "/" in name else name[0]
 
 
 def row(name: str, device: torch.device) -> Row:
     job = JOBS[name]
-    call = f"{job.call} {job.precision} {'x'.join(map(str, job.sizes))}"
-    result = Row(name, "J", call, job.program.__name__, job.precision, job.sizes, _OURS, job.target)
+    ours, theirs, *exact = job.sides or (_OURS, _THEIRS, _THEIRS)
+    call, dtype = f"{job.call} {job.precision} {'x'.join(map(str, job.sizes))}", PRECISIONS[job.precision]
+    result = Row(name, group_of(name), call, job.program.__name__, job.precision, job.sizes, ours)
     with matmul_precision(job.precision):
-        reference = step_of(job, device, torch.float64)()
-        race = _race_compiled if job.is_compiled else _race
-        timings, taken = race(step_of(job, device, PRECISIONS[job.precision]), device)
-    result.kernels[_OURS], result.peers[_THEIRS] = timings[_OURS].microseconds, timings[_THEIRS].microseconds
-    ours, theirs = (_error(timings[side].results, reference) for side in (_OURS, _THEIRS))
-    if not ours <= max(_SLACK * theirs, _FLOORS[job.precision]):
-        result.failures[_OURS] = f"wrong result: error {ours:.2e}, where the plain program has {theirs:.2e}"
-    elif job.gains and not taken:
-        result.failures[_OURS] = "no call was taken over"
+        reference = step_of(job, device, torch.float64, *exact)() if exact else None
+        if job.sides:
+            timings, taken = _race({x: step_of(job, device, dtype, x) for x in (ours, theirs)}, device)
+        elif job.is_compiled:
+            timings, taken = _race_compiled(step_of(job, device, dtype), device)
+        else:
+            timings, taken = _race(dict.fromkeys((ours, theirs), step_of(job, device, dtype)), device)
+    result.kernels[ours], result.peers[theirs] = timings[ours].microseconds, timings[theirs].microseconds
+    errors = {side: _error(x.results, reference or timings[theirs].results) for side, x in timings.items()}
+    harmless = _HARMLESS_ERRORS[job.precision] if exact else _TOLERANCE_WITHOUT_FLOAT64
+    if not errors[ours] <= (allowed := max(job.slack * errors[theirs], harmless)):
+        result.failures[ours] = f"wrong result: error {errors[ours]:.2e}, tolerance {allowed:.2e}"
+    elif job.gains and not (job.sides or taken):
+        result.failures[ours] = "no call was taken over"
     else:
-        result.errors = {_OURS: ours, _THEIRS: theirs}
+        result.errors = errors
     return result
 
 
-def step_of(job: Job, device: torch.device, dtype: torch.dtype) -> Step:
-    """On the same numbers for every dtype."""
+def extra_memory(name: str, device: torch.device) -> Figure:
+    """The peak of a step beyond what stays between steps."""
+    job, peaks = JOBS[name], []
+    for side in job.sides[:2]:
+        step = step_of(job, device, PRECISIONS[job.precision], side)
+        step()  # It makes the optimizer's state, and cuBLAS takes its workspace.
+        torch.cuda.reset_peak_memory_stats(device)
+        step()
+        peaks.append((torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)) / 2**20)
+    return Figure(f"extra memory of {name}", peaks[0], "MiB", f"with {job.sides[1]}, {peaks[1]:,.0f} MiB")
+
+
+def step_of(job: Job, device: torch.device, dtype: torch.dtype, side: str | None = None) -> Step:
+    """On the same numbers for every dtype and side."""
     generator = torch.Generator(device).manual_seed(0)
 
     def draw(*sizes: int) -> Tensor:
         return torch.randn(sizes, generator=generator, device=device).to(PRECISIONS[job.precision]).to(dtype)
 
-    return job.program(draw, *job.sizes)
+    return job.program(draw, *job.sizes, side) if job.sides else job.program(draw, *job.sizes)
 
 
-def _race(step: Step, device: torch.device) -> tuple[dict[str, Timing], bool]:
-    """In turns, by the host's clock. The first step after the switch is thrown is not timed."""
-    timer, results = WallTimer(device), {}
-    times: dict[str, list[float]] = {_OURS: [], _THEIRS: []}
-
-    def turn(side: str) -> None:
-        step()
-        timer.synchronize()
-        start = time.perf_counter()
-        for _ in range(_STEPS):
-            results[side] = step()
-        timer.synchronize()
-        times[side].append((time.perf_counter() - start) * 1e6 / _STEPS)
-
-    while len(times[_OURS]) < FEWEST_ROUNDS or _STEPS * sum(map(sum, times.values())) < _BUDGET_MS * 1000:
-        with accelerate() as handle:
-            turn(_OURS)
-        turn(_THEIRS)
-    timings = {side: Timing(statistics.median(x), results[side]) for side, x in times.items()}
-    return timings, bool(handle.report().taken)
+def _race(steps: dict[str, Step], device: torch.device) -> tuple[dict[str, Timing], bool]:
+    """In turns, by the host's clock. The first step of a turn, after the switch is thrown, is not timed."""
+    timer, results, taken, spent = WallTimer(device), {}, False, 0.0
+    times: dict[str, list[float]] = {side: [] for side in steps}
+    in_a_row = 2 if _OURS in steps else 1  # as in a training loop; the others' steps are longer
+    while min(map(len, times.values())) < FEWEST_ROUNDS or spent < _BUDGET_MS / 1000:
+        for side, step in steps.items():
+            with accelerate() if side == _OURS else contextlib.nullcontext() as handle:
+                step()
+                timer.synchronize()
+                start = time.perf_counter()
+                for _ in range(in_a_row):
+                    results[side] = step()
+                timer.synchronize()
+                spent += (seconds := time.perf_counter() - start)
+            times[side].append(seconds * 1e6 / in_a_row)
+            taken = bool(handle.report().taken) if handle else taken
+    return {side: Timing(statistics.median(x), results[side]) for side, x in times.items()}, taken
 
 
 def _race_compiled(step: Step, device: torch.device) -> tuple[dict[str, Timing], bool]:
@@ -116,5 +149,5 @@ def _race_compiled(step: Step, device: torch.device) -> tuple[dict[str, Timing],
 
 
 def _error(results: tuple[Tensor, ...], reference: tuple[Tensor, ...]) -> float:
-    errors = [(want - got).norm() / want.norm() for got, want in zip(results, reference, strict=True)]
-    return torch.stack(errors).max().item()
+    pairs = zip(results, map(Tensor.double, reference), strict=True)
+    return torch.stack([(want - got).norm() / want.norm() for got, want in pairs]).max().item()

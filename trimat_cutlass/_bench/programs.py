@@ -1,4 +1,7 @@
-"""Programs that know nothing of this library. Each gives a step, which returns its results."""
+"""The programs of `jobs`. Each gives a step, which returns its results.
+
+Those without a `side` know nothing of this library.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..optim import Muon
+
 Step = Callable[[], tuple[Tensor, ...]]
 Draw = Callable[..., Tensor]  # from sizes to normal numbers, with the job's dtype and device
 
 _DIMENSIONS = 8
+# The weights of a layer of GPT-2 and of Llama 3.2 1B, by the model's width.
+LAYERS = {
+    768: [(2304, 768), (768, 768), (3072, 768), (768, 3072)],
+    2048: [*[(2048, 2048), (512, 2048), (8192, 2048)] * 2, (2048, 8192)],
+}
+LLAMA = {"vocab_size": 128256, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
 
 
 def _data(draw: Draw, points: int) -> tuple[Tensor, Tensor]:
@@ -88,3 +99,67 @@ def normal_log_prob(draw: Draw, n: int, samples: int) -> Step:
 def masked_product(draw: Draw, n: int) -> Step:
     a, b = draw(n, n), draw(n, n)
     return lambda: (a.tril() @ b,)
+
+
+def muon(draw: Draw, count: int, width: int, side: str) -> Step:
+    grads = [draw(*shape) for shape in LAYERS[width] * (count // len(LAYERS[width]))]
+    if side == "exact":
+        return lambda: tuple(_muon_update(grad).float() for grad in grads)
+    params = [torch.zeros_like(grad) for grad in grads]
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+    # With full decay, every step leaves just its own update.
+    optimizer = (Muon if side == "trimat" else torch.optim.Muon)(params, lr=1, weight_decay=1)
+    return lambda: optimizer.step() or tuple(params)
+
+
+def _muon_update(grad: Tensor) -> Tensor:
+    if grad.shape[0] > grad.shape[1]:
+        return (grad.shape[0] / grad.shape[1]) ** 0.5 * _muon_update(grad.mT).mT
+    x = grad / grad.norm()
+    for _ in range(5):
+        gram = x @ x.mT
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    return -x
+
+
+def _transformer(draw: Draw, maker: Any, config: Any, attention: str, *shape: int) -> tuple[Any, Tensor]:
+    """And its tokens. bfloat16 holds its random weights exactly, so every precision has the same ones."""
+    from ..integrations.transformers import register
+
+    register()
+    torch.manual_seed(0)
+    with (like := draw(1)).device:
+        model = maker.from_config(config, attn_implementation=attention, dtype=torch.bfloat16)
+        return model.to(like.dtype), torch.randint(config.vocab_size, shape)
+
+
+def gpt2(draw: Draw, batch: int, length: int, heads: int, size: int, side: str) -> Step:
+    from transformers import AutoModel, GPT2Config
+
+    config = GPT2Config(n_head=heads, n_embd=heads * size)
+    model, tokens = _transformer(draw, AutoModel, config, side, batch, length)
+    model.eval().requires_grad_(False)
+
+    def step() -> tuple[Tensor, ...]:
+        output = model(tokens, output_attentions=True, use_cache=False)
+        return output.last_hidden_state, *output.attentions
+
+    return step
+
+
+def llama(draw: Draw, batch: int, length: int, heads: int, size: int, side: str) -> Step:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    sizes: dict[str, Any] = LLAMA | {"hidden_size": heads * size, "num_attention_heads": heads}
+    config = LlamaConfig(**sizes, max_position_embeddings=length, tie_word_embeddings=True)
+    model, tokens = _transformer(draw, AutoModelForCausalLM, config, side, batch, length)
+    first = model.model.layers[0].self_attn
+
+    def step() -> tuple[Tensor, ...]:
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        gradients = tuple(x.weight.grad for x in (first.q_proj, first.k_proj, first.v_proj))
+        model.zero_grad()
+        return gradients
+
+    return step

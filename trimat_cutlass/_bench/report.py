@@ -7,6 +7,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass
@@ -18,9 +19,7 @@ class Row:
     precision: str
     shape: Sequence[int]
     kernel: str = ""
-    target: float | None = None
-    limit_us: float | None = None
-    floor_us: float | None = None
+    floor_us: float | None = None  # the roofline
     kernels: dict[str, float] = field(default_factory=dict)  # microseconds; more than one in a sweep
     peers: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)  # against float64, of the results that passed
@@ -52,12 +51,6 @@ class Row:
             return None
         return self.time_us / self.kernels[self.best_kernel] - 1
 
-    @property
-    def meets_target(self) -> bool | None:
-        if self.limit_us and self.time_us:
-            return self.time_us <= self.limit_us
-        return self.ratio >= self.target if self.ratio and self.target else None
-
     def _fastest(self, times: dict[str, float]) -> str | None:
         return min((name for name in times if name not in self.failures), key=times.__getitem__, default=None)
 
@@ -69,7 +62,6 @@ class Figure:
     name: str
     value: float
     unit: str
-    limit: float | None = None
     detail: str = ""
 
 
@@ -90,7 +82,7 @@ class Report:
     def to_json(self) -> str:
         data = dataclasses.asdict(self)
         for row, fields in zip(self.rows, data["rows"], strict=True):
-            fields.update({name: getattr(row, name) for name in _DERIVED})
+            fields.update(time_us=row.time_us, peer=row.peer, ratio=row.ratio)  # for other programs
         return json.dumps(data, indent=1)
 
     @classmethod
@@ -111,12 +103,13 @@ class Report:
     def _read(cls, path: Path) -> Report:
         try:
             report = json.loads(path.read_text())
-            rows = [Row(**{key: row[key] for key in row if key not in _DERIVED}) for row in report["rows"]]
-            return cls(
-                **{**report, "rows": rows, "figures": [Figure(**figure) for figure in report["figures"]]}
-            )
+            rows, figures = _rebuilt(Row, report["rows"]), _rebuilt(Figure, report["figures"])
+            return cls(**{**report, "rows": rows, "figures": figures})
         except (json.JSONDecodeError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is not a run saved by trimat bench: {error!r}") from error
 
 
-_DERIVED = ("time_us", "peer", "ratio", "meets_target")  # written for other programs, and not read back
+def _rebuilt(kind: type, records: list[dict[str, Any]]) -> list[Any]:
+    """Records may have more keys: those that are derived, and those of other releases."""
+    names = [x.name for x in dataclasses.fields(kind)]
+    return [kind(**{name: record[name] for name in names if name in record}) for record in records]

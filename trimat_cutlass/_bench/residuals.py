@@ -13,7 +13,11 @@ ORDER = 2048
 _EXPONENTS = {torch.float32: (2, 4, 5, 6), torch.float64: (2, 6, 10, 14)}  # of the condition number
 
 
-def figures(device: torch.device, n: int = ORDER) -> Iterator[Figure]:
+def figures(device: torch.device) -> Iterator[Figure]:
+    return (Figure(title, own, "epsilons", f"PyTorch {peer:.2f}") for title, own, peer in measure(device))
+
+
+def measure(device: torch.device, n: int = ORDER) -> Iterator[tuple[str, float, float]]:
     """On RBF kernel matrices and their own columns, since random ones would hide an unstable method."""
     points = torch.linspace(0, 1, n, dtype=torch.float64, device=device)
     kernel = torch.exp(-50 * (points[:, None] - points).square())
@@ -29,8 +33,7 @@ def figures(device: torch.device, n: int = ORDER) -> Iterator[Figure]:
                 pairs[name] = [_of_columns(lower, x, b) for x in (ours, theirs)]
             for name, pair in pairs.items():
                 own, peer = (x / torch.finfo(dtype).eps for x in pair)
-                title = f"{name} {str(dtype).removeprefix('torch.')}, condition 1e{exponent}"
-                yield Figure(title, own, "epsilons", max(4 * peer, 16), f"PyTorch {peer:.2f}")
+                yield f"{name} {str(dtype).removeprefix('torch.')}, condition 1e{exponent}", own, peer
 
 
 def _of_factor(a: Tensor, factor: Tensor) -> float:

@@ -86,7 +86,6 @@ class Runner:
     def run(self, case: Case, rates: Rates | None = None) -> Row:
         """A wrong result or an exception ends up in the row's failures."""
         row = Row(case.name, case.group, case.call, case.op, case.precision, case.shape)
-        row.target, row.limit_us = case.target, case.limit_us
         row.floor_us = roofline_us(case, rates) if rates else None
         row.command = case.command if case.group in cliffs.GROUPS else ""
         try:
@@ -125,7 +124,7 @@ class Runner:
         for name, error_size in _errors(contenders, timings).items():
             (row.kernels if name in kernels else row.peers)[name] = timings[name].microseconds
             tolerance = TOLERANCES[case.precision] * (1 if name in kernels else _PEER_SLACK)
-            if case.group in cliffs.GROUPS and name not in kernels:  # it may add a million terms in a chain
+            if case.group in cliffs.GROUPS and name not in kernels:  # it may add a million terms one by one
                 tolerance = max(tolerance, TOLERANCES["bfloat16"])
             if error_size <= tolerance:
                 row.errors[name] = error_size

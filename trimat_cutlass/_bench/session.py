@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import gpt2, host, jobs, llama, muon, residuals
+from . import host, jobs, residuals
 from .case import Case
 from .report import Figure, Report, Row
 from .roofline import measure_rates
@@ -44,13 +44,12 @@ class Session:
                 if row.group == "long":
                     self._memory(cases[index])
         for group in special_groups:
-            if group in muon.MODELS:
-                self._muon(group)
-            elif group in jobs.JOBS:
-                self._job(group)
+            if group == "host":
+                self._host()
+            elif group == "residuals":
+                self._figures(group, lambda: residuals.figures(self._device))
             else:
-                methods = {"host": self._host, "gpt2": self._gpt2, "llama": self._llama}
-                (methods | {"residuals": self._residuals})[group]()
+                self._job(group)
 
     def _rates(self) -> None:
         self._report.rates = measure_rates(self._runner.timer)
@@ -59,55 +58,25 @@ class Session:
         timer = self._runner.timer
         self._figures("host time", lambda: host.host_times(timer, host.SMALL_CASES))
         self._figures("planning", lambda: [host.planning(timer, host.KNOWN_SHAPES)])
-        self._figures("a growing cache", lambda: host.growing_cache(timer, host.DECODING))
+        self._figures("a growing KV cache", lambda: host.growing_cache(timer, host.DECODING))
         for case in host.MEMORY_CASES:
             self._memory(case)
         self._figures("start-up", lambda: host.start_up(self._device))
 
-    def _residuals(self) -> None:
-        self._figures("residuals", lambda: residuals.figures(self._device))
-
-    def _muon(self, name: str) -> None:
-        def measure() -> None:
-            row, figures = muon.measure(name, self._device)
-            self._add(row)
-            self._report.figures.extend(figures)
-
-        self._guarded(name, measure)
-
     def _job(self, name: str) -> None:
-        package = jobs.JOBS[name].needs
-        if package is None or importlib.util.find_spec(package):
-            self._guarded(name, lambda: self._add(jobs.row(name, self._device)))
-        else:
-            self._tell(f"{name} is skipped: it needs `pip install {package}`")
+        job = jobs.JOBS[name]
+        if job.needs and not importlib.util.find_spec(job.needs):
+            self._tell(f"{name} is skipped: it needs `pip install {job.needs}`")
+            return
+        self._guarded(name, lambda: self._add(jobs.row(name, self._device)))
+        if job.sides and self._device.type == "cuda":
+            self._figures(f"memory of {name}", lambda: [jobs.extra_memory(name, self._device)])
 
     def _memory(self, case: Case) -> None:
         self._figures(f"memory of {case.name}", lambda: [host.extra_memory(case, self._device)])
 
     def _figures(self, name: str, measure: Callable[[], Iterable[Figure]]) -> None:
         self._guarded(name, lambda: self._report.figures.extend(measure()))
-
-    def _gpt2(self) -> None:
-        def measure() -> None:
-            for row in gpt2.rows(self._device):
-                self._add(row)
-
-        self._with_transformers("gpt2", measure)
-
-    def _llama(self) -> None:
-        def measure() -> None:
-            for row, figures in llama.rows(self._device):
-                self._add(row)
-                self._report.figures.extend(figures)
-
-        self._with_transformers("llama", measure)
-
-    def _with_transformers(self, name: str, measure: Callable[[], None]) -> None:
-        if importlib.util.find_spec("transformers"):
-            self._guarded(name, measure)
-        else:
-            self._tell(f"{name} is skipped: it needs `pip install transformers`")
 
     def _guarded(self, name: str, measure: Callable[[], None]) -> None:
         self._tell(f"measuring {name}")

@@ -5,20 +5,16 @@ import statistics
 from collections.abc import Sequence
 
 from . import cliffs
-from .report import Figure, Report, Row
+from .report import Report, Row
 
 Cells = Sequence[str]
 _NEAR_BEST = 0.1
 _WORST_CLIFFS = 25
-_SCORECARD = ("Target", "Limit", "Status")  # Markdown is for readers, who need the figures alone.
 
 
 def table(header: Cells, lines: Sequence[Cells], markdown: bool = False) -> str:
     """Columns whose cells all begin with a digit are set flush right."""
     columns = list(zip(header, *lines, strict=True))
-    if markdown:
-        columns = [column for column in columns if column[0] not in _SCORECARD]
-        header, *lines = zip(*columns, strict=True)
     numeric = [all(cell[0].isdigit() for cell in column[1:] if cell) for column in columns]
     if markdown:
         rule = ["---:" if right else "---" for right in numeric]
@@ -49,9 +45,9 @@ def render(report: Report, markdown: bool = False) -> str:
         parts.append(f"### {title}" if markdown else f"[{title}]")
         parts += {"sweep": _sweep, **dict.fromkeys(cliffs.GROUPS, _cliffs)}.get(title, _races)(rows, markdown)
     if report.figures:
-        header = ("What", "Measured", "Limit", "Status", "Detail")
+        lines = [(x.name, f"{x.value:,.2f} {x.unit}", x.detail) for x in report.figures]
         parts.append("### costs" if markdown else "[costs]")
-        parts.append(table(header, [_figure(figure) for figure in report.figures], markdown))
+        parts.append(table(("What", "Measured", "Detail"), lines, markdown))
     failures = itertools.chain(
         report.failures.items(),
         (
@@ -67,24 +63,8 @@ def _title(row: Row) -> str:
     return "main rows" if len(row.group) == 1 else row.group
 
 
-def _status(met: bool | None) -> str:
-    return {True: "met", False: "missed", None: ""}[met]
-
-
 def _races(rows: Sequence[Row], markdown: bool) -> list[str]:
-    header = (
-        "Row",
-        "Call",
-        "Kernel",
-        "µs",
-        "Peer",
-        "Peer µs",
-        "Ratio",
-        "Target",
-        "Roofline µs",
-        "Share",
-        "Status",
-    )
+    header = ("Row", "Call", "Kernel", "µs", "Peer", "Peer µs", "Ratio", "Roofline µs", "Share")
     lines = [
         (
             row.name,
@@ -94,10 +74,8 @@ def _races(rows: Sequence[Row], markdown: bool) -> list[str]:
             row.peer or "",
             microseconds(row.peers[row.peer] if row.peer else None),
             speed_up(row.ratio),
-            f"{row.limit_us:.0f} µs" if row.limit_us else speed_up(row.target),
             microseconds(row.floor_us),
             f"{row.floor_us / row.time_us:.0%}" if row.floor_us and row.time_us else "",
-            "FAILED" if row.failures else _status(row.meets_target),
         )
         for row in rows
     ]
@@ -111,8 +89,8 @@ def _cliffs(rows: Sequence[Row], markdown: bool) -> list[str]:
     if not timed:
         return [f"{summary}, and none has a ratio."]
     ratios = [ratio for ratio, _ in timed]
-    below = [sum(ratio < bar for ratio in ratios) for bar in (cliffs.TARGET, 1)]
-    summary += f", {below[0]} are below {speed_up(cliffs.TARGET)} of PyTorch and {below[1]} below 1x."
+    below = [sum(ratio < bar for ratio in ratios) for bar in (cliffs.CLIFF, 1)]
+    summary += f", {below[0]} are below {speed_up(cliffs.CLIFF)} of PyTorch and {below[1]} below 1x."
     summary += f" The median is {speed_up(statistics.median(ratios))}."
     lines = [
         (
@@ -133,7 +111,7 @@ def _sweep(rows: Sequence[Row], markdown: bool) -> list[str]:
     near = sum(gap <= _NEAR_BEST for gap, _ in gaps)
     summary = (
         f"The default is within {_NEAR_BEST:.0%} of the best kernel on {near} of {len(rows)} shapes "
-        f"({near / len(rows):.1%}{'' if markdown else '; the target is 95%'})."
+        f"({near / len(rows):.1%})."
     )
     lines = [
         (
@@ -149,9 +127,3 @@ def _sweep(rows: Sequence[Row], markdown: bool) -> list[str]:
     ]
     header = ("Call", "Default", "µs", "Best", "Best µs", "Behind")
     return [table(header, lines, markdown), summary] if lines else [summary]
-
-
-def _figure(figure: Figure) -> Cells:
-    limit = "" if figure.limit is None else f"{figure.limit:,.4g} {figure.unit}"
-    met = None if figure.limit is None else figure.value <= figure.limit
-    return figure.name, f"{figure.value:,.2f} {figure.unit}", limit, _status(met), figure.detail

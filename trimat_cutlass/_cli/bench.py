@@ -73,19 +73,17 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError("a plot needs `pip install matplotlib`")
         report = _loaded(args) if args.load else _measured(args)
         print(report.to_json() if args.json else tables.render(report, args.markdown))
-        if args.plot:
-            plot.draw(report, args.plot)
-        if args.solves_plot:
-            plot.draw_solves(report, args.solves_plot)
+        for group, path in _plotted(args).items():
+            plot.draw(report, group, path)
     except (ValueError, OSError) as error:
         print(f"trimat bench: {error}", file=sys.stderr)
         return 2
     return int(report.failed)
 
 
-def _plotted(args: argparse.Namespace) -> list[str]:
-    """The groups that the plots need."""
-    return [group for group, path in (("sizes", args.plot), ("orders", args.solves_plot)) if path]
+def _plotted(args: argparse.Namespace) -> dict[str, Path]:
+    """The plots, by the groups that they need."""
+    return {group: path for group, path in (("sizes", args.plot), ("orders", args.solves_plot)) if path}
 
 
 def _loaded(args: argparse.Namespace) -> Report:
@@ -116,7 +114,7 @@ def selection(args: argparse.Namespace) -> tuple[list[Case], list[str]]:
     cases, special_groups = groups.select(names, args.seed, args.count)
     variant, group = options.variant(args), "sweep" if args.sweep else "custom"
     for index, shape in enumerate(args.shape, 1):
-        case = Case(f"shape{index}", args.op, args.dtype, shape, None, variant, group, peers=tuple(args.peer))
+        case = Case(f"shape{index}", args.op, args.dtype, shape, variant, group, peers=tuple(args.peer))
         case.sample()  # It refuses wrong sizes and options.
         cases.append(case)
     return [replace(case, kernel=args.kernel or case.kernel) for case in cases], special_groups

@@ -17,7 +17,11 @@ pytestmark = [needs_linear_operator, pytest.mark.filterwarnings("ignore")]
 
 @pytest.fixture
 def small_jobs(switched, monkeypatch):
-    smaller = {name: job._replace(sizes=(24, 40)[: len(job.sizes)]) for name, job in jobs.JOBS.items()}
+    smaller = {
+        name: job._replace(sizes=(24, 40)[: len(job.sizes)])
+        for name, job in jobs.JOBS.items()
+        if not job.sides
+    }
     monkeypatch.setattr(jobs, "JOBS", smaller)
     monkeypatch.setattr(jobs, "_BUDGET_MS", 1)
     monkeypatch.setattr(bench, "_gpu", lambda: torch.empty(0, device=switched).device)
