@@ -8,11 +8,12 @@ using Sum = Accumulator<Config::In>;
 using SplitPart = Part<Config::kValue, Sum>;
 constexpr int kSlices = Config::kSlices, kQueryTile = Config::kQueryTile, kAtOnce = 32 / sizeof(Sum);
 // Left to itself, ptxas would give the rare recomputation the registers of several blocks.
-constexpr int kFewestBlocks = (sizeof(Sum) == 4 ? 768 : 512) / (kSlices * SplitPart::kRuns);
+constexpr int kMinBlocksPerSM = (sizeof(Sum) == 4 ? 768 : 512) / (kSlices * SplitPart::kRuns);
 
 }  // namespace trimat
 
-extern "C" __global__ void __launch_bounds__(trimat::kSlices* trimat::SplitPart::kRuns, trimat::kFewestBlocks)
+extern "C" __global__ void __launch_bounds__(trimat::kSlices* trimat::SplitPart::kRuns,
+                                             trimat::kMinBlocksPerSM)
     trimat_attention_decode_merge(const __grid_constant__ trimat::Decode d) {
   using namespace trimat;
   __shared__ SplitPart of_slices[kSlices];

@@ -97,7 +97,7 @@ struct Warp {
 
 }  // namespace trimat
 
-extern "C" __global__ void __launch_bounds__(32 * trimat::kWarps, Config::kResidentBlocks)
+extern "C" __global__ void __launch_bounds__(32 * trimat::kWarps, Config::kBlocksPerSM)
     trimat_attention_plain_decode(const __grid_constant__ trimat::Decode d) {
   using namespace trimat;
   extern __shared__ __align__(128) char memory[];

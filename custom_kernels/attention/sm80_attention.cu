@@ -10,11 +10,11 @@ constexpr int kQueryTile = Warp::kQueryTile, kKeyTile = Warp::kKeyTile, kValue =
               kValuePanels = Warp::kValuePanels;
 
 // Left to itself, ptxas would spill to fit more blocks.
-constexpr int kFewestBlocks = Warp::kPieces * (Warp::kHead + kValue) <= 128 ? 3 * 64 / kQueryTile : 1;
+constexpr int kMinBlocksPerSM = Warp::kPieces * (Warp::kHead + kValue) <= 128 ? 3 * 64 / kQueryTile : 1;
 
 }  // namespace trimat::sm80
 
-extern "C" __global__ void __launch_bounds__(trimat::sm80::Block::kThreads, trimat::sm80::kFewestBlocks)
+extern "C" __global__ void __launch_bounds__(trimat::sm80::Block::kThreads, trimat::sm80::kMinBlocksPerSM)
     trimat_attention_sm80(const __grid_constant__ trimat::PackedAttention a) {
   using namespace trimat;
   using namespace trimat::sm80;

@@ -13,7 +13,7 @@ constexpr int kRowBytes = kPieces * kPanels * kLineBytes;
 constexpr int kRowPairBytes = kOwnsQueries ? 0 : kStep / 2 * sizeof(RowPair);
 constexpr int kStageBytes = 2 * kStep * kRowBytes + kRowPairBytes;
 // Left to itself, ptxas would spill to fit more blocks.
-constexpr int kFewestBlocks = kOwnsQueries && kPieces * kWidth == 64 && !Warp::kOptions ? 3 : 1;
+constexpr int kMinBlocksPerSM = kOwnsQueries && kPieces * kWidth == 64 && !Warp::kOptions ? 3 : 1;
 
 // Both operands of kRows queries or keys. The rows that do not count become zeros without being read.
 template <bool kOfQueries, int kRows>
@@ -63,7 +63,7 @@ __device__ __noinline__ void mend(const Backward& g, BatchTile tile, int warp) {
 
 }  // namespace trimat::sm80
 
-extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads, trimat::sm80::kFewestBlocks)
+extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads, trimat::sm80::kMinBlocksPerSM)
     trimat_attention_backward_sm80(const __grid_constant__ trimat::Backward g) {
   using namespace trimat;
   using namespace trimat::sm80;

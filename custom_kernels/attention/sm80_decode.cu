@@ -14,7 +14,7 @@ constexpr int kPanel = kLineBytes / sizeof(In), kHeadPanels = kHead / kPanel, kV
 constexpr int kPanelBytes = kKeyTile * kLineBytes, kStageBytes = (kHeadPanels + kValuePanels) * kPanelBytes;
 constexpr int kQueryBytes = kHeadPanels * kSlabRows * kLineBytes;
 // As many as may share an SM, and fit there without spills.
-constexpr int kFewestBlocks = kHead + kValue <= 256 && !(Config::kOptions & kDropout) ? 3 : 1;
+constexpr int kMinBlocksPerSM = kHead + kValue <= 256 && !(Config::kOptions & kDropout) ? 3 : 1;
 using Visible = Visibility<kSlabRows, kKeyTile, Config::kOptions>;
 using Softmax = SlabSoftmax<In, kWarpKeys, Config::kOptions>;
 using WarpPart = Part<kValue>;
@@ -102,7 +102,7 @@ struct Block {
 
 }  // namespace trimat::sm80
 
-extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads, trimat::sm80::kFewestBlocks)
+extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads, trimat::sm80::kMinBlocksPerSM)
     trimat_attention_decode(const __grid_constant__ trimat::Decode d) {
   using namespace trimat;
   using namespace trimat::sm80;

@@ -89,7 +89,7 @@ struct WeightedValues {
 };
 
 TRIMAT_INLINE void consume(const Attention& p, Pipeline& pipeline, int warp) {
-  const Turns<Config::kTakesTurns> turns{warp / 4};
+  const PingPong<Config::kPingPong> turns{warp / 4};
   FiniteCheck<float> check;
   turns.begin();
   Pipeline::for_each_query_tile(p, [&](BatchIndex batch, int query_tile) {

@@ -287,7 +287,7 @@ __device__ __noinline__ void mend(const Backward& g, int warp) {
 }
 
 TRIMAT_INLINE void consume(const Backward& g, Pipeline& pipeline, int index) {
-  const Turns<true> turns{index / 4};
+  const PingPong<true> turns{index / 4};
   StepStream& steps = pipeline.steps;
   FiniteCheck<float> check;
   turns.begin();

@@ -6,7 +6,7 @@ namespace trimat::sm90 {
 
 // The two consumers start their products in turn, so that one's exponentials fall under the other's products.
 template <bool kEnabled>
-struct Turns {
+struct PingPong {
   int consumer;
 
   TRIMAT_INLINE void begin() const {

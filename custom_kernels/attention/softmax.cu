@@ -196,7 +196,7 @@ struct RunningRow {
 
 }  // namespace trimat
 
-extern "C" __global__ void __launch_bounds__(Config::kMostThreads, Config::kResidentBlocks)
+extern "C" __global__ void __launch_bounds__(Config::kMostThreads, Config::kBlocksPerSM)
     trimat_softmax(const __grid_constant__ trimat::Attention p) {
   using namespace trimat;
   const int log_threads = __ffs(p.row_threads) - 1;
@@ -205,7 +205,7 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads, Config::kResi
       first_window(p, flat / p.queries, flat % p.queries, threadIdx.x & (p.row_threads - 1));
   const int chunk_size = p.row_threads * Config::kPerThread;
   wait_for_previous_kernel();
-  if (Config::kResidentBlocks == 1) let_next_kernel_start();
+  if (Config::kBlocksPerSM == 1) let_next_kernel_start();
   RunningRow row;
   Chunk chunk;
   for (int64 distance = chunk_size; distance < window.seen_end; distance += chunk_size) {

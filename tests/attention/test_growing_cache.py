@@ -6,7 +6,7 @@ import torch
 import trimat_cutlass as tc
 from tests.support.attention_ops import causal_attention
 from tests.support.product_ops import NAN
-from trimat_cutlass._attention.problem import LONG_CACHE
+from trimat_cutlass._attention.problem import LONG_KV_CACHE
 from trimat_cutlass._torch import call_cache
 
 CAPACITY = 300
@@ -137,7 +137,7 @@ def test_calls_that_take_turns_on_a_growing_cache_keep_their_own_plans(host_card
 def test_a_cache_that_grows_long_gets_the_program_for_long_sums(host_card):
     labels = []
     host_card.driver.on_launch = lambda seen: labels.append(seen.program.label)
-    q, keys = torch.zeros(1, 64, dtype=torch.float16), torch.zeros(LONG_CACHE + 3, 64, dtype=torch.float16)
-    for length in range(LONG_CACHE - 2, LONG_CACHE + 4):
+    q, keys = torch.zeros(1, 64, dtype=torch.float16), torch.zeros(LONG_KV_CACHE + 3, 64, dtype=torch.float16)
+    for length in range(LONG_KV_CACHE - 2, LONG_KV_CACHE + 4):
         tc.causal_attention(q, keys[:length], keys[:length])
     assert ["IsLong=True" in x for x in labels if "IsLong" in x] == [False] * 3 + [True] * 3

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._plan.kernel import LONGEST_RUN
 from .._torch.call_cache import tf32_allowed
 from .._torch.checks import HALF_TYPES
 from .form import Form, Weighing, finite
-from .problem import LONGEST_RUN
 
 FLOAT16_UNDERFLOW = 2**-39  # its smallest number, in weights whose largest is near its top
 

@@ -1,4 +1,4 @@
-"""Picks the kernel for softmax and attention: a pure function of the problem and the card."""
+"""The heuristic that picks a kernel for softmax and attention, from the problem and the card alone."""
 
 import torch
 
@@ -33,7 +33,7 @@ def _rule(p: Attention, card: Card) -> tuple[str, str]:
     if (reason := _for_products(p, card)) and products.KERNEL.refusal(p, card) is None:
         return "products", reason
     if _is_decoding(p, card) and decode.KERNEL.refusal(p, card) is None:
-        return "decode", "few queries fill the card only if the keys are split"
+        return "decode", "few queries fill the card only by split-KV"
     on_hopper = KERNELS["sm90"].refusal(p, card) is None and not _is_short(p)
     name, instruction = ("sm90", "wgmma") if on_hopper else ("sm80", "mma.sync")
     if refusal := KERNELS[name].refusal(p, card):
@@ -47,9 +47,9 @@ def _rule(p: Attention, card: Card) -> tuple[str, str]:
 def _for_products(p: Attention, card: Card) -> str | None:
     """Why storing the scores beats a fused kernel, if it does. Timed on an H200."""
     if p.kind is Kind.ATTENTION:
-        is_tiny = p.one_position and p.continues and max(p.head_size, p.value_size) <= _TINY_HEAD
+        is_tiny = p.one_position and p.has_kv_cache and max(p.head_size, p.value_size) <= _TINY_HEAD
         return _PADDING if is_tiny or _is_mostly_padding(p, card) else None
-    is_thin = p.keys <= _FEW_KEYS or (p.queries <= decode.QUERY_TILE and p.continues)
+    is_thin = p.keys <= _FEW_KEYS or (p.queries <= decode.QUERY_TILE and p.has_kv_cache)
     if is_thin or (p.keys <= _SHORT_KEYS and _has_many_heads(p, card)):
         return _PADDING
     tiles = p.batch_count * ceil_div(p.queries, tensor_cores.SM90_QUERY_TILE)
@@ -69,15 +69,15 @@ def _is_mostly_padding(p: Attention, card: Card) -> bool:
 
 def _is_short(p: Attention) -> bool:
     """Hopper's kernels would take one at a time on each SM, in tiles that are mostly padding."""
-    return p.keys <= p.queries <= tensor_cores.SM80_QUERY_TILE and not p.continues
+    return p.keys <= p.queries <= tensor_cores.SM80_QUERY_TILE and not p.has_kv_cache
 
 
 def _is_decoding(p: Attention, card: Card) -> bool:
-    """It must not depend on the length of a cache, since all lengths share a plan."""
+    """It must not depend on the length of a KV cache, since all lengths share a plan."""
     most_queries = _MOST_SPLIT_QUERIES if p.dtype in HALF_TYPES else 0
     leaves_card_idle = p.queries <= most_queries and decode.job_count(p) <= card.sm_count
     is_first_token = p.one_position and not _has_many_heads(p, card)
-    return (p.continues or is_first_token) and (p.queries <= decode.QUERY_TILE or leaves_card_idle)
+    return (p.has_kv_cache or is_first_token) and (p.queries <= decode.QUERY_TILE or leaves_card_idle)
 
 
 def _default_backward(g: Backward, card: Card) -> tuple[Kernel[Backward], str]:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from .._jit.spec import Repeat
-from .._plan.kernel import dtype_name
+from .._plan.kernel import HALF_TYPES, dtype_features, dtype_name
 from .._plan.matrix import BATCH_RANK, Matrix, fit_batch, merge_batch, without_axis
 from .._plan.raw_layout import RawTensor
 from .form import Weighing
@@ -34,10 +34,18 @@ KIND_FEATURES = {
 KEY_MASK = "a key mask"
 OPTION_FEATURES = ("a window", "documents", "a soft cap", "sinks", "dropout")
 ENDLESS_WINDOW = 2**62
-LONGEST_RUN = 8192  # terms of a sum, as in tile/carry.cuh
 # With more keys, 16-bit decoding carries its sums in runs. That would slow the shortest calls by a tenth.
-LONG_CACHE = 2**16
+LONG_KV_CACHE = 2**16
+INPUTS = ("q", "k", "v", "key_mask", "documents", "sinks", "seeds")
+RESULTS = ("statistics", "out")
 _PER_KEY = ("k", "v", "key_mask", "documents")
+
+
+def served(*kinds: Kind, float64: bool = True) -> frozenset[str]:
+    """The features of a kernel that takes these kinds with all their options."""
+    dtypes = dtype_features(*HALF_TYPES, torch.float32, *[torch.float64] * float64)
+    options = OPTION_FEATURES if Kind.ATTENTION in kinds else ()
+    return dtypes | {KEY_MASK, *options, *(KIND_FEATURES[kind] for kind in kinds)}
 
 
 class RawAttention(NamedTuple):
@@ -55,17 +63,7 @@ class Attention:
     The address of an absent tensor is 0. `out` may overlap no input. See attention/attention.cuh.
     """
 
-    POINTERS: ClassVar[tuple[str, ...]] = (
-        "q",
-        "k",
-        "v",
-        "key_mask",
-        "documents",
-        "sinks",
-        "seeds",
-        "statistics",
-        "out",
-    )
+    POINTERS: ClassVar[tuple[str, ...]] = (*INPUTS, *RESULTS)
     SCALARS: ClassVar[tuple[str, ...]] = Weighing._fields
 
     kind: Kind
@@ -85,20 +83,13 @@ class Attention:
     one_position: bool = False  # the queries are heads, and all have the window of the first
     tf32: bool = False  # whether the user allows plain TF32
     repeats: tuple[Repeat, ...] = ()
-    continues: bool = False  # whether the call has more keys than queries, as one on a cache has
+    has_kv_cache: bool = False  # whether the call has more keys than queries, as in decoding
     raw: RawAttention | None = field(default=None, compare=False, repr=False)
 
     @property
     def features(self) -> frozenset[str]:
-        options = (
-            self.key_mask,
-            self.window is not None,
-            self.documents,
-            self.is_capped,
-            self.sinks,
-            self.seeds,
-        )
-        named = itertools.compress((KEY_MASK, *OPTION_FEATURES), options)
+        options = self.window is not None, self.documents, self.is_capped, self.sinks, self.seeds
+        named = itertools.compress((KEY_MASK, *OPTION_FEATURES), (self.key_mask, *options))
         return frozenset([KIND_FEATURES[self.kind], dtype_name(self.dtype), *named])
 
     @property
@@ -166,7 +157,7 @@ def describe_attention(
         one_position=one_position,
         tf32=tf32 and tensors["q"].dtype == torch.float32 and kind is not Kind.SOFTMAX,
         repeats=repeats,
-        continues=queries < keys,
+        has_kv_cache=queries < keys,
         raw=raw,
     )
 
@@ -174,14 +165,14 @@ def describe_attention(
 def _clamped(diagonal: int, window: int | None, queries: int, keys: int) -> tuple[int, int | None]:
     """The same band, with its diagonal inside the matrix."""
     inside = max(-queries, min(diagonal, keys - 1))
-    # A cache keeps a window that hides nothing yet, since all its lengths share a plan.
+    # A KV cache keeps a window that hides nothing yet, since all its lengths share a plan.
     if window is None or (window >= queries + diagonal and queries >= keys):
         return inside, None
     return inside, max(0, window - max(0, diagonal - inside))
 
 
 def _fold_group_into_rows(sizes: list[int], matrices: list[Matrix]) -> tuple[list[int], list[Matrix]]:
-    """In decoding, the single queries that share their keys become the rows of one matrix."""
+    """GQA packing: in decoding, the single queries that share their keys become the rows of one matrix."""
     for axis in reversed(range(len(sizes))):
         if not any(x.batch_strides[axis] for x in matrices if x.slot in _PER_KEY):
             folded = [

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from .._plan.kernel import LONGEST_RUN
 from .._products import samples as products
 from .._torch.sample import (
     ROLES,
@@ -28,7 +29,7 @@ from .._torch.sample import (
 )
 from .backward import _causal_attention_gradients
 from .ops import _causal_attention_saving, causal_attention, causal_probs, causal_softmax
-from .problem import LONG_CACHE, LONGEST_RUN
+from .problem import LONG_KV_CACHE
 
 _GROUP = 4
 _WINDOWS = 8  # in a sequence
@@ -258,7 +259,7 @@ def _attention_backward(make: Maker, *sizes: int) -> Sample:
 
 def _spread(head_sizes: Sequence[Sizes]) -> Iterator[tuple[Sizes, Variant]]:
     calls: list[tuple[Sizes, tuple[str, ...]]] = [
-        ((1, keys, 32), ("one_query",)) for keys in (4096, 2 * LONG_CACHE)
+        ((1, keys, 32), ("one_query",)) for keys in (4096, 2 * LONG_KV_CACHE)
     ]
     calls += [(sizes, ()) for sizes in ((1, 64, 12), (8, 1024, 12), (1, 4096, 32), (1, 32768, 2))]
     for (sizes, flags), head_size, masked, unaligned in itertools.product(

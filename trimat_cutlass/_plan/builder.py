@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -61,6 +62,10 @@ class Builder:
         if self.card.capability < 90:  # before Hopper, a kernel always waits for the one before it
             launch = launch._replace(dependent_launch=False)
         self._launches.append(launch)
+
+    def launch_helper(self, *launch: Any, **options: Any) -> None:
+        """From the fields of a `Launch` that is not main, and whose kernel allows a dependent launch."""
+        self.launch(Launch(*launch, **options)._replace(dependent_launch=True), main=False)
 
     def finish(self) -> Plan:
         launches, main_index = tuple(self._launches), self._main_index or 0

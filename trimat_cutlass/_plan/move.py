@@ -4,7 +4,6 @@ import ctypes
 import enum
 import math
 
-from .._jit.spec import Launch
 from .builder import Builder
 from .kernel import Strides, ceil_div, dtype_name
 from .matrix import BATCH_RANK, Matrix
@@ -57,17 +56,16 @@ def move(
     label = f"{dtype_name(dtype)} to {dtype_name(target.dtype)}"
     label += f", {change.name.lower().replace('_', ' ')}" * bool(change)
     label += f", {gate_bytes}-byte gate" * bool(gate)
-    launch = Launch(
-        program("move", "tile/move.cu", label, _Arguments, In=dtype, Out=target.dtype, **config),
-        ceil_div(math.prod(batch) * ceil_div(target.rows, _RUN) * target.cols, _THREADS),
-        _THREADS,
-        _Arguments(
-            None, None, None, *map(Strides.of, (source, target, gate)), batch, *target[2:4], low, high
-        ),
-        (source and source.pointer(batch), target.pointer(batch, writes=True), gate and gate.pointer(batch)),
-        dependent_launch=True,
+    code = program("move", "tile/move.cu", label, _Arguments, In=dtype, Out=target.dtype, **config)
+    blocks = ceil_div(math.prod(batch) * ceil_div(target.rows, _RUN) * target.cols, _THREADS)
+    strides = map(Strides.of, (source, target, gate))
+    arguments = _Arguments(None, None, None, *strides, batch, target.rows, target.cols, low, high)
+    values = (
+        source and source.pointer(batch),
+        target.pointer(batch, writes=True),
+        gate and gate.pointer(batch),
     )
-    builder.launch(launch, main=False)
+    builder.launch_helper(code, blocks, _THREADS, arguments, values)
 
 
 def is_column_major(x: Matrix) -> bool:

@@ -4,7 +4,7 @@ import ctypes
 import math
 from collections.abc import Sequence
 
-from .._jit.spec import Launch, Pointer
+from .._jit.spec import Pointer
 from .builder import Builder
 from .kernel import LINE_BYTES, Strides, ceil_div
 from .matrix import BATCH_RANK, VECTOR_BYTES, Matrix
@@ -64,15 +64,9 @@ def pack(
     if blocks := sum(copy.tiles for copy in copies):
         itemsize = matrices[0].dtype.itemsize
         unused: list[Pointer | None] = [None] * (2 - len(copies))
-        launch = Launch(
-            program("pack", "tile/pack.cu", f"{itemsize}-byte elements", _Arguments, kBytes=itemsize),
-            blocks,
-            256,
-            _Arguments(copies=tuple(copies)),
-            (*sources, *unused, *targets, *unused),
-            dependent_launch=True,
-        )
-        builder.launch(launch, main=False)
+        code = program("pack", "tile/pack.cu", f"{itemsize}-byte elements", _Arguments, kBytes=itemsize)
+        values = *sources, *unused, *targets, *unused
+        builder.launch_helper(code, blocks, 256, _Arguments(copies=tuple(copies)), values)
     return usable
 
 

@@ -1,12 +1,12 @@
 """The arguments that all softmax and attention kernels share."""
 
 import ctypes
+from typing import Any
 
-import torch
-
-from ..._jit.spec import Program, Value, layout_checks
-from ..._plan.kernel import Strides, config_struct, dtype_name
+from ..._jit.spec import Program, Value
+from ..._plan.kernel import Strides, dtype_name
 from ..._plan.matrix import BATCH_RANK, VECTOR_BYTES, Matrix
+from ..._plan.program import program
 from ..problem import ENDLESS_WINDOW, Attention
 
 
@@ -15,8 +15,7 @@ def has_whole_vectors(matrix: Matrix) -> bool:
 
 
 class AttentionArguments(ctypes.Structure):
-    """trimat::Attention of attention/attention.cuh."""
-
+    CUDA_NAME = "Attention"
     _fields_ = (
         *((name, ctypes.c_void_p) for name in Attention.POINTERS),
         *((name, ctypes.c_double) for name in Attention.SCALARS),
@@ -44,9 +43,6 @@ class AttentionArguments(ctypes.Structure):
         )
 
 
-ATTENTION_CHECKS = layout_checks(AttentionArguments, "trimat::Attention")
-
-
 def attention_values(p: Attention, writes: bool = True) -> tuple[Value, ...]:
     """What fills the head of AttentionArguments."""
     inputs = [x and x.pointer(p.batch) for x in (p.q, p.k, p.v, p.key_mask, p.documents, p.sinks, p.seeds)]
@@ -61,15 +57,10 @@ def option_bits(p: Attention) -> int:
 
 
 def attention_program(
-    p: Attention,
-    entry: str,
-    file: str,
-    checks: str = ATTENTION_CHECKS,
-    /,
-    **members: torch.dtype | int | bool,
+    p: Attention, entry: str, file: str, arguments: type[ctypes.Structure], **members: int | bool
 ) -> Program:
     members = {"kOptions": option_bits(p), **members}
-    config = config_struct(In=p.dtype, Out=p.out.dtype, kKind=int(p.kind), **members)
     label = f"{p.kind.name.lower()}, {dtype_name(p.dtype)} to {dtype_name(p.out.dtype)}"
     label += "".join(f", {name[1:]}={value}" for name, value in members.items())
-    return Program(f"trimat_{entry}", label, f'{config}#include "{file}"\n{checks}')
+    config: dict[str, Any] = {"In": p.dtype, "Out": p.out.dtype, "kKind": int(p.kind), **members}
+    return program(entry, f"attention/{file}.cu", label, arguments, **config)

@@ -7,38 +7,26 @@ from typing import NamedTuple
 
 import torch
 
-from ..._jit.spec import Card, Launch, Pointer, Program, layout_checks
+from ..._jit.spec import Card, Launch, Pointer, Program
 from ..._plan.builder import Builder
-from ..._plan.kernel import (
-    HALF_TYPES,
-    LINE_BYTES,
-    MAX_BLOCKS,
-    Kernel,
-    Strides,
-    ceil_div,
-    config_struct,
-    dtype_features,
-    dtype_name,
-)
+from ..._plan.kernel import HALF_TYPES, LONGEST_RUN, MAX_BLOCKS, Kernel, Strides, ceil_div, dtype_name
 from ..._plan.matrix import Matrix
+from ..._plan.program import program
 from ..._plan.tma import tensor_map
-from ..problem import KEY_MASK, KIND_FEATURES, LONGEST_RUN, OPTION_FEATURES, Attention, Backward, Kind
-from .arguments import ATTENTION_CHECKS, AttentionArguments, attention_values, has_whole_vectors, option_bits
+from ..problem import Attention, Backward, Kind, served
+from .arguments import AttentionArguments, attention_values, has_whole_vectors, option_bits
 from .documents import with_ranges
 from .group_parts import add_parts, into_parts, part_count
 from .operands import padded, piece_count, prepared
-from .tensor_cores import hopper_limit, tensor_core_limit
+from .tensor_cores import SM90_EXTRA_BYTES, hopper_limit, tensor_core_limit
 
 _SM80_OWN_ROWS, _SM90_OWN_ROWS = 64, 128
 _ROW_BYTES = 16  # half a RowPair
 _ROWS_PER_BLOCK = 32  # of the kernel that fills them in
-# Staging for the results of eight warps, the barriers, and room to align the tiles.
-_SM90_EXTRA_BYTES = _SM90_OWN_ROWS * LINE_BYTES + 512 + 1024
 
 
 class BackwardArguments(ctypes.Structure):
-    """trimat::Backward of attention/backward.cuh."""
-
+    CUDA_NAME = "Backward"
     _fields_ = (
         ("rows", ctypes.c_void_p),
         ("packed", ctypes.c_void_p * 4),
@@ -46,22 +34,19 @@ class BackwardArguments(ctypes.Structure):
         ("forward", AttentionArguments),
         ("packed_strides", Strides * 4),
         *((f"{name}_strides", Strides) for name in Backward.OWN_POINTERS),
-        *(
-            (name, ctypes.c_int32)
-            for name in ("padded_queries", "summed_heads", "vector_heads", "vector_values")
-        ),
+        *((name, ctypes.c_int32) for name in ("padded_queries", "summed_heads")),
+        *((name, ctypes.c_int32) for name in ("vector_heads", "vector_values")),
     )
-
-
-_CHECKS = ATTENTION_CHECKS + layout_checks(BackwardArguments, "trimat::Backward")
 
 
 class Pass(NamedTuple):
     """One launch of the main kernel."""
 
     gradients: str  # "q", or some of "kv"
+    own_rows: int
     step_rows: int
     stages: int
+    shared_bytes: int
     own_stages: int = 1
     own_in_registers: bool = False
 
@@ -79,8 +64,11 @@ def _is_narrow(p: Attention) -> bool:
     return _pair_bytes(p) <= 256
 
 
-def _stage_bytes(p: Attention, gradients: str, step_rows: int) -> int:
-    return step_rows * (_pair_bytes(p) + _ROW_BYTES * (gradients != "q"))
+def _ring(p: Attention, card: Card, gradients: str, step_rows: int, most: int, taken: int) -> tuple[int, int]:
+    """The stages that fit beside the shared memory that is `taken`, and the bytes of both."""
+    stage_bytes = step_rows * (_pair_bytes(p) + _ROW_BYTES * (gradients != "q"))
+    stages = min(most, (card.shared_bytes - taken) // stage_bytes)
+    return stages, taken + stages * stage_bytes
 
 
 def _padded_queries(p: Attention) -> int:
@@ -92,11 +80,6 @@ def _gradient_groups(p: Attention) -> tuple[str, ...]:
     return ("q", "kv") if _width(p) <= (64 if p.dtype == torch.float32 else 128) else ("q", "k", "v")
 
 
-def _own_bytes(p: Attention, gradients: str) -> int:
-    """Of a stage of own rows on Hopper."""
-    return _SM90_OWN_ROWS * (_pair_bytes(p) + _ROW_BYTES * (gradients == "q"))
-
-
 def _sm90_passes(p: Attention, card: Card) -> Iterator[Pass]:
     is_narrow = _is_narrow(p)
     for gradients in _gradient_groups(p):
@@ -105,16 +88,16 @@ def _sm90_passes(p: Attention, card: Card) -> Iterator[Pass]:
         is_long = is_narrow and not (p.is_capped or p.seeds)
         step_rows = 128 if is_long else 64 if _pair_bytes(p) <= 768 else 32
         own_stages = 2 if is_narrow else 1
-        free = card.shared_bytes - _SM90_EXTRA_BYTES - own_stages * _own_bytes(p, gradients)
-        stages = min(4, free // _stage_bytes(p, gradients, step_rows))
-        yield Pass(gradients, step_rows, stages, own_stages, in_registers)
+        own_bytes = own_stages * _SM90_OWN_ROWS * (_pair_bytes(p) + _ROW_BYTES * (gradients == "q"))
+        ring = _ring(p, card, gradients, step_rows, 4, own_bytes + SM90_EXTRA_BYTES)
+        yield Pass(gradients, _SM90_OWN_ROWS, step_rows, *ring, own_stages, in_registers)
 
 
 def _sm80_passes(p: Attention, card: Card) -> Iterator[Pass]:
-    free = card.shared_bytes - _SM80_OWN_ROWS * _pair_bytes(p)
     for gradients in _gradient_groups(p):
         step_rows = 64 if p.dtype in HALF_TYPES and _width(p) * len(gradients) <= 128 else 32
-        yield Pass(gradients, step_rows, min(2, free // _stage_bytes(p, gradients, step_rows)))
+        ring = _ring(p, card, gradients, step_rows, 2, _SM80_OWN_ROWS * _pair_bytes(p))
+        yield Pass(gradients, _SM80_OWN_ROWS, step_rows, *ring)
 
 
 def _limit(p: Attention, stages: int, fewest_stages: int) -> str | None:
@@ -134,7 +117,7 @@ def _sm90_limit(g: Backward, card: Card) -> str | None:
 
 def _sm80_limit(g: Backward, card: Card) -> str | None:
     p = g.forward
-    return tensor_core_limit(p, card) or _limit(p, min(x.stages for x in _sm80_passes(p, card)), 1)
+    return tensor_core_limit(p) or _limit(p, min(x.stages for x in _sm80_passes(p, card)), 1)
 
 
 def backward_program(name: str, **members: torch.dtype | int | bool) -> Program:
@@ -143,22 +126,20 @@ def backward_program(name: str, **members: torch.dtype | int | bool) -> Program:
         for member, value in members.items()
     )
     file = f"{name}_backward" if name.startswith("sm") else f"backward_{name}"
-    text = f'{config_struct(**members)}#include "attention/{file}.cu"\n{_CHECKS}'
-    return Program(f"trimat_attention_backward_{name}", label, text)
+    return program(f"attention_backward_{name}", f"attention/{file}.cu", label, BackwardArguments, **members)
 
 
-def _pass_program(
-    p: Attention, parts: int, family: str, own_rows: int, each: Pass, **members: int | bool
-) -> Program:
+def _pass_program(g: Backward, family: str, each: Pass, **members: int | bool) -> Program:
+    p = g.forward
     return backward_program(
         family,
         In=p.dtype,
-        Out=p.dtype if parts == 1 or each.gradients == "q" else torch.float32,
+        Out=p.dtype if g.parts == 1 or each.gradients == "q" else torch.float32,
         **{f"kGrad{name.upper()}": name in each.gradients for name in "qkv"},
         kOptions=option_bits(replace(p, sinks=None, statistics=None)),  # the statistics stand for both
         kWidth=_width(p),
         kPieces=piece_count(p),
-        kOwnRows=own_rows,
+        kOwnRows=each.own_rows,
         kStepRows=each.step_rows,
         kStages=each.stages,
         **members,
@@ -204,22 +185,20 @@ def _prepare(g: Backward, builder: Builder) -> tuple[Backward, Pointer, list[Mat
     assert p.k and p.v
     count = p.batch_count * _padded_queries(p)
     rows = builder.buffer("rows", count * _ROW_BYTES)
-    program = backward_program("rows", In=p.dtype, Out=p.out.dtype)
-    launch = backward_launch(
-        g, program, count // _ROWS_PER_BLOCK, 8 * _ROWS_PER_BLOCK, rows=rows._replace(writes=True)
-    )
-    builder.launch(launch._replace(dependent_launch=True), main=False)
+    code = backward_program("rows", In=p.dtype, Out=p.out.dtype)
+    blocks, threads = count // _ROWS_PER_BLOCK, 8 * _ROWS_PER_BLOCK
+    builder.launch_helper(*backward_launch(g, code, blocks, threads, rows=rows._replace(writes=True)))
     operands = p.q, p.k._replace(rows=p.seen_keys), p.v._replace(rows=p.seen_keys), g.grad_out
     packed = [prepared(x, p, builder, _width(p)) for x in operands]
     g = into_parts(g, part_count(p, builder.card.sm_count), builder)
     return replace(g, forward=with_ranges(p, builder)), rows, packed
 
 
-def _own_tiles(g: Backward, each: Pass, own_rows: int) -> int:
+def _own_tiles(g: Backward, each: Pass) -> int:
     p = g.forward
     if each.gradients == "q":
-        return p.batch_count * ceil_div(p.queries, own_rows)
-    return p.batch_count // p.batch[-1] * g.parts * ceil_div(g.grad_k.rows, own_rows)
+        return p.batch_count * ceil_div(p.queries, each.own_rows)
+    return p.batch_count // p.batch[-1] * g.parts * ceil_div(g.grad_k.rows, each.own_rows)
 
 
 def _may_be_long(g: Backward, each: Pass) -> bool:
@@ -234,27 +213,16 @@ def _sm90(whole: Backward, builder: Builder) -> None:
     g, rows, packed = _prepare(whole, builder)
     q, k, v, grad_out = packed
     for each in _sm90_passes(p, card):
-        program = _pass_program(
-            p,
-            g.parts,
-            "sm90",
-            _SM90_OWN_ROWS,
-            each,
-            kIsLong=_may_be_long(g, each),
-            kOwnStages=each.own_stages,
-            kOwnInRegisters=each.own_in_registers,
-        )
-        blocks = min(card.sm_count, _own_tiles(g, each, _SM90_OWN_ROWS))
-        query_box, key_box = (_SM90_OWN_ROWS, each.step_rows)[:: 1 if each.gradients == "q" else -1]
+        own = {"kOwnStages": each.own_stages, "kOwnInRegisters": each.own_in_registers}
+        code = _pass_program(g, "sm90", each, kIsLong=_may_be_long(g, each), **own)
+        blocks = min(card.sm_count, _own_tiles(g, each))
+        query_box, key_box = (each.own_rows, each.step_rows)[:: 1 if each.gradients == "q" else -1]
         boxes = (q, query_box), (grad_out, query_box), (k, key_box), (v, key_box)
-        launch = backward_launch(g, program, blocks, 384, each.gradients, rows, packed)._replace(
-            shared_bytes=each.own_stages * _own_bytes(p, each.gradients)
-            + each.stages * _stage_bytes(p, each.gradients, each.step_rows)
-            + _SM90_EXTRA_BYTES,
-            tensor_maps=tuple(tensor_map(x, p.batch, box) for x, box in boxes),
-            dependent_launch=True,
+        maps = tuple(tensor_map(x, p.batch, box) for x, box in boxes)
+        launch = backward_launch(g, code, blocks, 384, each.gradients, rows, packed)
+        builder.launch(
+            launch._replace(shared_bytes=each.shared_bytes, tensor_maps=maps, dependent_launch=True)
         )
-        builder.launch(launch)
     add_parts(g, whole, builder)
 
 
@@ -262,21 +230,15 @@ def _sm80(whole: Backward, builder: Builder) -> None:
     p = whole.forward
     g, rows, packed = _prepare(whole, builder)
     for each in _sm80_passes(p, builder.card):
-        program = _pass_program(p, g.parts, "sm80", _SM80_OWN_ROWS, each, kIsLong=True)
-        blocks = _own_tiles(g, each, _SM80_OWN_ROWS)
-        shared_bytes = _SM80_OWN_ROWS * _pair_bytes(p) + each.stages * _stage_bytes(
-            p, each.gradients, each.step_rows
+        code = _pass_program(g, "sm80", each, kIsLong=True)
+        launch = backward_launch(
+            g, code, _own_tiles(g, each), 2 * each.own_rows, each.gradients, rows, packed
         )
-        launch = backward_launch(g, program, blocks, 2 * _SM80_OWN_ROWS, each.gradients, rows, packed)
-        builder.launch(launch._replace(shared_bytes=shared_bytes))
+        builder.launch(launch._replace(shared_bytes=each.shared_bytes))
     add_parts(g, whole, builder)
 
 
-_FEATURES = dtype_features(*HALF_TYPES, torch.float32) | {
-    KEY_MASK,
-    *OPTION_FEATURES,
-    KIND_FEATURES[Kind.ATTENTION],
-}
+_FEATURES = served(Kind.ATTENTION, float64=False)
 KERNELS = (
     Kernel[Backward]("sm90", _FEATURES, _sm90, _sm90_limit),
     Kernel[Backward]("sm80", _FEATURES, _sm80, _sm80_limit),

@@ -8,22 +8,23 @@ from dataclasses import replace
 
 import torch
 
-from ..._jit.spec import Launch, layout_checks
+from ..._jit.spec import Launch
 from ..._plan.builder import Builder
-from ..._plan.kernel import HALF_TYPES, Kernel, Strides, dtype_features
+from ..._plan.kernel import Kernel, Strides
 from ..._plan.matrix import Matrix
 from ..._plan.move import Change, move
 from ..._products.problem import Structure
-from ..problem import KEY_MASK, KIND_FEATURES, OPTION_FEATURES, Backward, Kind
+from ..problem import Backward, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
 from .documents import with_ranges
 from .repair import repair_grad_v
-from .stored import MOST_THREADS, STORED_CHECKS, Block, BlockArguments, blocks, buffer, grid, multiply, pitch
+from .stored import MOST_THREADS, Block, BlockArguments, blocks, buffer, grid, multiply, pitch
 
 _BUFFERS = ("scores", "slopes", "probs", "score_gradients", "seeing_q", "seeing_grad")
 
 
 class _Arguments(ctypes.Structure):
+    CUDA_NAME = "BackwardWeights"
     _fields_ = (
         *((name, ctypes.c_void_p) for name in (*_BUFFERS, "grad_out", "grad_statistics")),
         ("forward", AttentionArguments),
@@ -33,34 +34,20 @@ class _Arguments(ctypes.Structure):
     )
 
 
-_CHECKS = STORED_CHECKS + layout_checks(_Arguments, "trimat::BackwardWeights")
-
-
 def _weigh(g: Backward, block: Block, buffers: list[Matrix], builder: Builder) -> None:
     p, incoming = g.forward, (g.grad_out, g.grad_statistics)
     forward, longest = AttentionArguments.of(p), max(block.keys, p.head_size, p.value_size)
     forward.row_threads, count, threads = grid(p.batch_count * block.rows, longest, builder.card)
     pitches = map(pitch, (p.head_size, p.value_size))
+    typed = replace(p, out=g.grad_out)  # the result's type does not matter
     program = attention_program(
-        replace(p, out=g.grad_out),  # the result's type does not matter
-        "attention_backward_weights",
-        "attention/backward_weights.cu",
-        _CHECKS,
-        kMostThreads=MOST_THREADS,
+        typed, "attention_backward_weights", "backward_weights", _Arguments, kMostThreads=MOST_THREADS
     )
-    launch = Launch(
-        program,
-        count,
-        threads,
-        _Arguments(*[None] * 8, forward, block.arguments(buffers[0]), *map(Strides.of, incoming), *pitches),
-        (
-            *(x.pointer(p.batch, writes=index >= 2) for index, x in enumerate(buffers)),
-            *(x and x.pointer(p.batch) for x in incoming),
-            *attention_values(p, writes=False),
-        ),
-        dependent_launch=True,
-    )
-    builder.launch(launch)
+    strides = map(Strides.of, incoming)
+    arguments = _Arguments(*[None] * 8, forward, block.arguments(buffers[0]), *strides, *pitches)
+    own = [x.pointer(p.batch, writes=index >= 2) for index, x in enumerate(buffers)]
+    values = *own, *(x and x.pointer(p.batch) for x in incoming), *attention_values(p, writes=False)
+    builder.launch(Launch(program, count, threads, arguments, values, dependent_launch=True))
 
 
 def _add_block(g: Backward, block: Block, finite_k: Matrix, adds: bool, builder: Builder) -> None:
@@ -118,7 +105,4 @@ def _plan(whole: Backward, builder: Builder) -> None:
         repair_grad_v(replace(whole, forward=p), builder)
 
 
-_TYPES = dtype_features(*HALF_TYPES, torch.float32, torch.float64)
-KERNEL = Kernel[Backward](
-    "blocks", _TYPES | {KEY_MASK, *OPTION_FEATURES, KIND_FEATURES[Kind.ATTENTION]}, _plan
-)
+KERNEL = Kernel[Backward]("blocks", served(Kind.ATTENTION), _plan)

@@ -1,15 +1,13 @@
-"""`decode`: attention of few queries, with the keys split across the card."""
+"""`decode`: attention of few queries by split-KV, as in Flash-Decoding: the KV cache is shared out to SMs."""
 
 import ctypes
 from typing import NamedTuple
 
-import torch
-
-from ..._jit.spec import Card, Launch, Program, layout_checks
+from ..._jit.spec import Card, Launch, Program
 from ..._plan.builder import Builder
-from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div, dtype_features
-from ..problem import KEY_MASK, KIND_FEATURES, LONG_CACHE, OPTION_FEATURES, Attention, Kind
-from .arguments import ATTENTION_CHECKS, AttentionArguments, attention_program, attention_values
+from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div
+from ..problem import LONG_KV_CACHE, Attention, Kind, served
+from .arguments import AttentionArguments, attention_program, attention_values
 from .documents import with_ranges
 from .operands import padded, prepare_operands
 from .tensor_cores import size_limit, tensor_core_limit
@@ -22,18 +20,14 @@ _RING_BYTES = 96 * 1024
 _SHARING_BLOCKS, _SHARING_RING_BYTES, _NARROW_HEAD = 3, 64 * 1024, 32
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 _MERGE_SLICES = 8
-# For float32 and float64, which ordinary cores keep up with.
+# For float32 and float64, which CUDA cores keep up with.
 _PLAIN_QUERY_TILE, _PLAIN_WARPS, _WIDEST_PLAIN_HEAD = 4, 8, 256
 _LOAD_WORDS, _WORDS_OF_TWO_BLOCKS = 32, 48
 
 
 class DecodeArguments(ctypes.Structure):
-    """trimat::Decode of attention/decode.cuh."""
-
+    CUDA_NAME = "Decode"
     _fields_ = (("parts", ctypes.c_void_p), ("attention", AttentionArguments), ("splits", ctypes.c_int32))
-
-
-_CHECKS = ATTENTION_CHECKS + layout_checks(DecodeArguments, "trimat::Decode")
 
 
 class _Main(NamedTuple):
@@ -69,7 +63,7 @@ def _limit(p: Attention, card: Card) -> str | None:
             return refusal
         if p.out.dtype != p.dtype:
             return "its result has the dtype of the operands"
-    elif refusal := tensor_core_limit(p, card):
+    elif refusal := tensor_core_limit(p):
         return refusal
     elif _shared_bytes(p, 2) > card.shared_bytes:
         return "two tiles of these keys and values do not fit in this card's shared memory"
@@ -78,7 +72,7 @@ def _limit(p: Attention, card: Card) -> str | None:
 
 def _program(p: Attention, entry: str, file: str, **members: int | bool) -> Program:
     sizes = {"kValue": padded(p.value_size), "kKeyTile": _KEY_TILE, "kQueryTile": _query_tile(p)}
-    return attention_program(p, f"attention_{entry}", f"attention/{file}.cu", _CHECKS, **sizes, **members)
+    return attention_program(p, f"attention_{entry}", file, DecodeArguments, **sizes, **members)
 
 
 def _on_tensor_cores(p: Attention, builder: Builder) -> _Main:
@@ -91,31 +85,31 @@ def _on_tensor_cores(p: Attention, builder: Builder) -> _Main:
     # A block for each SM. Where whole splits would leave many idle, two, if they fit.
     fills = card.sm_count % jobs <= card.sm_count // 8
     fitting = (card.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
-    resident = min(_SHARING_BLOCKS if shares else 1 if fills else 2, fitting)
+    occupancy = min(_SHARING_BLOCKS if shares else 1 if fills else 2, fitting)
     program = _program(
-        p, "decode", "sm80_decode", kHead=padded(p.head_size), kStages=stages, kIsLong=p.keys > LONG_CACHE
+        p, "decode", "sm80_decode", kHead=padded(p.head_size), kStages=stages, kIsLong=p.keys > LONG_KV_CACHE
     )
-    splits = max(1, resident * card.sm_count // jobs)
+    splits = max(1, occupancy * card.sm_count // jobs)
     return _Main(prepare_operands(p, builder), program, 128, shared_bytes, splits)
 
 
-def _on_ordinary_cores(p: Attention, builder: Builder) -> _Main:
+def _on_cuda_cores(p: Attention, builder: Builder) -> _Main:
     head, rows = padded(p.head_size), _query_tile(p)
     # A lane's registers for one key and its value, and as many for each query and its sums.
     words = (head + padded(p.value_size)) * p.dtype.itemsize // 128
     at_once = min(_KEY_TILE // _PLAIN_WARPS // (1 + (rows > 1)), 1 << (_LOAD_WORDS // words).bit_length() - 1)
-    resident = 2 if (rows + at_once) * words <= _WORDS_OF_TWO_BLOCKS else 1
+    occupancy = 2 if (rows + at_once) * words <= _WORDS_OF_TWO_BLOCKS else 1
     program = _program(
-        p, "plain_decode", "plain_decode", kHead=head, kKeysAtOnce=at_once, kResidentBlocks=resident
+        p, "plain_decode", "plain_decode", kHead=head, kKeysAtOnce=at_once, kBlocksPerSM=occupancy
     )
-    splits = max(1, resident * builder.card.sm_count // job_count(p))
+    splits = max(1, occupancy * builder.card.sm_count // job_count(p))
     shared_bytes = _PLAIN_WARPS * rows * _part_bytes(p)
     return _Main(with_ranges(p, builder), program, 32 * _PLAIN_WARPS, shared_bytes, splits)
 
 
 def _plan(p: Attention, builder: Builder) -> None:
-    """Only LONG_CACHE depends on the number of keys, so a plan can be patched as the KV cache grows."""
-    main = (_on_tensor_cores if p.dtype in HALF_TYPES else _on_ordinary_cores)(p, builder)
+    """Only LONG_KV_CACHE depends on the number of keys, so a plan can be patched as the KV cache grows."""
+    main = (_on_tensor_cores if p.dtype in HALF_TYPES else _on_cuda_cores)(p, builder)
     rows = p.batch_count * p.queries
     parts = builder.buffer("parts", rows * main.splits * _part_bytes(p)) if main.splits > 1 else None
     launch = Launch(
@@ -140,7 +134,4 @@ def _plan(p: Attention, builder: Builder) -> None:
         builder.launch(merge, main=False)
 
 
-_TYPES = dtype_features(*HALF_TYPES, torch.float32, torch.float64)
-KERNEL = Kernel[Attention](
-    "decode", _TYPES | {KEY_MASK, *OPTION_FEATURES, KIND_FEATURES[Kind.ATTENTION]}, _plan, _limit
-)
+KERNEL = Kernel[Attention]("decode", served(Kind.ATTENTION), _plan, _limit)

@@ -1,4 +1,4 @@
-"""Turns segment ids into the range of positions of each one's document."""
+"""Turns segment ids into the range of positions of each one's document (variable-length attention)."""
 
 import ctypes
 import math
@@ -6,16 +6,17 @@ from dataclasses import replace
 
 import torch
 
-from ..._jit.spec import Launch, Program, layout_checks
 from ..._plan.builder import Builder
-from ..._plan.kernel import Strides, ceil_div, config_struct
+from ..._plan.kernel import Strides, ceil_div
 from ..._plan.matrix import BATCH_RANK
+from ..._plan.program import program
 from ..problem import Attention
 
-_THREADS = 128
+_FILE, _THREADS = "attention/documents.cu", 128
 
 
 class DocumentsArguments(ctypes.Structure):
+    CUDA_NAME = "Documents"
     _fields_ = (
         ("ids", ctypes.c_void_p),
         ("ranges", ctypes.c_void_p),
@@ -25,23 +26,16 @@ class DocumentsArguments(ctypes.Structure):
     )
 
 
-_CHECKS = layout_checks(DocumentsArguments, "trimat::Documents")
-
-
 def with_ranges(p: Attention, builder: Builder) -> Attention:
     """The problem with `documents` as the kernels read them: a pair of int32 for each position."""
     if (ids := p.documents) is None:
         return p
     sizes = ids.own_sizes(p.batch)
     ranges = builder.matrix("documents", torch.int64, sizes, 1, ids.cols, ids.cols)
-    text = config_struct(kBytes=ids.dtype.itemsize) + '#include "attention/documents.cu"\n' + _CHECKS
-    launch = Launch(
-        Program("trimat_attention_documents", f"{ids.dtype.itemsize}-byte ids", text),
-        math.prod(sizes) * ceil_div(ids.cols, _THREADS),
-        _THREADS,
-        DocumentsArguments(0, 0, Strides.of(ids), sizes, ids.cols),
-        (ids.pointer(sizes), ranges.pointer(sizes, writes=True)),
-        dependent_launch=True,
+    size, blocks = ids.dtype.itemsize, math.prod(sizes) * ceil_div(ids.cols, _THREADS)
+    code = program("attention_documents", _FILE, f"{size}-byte ids", DocumentsArguments, kBytes=size)
+    arguments = DocumentsArguments(0, 0, Strides.of(ids), sizes, ids.cols)
+    builder.launch_helper(
+        code, blocks, _THREADS, arguments, (ids.pointer(sizes), ranges.pointer(sizes, True))
     )
-    builder.launch(launch, main=False)
     return replace(p, documents=ranges)

@@ -1,14 +1,14 @@
-"""With few key heads, blocks share out the query heads of each, and their sums are added afterwards."""
+"""Split-K over a GQA group: with few KV heads, blocks share out the query heads, and their sums are added."""
 
 import ctypes
 from dataclasses import replace
 
 import torch
 
-from ..._jit.spec import Launch, Program, layout_checks
 from ..._plan.builder import Builder
-from ..._plan.kernel import Strides, ceil_div, config_struct, dtype_name
+from ..._plan.kernel import Strides, ceil_div, dtype_name
 from ..._plan.matrix import BATCH_RANK
+from ..._plan.program import program
 from ..problem import Attention, Backward
 
 _THREADS, _ROWS_PER_BLOCK = 256, 8
@@ -16,6 +16,7 @@ _KEYS_PER_SM = 200  # a long tile of 128 and a short one would be an even share
 
 
 class GroupPartsArguments(ctypes.Structure):
+    CUDA_NAME = "GroupParts"
     _fields_ = (
         ("parts", ctypes.c_void_p * 2),
         ("totals", ctypes.c_void_p * 2),
@@ -24,9 +25,6 @@ class GroupPartsArguments(ctypes.Structure):
         ("keys", ctypes.c_int32),
         ("cols", ctypes.c_int32 * 2),
     )
-
-
-_CHECKS = layout_checks(GroupPartsArguments, "trimat::GroupParts")
 
 
 def part_count(p: Attention, sm_count: int) -> int:
@@ -55,22 +53,11 @@ def add_parts(parted: Backward, whole: Backward, builder: Builder) -> None:
         return
     p, totals = whole.forward, (whole.grad_k, whole.grad_v)
     batch = (*p.batch[:-1], parted.parts)
-    text = config_struct(In=p.dtype) + '#include "attention/backward_parts.cu"\n' + _CHECKS
-    launch = Launch(
-        Program("trimat_attention_backward_parts", dtype_name(p.dtype), text),
-        2 * ceil_div(batch[0] * batch[1] * p.keys, _ROWS_PER_BLOCK),
-        _THREADS,
-        GroupPartsArguments(
-            strides=tuple(map(Strides.of, totals)),
-            batch=batch,
-            keys=p.keys,
-            cols=tuple(x.cols for x in totals),
-        ),
-        (
-            parted.grad_k.pointer(batch),
-            parted.grad_v.pointer(batch),
-            *(x.pointer(batch, writes=True) for x in totals),
-        ),
-        dependent_launch=True,
-    )
-    builder.launch(launch, main=False)
+    file, label = "attention/backward_parts.cu", dtype_name(p.dtype)
+    code = program("attention_backward_parts", file, label, GroupPartsArguments, In=p.dtype)
+    strides, cols = tuple(map(Strides.of, totals)), tuple(x.cols for x in totals)
+    arguments = GroupPartsArguments(strides=strides, batch=batch, keys=p.keys, cols=cols)
+    values = [x.pointer(batch) for x in (parted.grad_k, parted.grad_v)]
+    values += [x.pointer(batch, writes=True) for x in totals]
+    blocks = 2 * ceil_div(batch[0] * batch[1] * p.keys, _ROWS_PER_BLOCK)
+    builder.launch_helper(code, blocks, _THREADS, arguments, tuple(values))

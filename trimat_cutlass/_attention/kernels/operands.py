@@ -6,23 +6,23 @@ from dataclasses import replace
 
 import torch
 
-from ..._jit.spec import Launch, Program, layout_checks
 from ..._plan.builder import Builder
-from ..._plan.kernel import Strides, ceil_div, config_struct
+from ..._plan.kernel import Strides, ceil_div
 from ..._plan.matrix import BATCH_RANK, Matrix
 from ..._plan.move import move
 from ..._plan.pack import pack
+from ..._plan.program import program
 from ..problem import Attention
 from .documents import with_ranges
 
 PANEL = 64  # 16-bit columns in a line of shared memory
 _FEW_ROWS = 8  # which would leave the tiles of `pack` nearly empty
 _VECTOR = 8  # 16-bit elements
-_DECOMPOSE_THREADS = 256
-_DECOMPOSE_PER_THREAD = 8
+_THREADS, _PER_THREAD = 256, 8  # of decompose.cu
 
 
 class _DecomposeArguments(ctypes.Structure):
+    CUDA_NAME = "Decomposition"
     _fields_ = (
         ("source", ctypes.c_void_p),
         ("target", ctypes.c_void_p),
@@ -30,9 +30,6 @@ class _DecomposeArguments(ctypes.Structure):
         ("batch", ctypes.c_uint32 * BATCH_RANK),
         *((name, ctypes.c_int32) for name in ("rows", "cols", "width", "vector_rows")),
     )
-
-
-_DECOMPOSE_CHECKS = layout_checks(_DecomposeArguments, "trimat::Decomposition")
 
 
 def piece_count(p: Attention) -> int:
@@ -72,22 +69,16 @@ def prepared(matrix: Matrix, p: Attention, builder: Builder, width: int | None =
 
 
 def _decompose(builder: Builder, matrix: Matrix, batch: tuple[int, ...], pieces: int, width: int) -> Matrix:
-    sizes = matrix.own_sizes(batch)
-    decomposed = builder.matrix(
-        "decomposed", torch.bfloat16, sizes, matrix.rows, pieces * width, pieces * width
-    )
-    per_row, per_block = math.prod(sizes) * width, _DECOMPOSE_THREADS * _DECOMPOSE_PER_THREAD
-    text = config_struct(kPieces=pieces) + '#include "attention/decompose.cu"\n' + _DECOMPOSE_CHECKS
-    launch = Launch(
-        Program("trimat_attention_decompose", f"{pieces} pieces", text),
-        ceil_div(matrix.rows * per_row, per_block),
-        _DECOMPOSE_THREADS,
-        _DecomposeArguments(
-            0, 0, Strides.of(matrix), sizes, matrix.rows, matrix.cols, width, matrix.vector_rows
-        ),
-        (matrix.pointer(sizes), decomposed.pointer(sizes, writes=True)),
-        dependent_launch=True,
+    sizes, rows = matrix.own_sizes(batch), matrix.rows
+    target = builder.matrix("decomposed", torch.bfloat16, sizes, rows, pieces * width, pieces * width)
+    per_row, per_block = math.prod(sizes) * width, _THREADS * _PER_THREAD
+    file, label = "attention/decompose.cu", f"{pieces} pieces"
+    builder.launch_helper(
+        program("attention_decompose", file, label, _DecomposeArguments, kPieces=pieces),
+        ceil_div(rows * per_row, per_block),
+        _THREADS,
+        _DecomposeArguments(0, 0, Strides.of(matrix), sizes, rows, matrix.cols, width, matrix.vector_rows),
+        (matrix.pointer(sizes), target.pointer(sizes, writes=True)),
         blocks_per_length=(matrix.slot in ("k", "v")) * per_row / per_block,
     )
-    builder.launch(launch, main=False)
-    return decomposed
+    return target

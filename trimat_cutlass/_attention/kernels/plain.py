@@ -1,15 +1,21 @@
-"""`softmax`, `tiled` and `reference`: the softmax and attention kernels that need no tensor cores."""
+"""`softmax`, `tiled` and `reference`: the softmax and attention kernels that run on CUDA cores."""
 
 import ctypes
 
 import torch
 
-from ..._jit.spec import Card, Launch, Program, Value, layout_checks
+from ..._jit.spec import Card, Launch, Program, Value
 from ..._plan.builder import Builder
-from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div, dtype_features
+from ..._plan.kernel import MAX_BLOCKS, Kernel, ceil_div
 from ..._plan.matrix import VECTOR_BYTES
-from ..._plan.raw_layout import RAW_LAYOUT_CHECKS, RawLayout, raw_layout_limit
-from ..problem import ENDLESS_WINDOW, KEY_MASK, KIND_FEATURES, OPTION_FEATURES, Attention, Kind
+from ..._plan.raw_layout import RawLayout, raw_layout_limit
+from ..problem import (
+    ENDLESS_WINDOW,
+    RESULTS,
+    Attention,
+    Kind,
+    served,
+)
 from .arguments import AttentionArguments, attention_program, attention_values
 from .by_rows import by_rows
 from .documents import with_ranges
@@ -20,6 +26,7 @@ _SHORT_ROW_LANES = (1, 4)  # a whole warp for each would be mostly idle
 
 
 class _ReferenceArguments(ctypes.Structure):
+    CUDA_NAME = "RawAttention"
     _fields_ = (
         *((name, ctypes.c_void_p) for name in Attention.POINTERS),
         *((name, ctypes.c_double) for name in Attention.SCALARS),
@@ -29,9 +36,6 @@ class _ReferenceArguments(ctypes.Structure):
     )
 
 
-_REFERENCE_CHECKS = RAW_LAYOUT_CHECKS + layout_checks(_ReferenceArguments, "trimat::RawAttention")
-
-
 def _launch(p: Attention, program: Program, blocks: int, threads: int, row_threads: int = 0) -> Launch:
     arguments = AttentionArguments.of(p)
     arguments.row_threads = row_threads
@@ -39,7 +43,7 @@ def _launch(p: Attention, program: Program, blocks: int, threads: int, row_threa
 
 
 def _softmax_threads(p: Attention, span: int, contiguous: bool, card: Card) -> tuple[int, int, int]:
-    """The scores of a thread, the most threads of a block, and how many such blocks must fit at once."""
+    """The scores of a thread, the most threads of a block, and how many such blocks must fit on an SM."""
     rows, words = p.batch_count * p.queries, max(p.dtype.itemsize // 4, 1)
     # A call that cannot fill the card is over soonest with little for each thread.
     if rows * span * words <= _FILLING_WORDS * card.sm_count or rows <= card.sm_count:
@@ -53,19 +57,20 @@ def plan_softmax(p: Attention, builder: Builder, scalars: tuple[Value, ...] = At
     # The kernel reads from the vector boundary before a row's start.
     span = p.keys + (0 if p.q.vector_rows else VECTOR_BYTES // p.dtype.itemsize - 1)
     contiguous = all(x.row_major for x in (p.q, p.key_mask, p.out) if x)
-    per_thread, most_threads, resident = _softmax_threads(p, span, contiguous, builder.card)
+    per_thread, most_threads, occupancy = _softmax_threads(p, span, contiguous, builder.card)
     lanes = next((n for n in _SHORT_ROW_LANES if span <= n * per_thread), 32)
     row_threads = min(lanes << (ceil_div(span, lanes * per_thread) - 1).bit_length(), most_threads)
     threads = max(row_threads, 128)
     program = attention_program(
         p,
         "softmax",
-        "attention/softmax.cu",
+        "softmax",
+        AttentionArguments,
         kPerThread=per_thread,
         kRowLanes=lanes,
         kContiguous=contiguous,
         kMostThreads=most_threads,
-        kResidentBlocks=resident,
+        kBlocksPerSM=occupancy,
     )
     blocks = ceil_div(p.batch_count * p.queries * row_threads, threads)
     launch = _launch(p, program, blocks, threads, row_threads)
@@ -76,23 +81,20 @@ def plan_softmax(p: Attention, builder: Builder, scalars: tuple[Value, ...] = At
 def _tiled(p: Attention, builder: Builder) -> None:
     # Each tile of values computes the scores again, so they are wide where registers allow.
     value_tile = 2 * _TILE if p.value_size > _TILE and p.dtype != torch.float64 else _TILE
-    program = attention_program(p, "attention_tiled", "attention/tiled.cu", kValueTile=value_tile)
+    program = attention_program(p, "attention_tiled", "tiled", AttentionArguments, kValueTile=value_tile)
     across = max(1, ceil_div(p.value_size, value_tile))
-    launch = _launch(
-        with_ranges(p, builder), program, p.batch_count * ceil_div(p.queries, _TILE) * across, 256
-    )
-    builder.launch(launch._replace(blocks_per_length=0))
+    blocks = p.batch_count * ceil_div(p.queries, _TILE) * across
+    builder.launch(_launch(with_ranges(p, builder), program, blocks, 256)._replace(blocks_per_length=0))
 
 
 def _reference(p: Attention, builder: Builder) -> None:
     assert p.raw
     tensors, out = p.raw.tensors, p.raw.tensors["out"]
     layouts = {f"{slot}_layout": RawLayout.of(x) for slot, x in tensors.items()}
-    results = ("statistics", "out")
-    pointers = [tensors[slot].pointer(slot in results) if slot in tensors else None for slot in p.POINTERS]
+    pointers = [tensors[slot].pointer(slot in RESULTS) if slot in tensors else None for slot in p.POINTERS]
     builder.repeats = ()  # it walks the whole batch by itself
     launch = Launch(
-        attention_program(p, "attention_reference", "attention/reference.cu", _REFERENCE_CHECKS),
+        attention_program(p, "attention_reference", "reference", _ReferenceArguments),
         min(out.batch_count * out.shape[-2], MAX_BLOCKS),
         128,
         _ReferenceArguments(
@@ -108,18 +110,12 @@ def _reference(p: Attention, builder: Builder) -> None:
     builder.launch(launch)
 
 
-def _features(*kinds: Kind) -> frozenset[str]:
-    dtypes = dtype_features(*HALF_TYPES, torch.float32, torch.float64)
-    options = OPTION_FEATURES if Kind.ATTENTION in kinds else ()
-    return dtypes | {KEY_MASK, *options, *(KIND_FEATURES[kind] for kind in kinds)}
-
-
 KERNELS = (
-    Kernel[Attention]("softmax", _features(Kind.SOFTMAX), by_rows(plan_softmax)),
-    Kernel[Attention]("tiled", _features(Kind.PROBS, Kind.ATTENTION), _tiled),
+    Kernel[Attention]("softmax", served(Kind.SOFTMAX), by_rows(plan_softmax)),
+    Kernel[Attention]("tiled", served(Kind.PROBS, Kind.ATTENTION), _tiled),
     Kernel[Attention](
         "reference",
-        _features(Kind.SOFTMAX, Kind.PROBS, Kind.ATTENTION),
+        served(Kind.SOFTMAX, Kind.PROBS, Kind.ATTENTION),
         _reference,
         lambda p, card: raw_layout_limit(p.raw and p.raw.tensors["out"]),
     ),

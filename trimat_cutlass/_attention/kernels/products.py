@@ -9,41 +9,29 @@ from dataclasses import replace
 
 import torch
 
-from ..._jit.spec import Card, Launch, layout_checks
+from ..._jit.spec import Card, Launch
 from ..._plan.builder import Builder
-from ..._plan.kernel import HALF_TYPES, Kernel, Strides, dtype_features, dtype_name
+from ..._plan.kernel import HALF_TYPES, Kernel, Strides, dtype_name
 from ..._plan.matrix import Matrix
 from ..._plan.move import move
 from ..._products.problem import Structure
-from ..problem import KEY_MASK, KIND_FEATURES, OPTION_FEATURES, Attention, Kind
+from ..problem import OPTION_FEATURES, Attention, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
 from .by_rows import by_rows
 from .documents import with_ranges
 from .plain import plan_softmax
 from .repair import repair_results
-from .stored import (
-    MOST_THREADS,
-    STORED_CHECKS,
-    Block,
-    BlockArguments,
-    blocks,
-    buffer,
-    first_key,
-    grid,
-    multiply,
-)
+from .stored import MOST_THREADS, Block, BlockArguments, blocks, buffer, first_key, grid, multiply
 
 
 class _Arguments(ctypes.Structure):
+    CUDA_NAME = "Weights"
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("scores", "weights")),
         ("attention", AttentionArguments),
         ("block", BlockArguments),
         ("weights_strides", Strides),
     )
-
-
-_CHECKS = STORED_CHECKS + layout_checks(_Arguments, "trimat::Weights")
 
 
 def _limit(p: Attention, card: Card) -> str | None:
@@ -70,15 +58,10 @@ def _weigh_with_options(
 ) -> None:
     attention = AttentionArguments.of(p)
     attention.row_threads, count, threads = grid(p.batch_count * block.rows, block.keys, builder.card)
-    launch = Launch(
-        attention_program(p, "attention_weights", "attention/weights.cu", _CHECKS, kMostThreads=MOST_THREADS),
-        count,
-        threads,
-        _Arguments(None, None, attention, block.arguments(scores), Strides.of(weights)),
-        (scores.pointer(p.batch), weights.pointer(p.batch, writes=True), *attention_values(p)),
-        dependent_launch=True,
-    )
-    builder.launch(launch)
+    program = attention_program(p, "attention_weights", "weights", _Arguments, kMostThreads=MOST_THREADS)
+    arguments = _Arguments(None, None, attention, block.arguments(scores), Strides.of(weights))
+    values = scores.pointer(p.batch), weights.pointer(p.batch, writes=True), *attention_values(p)
+    builder.launch(Launch(program, count, threads, arguments, values, dependent_launch=True))
 
 
 def _weights(p: Attention, block: Block, weights: Matrix, builder: Builder) -> None:
@@ -92,16 +75,9 @@ def _weights(p: Attention, block: Block, weights: Matrix, builder: Builder) -> N
     if has_options:
         _weigh_with_options(p, block, scores, weights, builder)
         return
-    step = replace(
-        p,
-        kind=Kind.SOFTMAX,
-        q=scores,
-        k=None,
-        v=None,
-        statistics=p.statistics and block.of_queries(p.statistics),
-        out=weights,
-        diagonal=diagonal,
-    )
+    statistics = p.statistics and block.of_queries(p.statistics)
+    step = replace(p, kind=Kind.SOFTMAX, k=None, v=None)
+    step = replace(step, q=scores, statistics=statistics, out=weights, diagonal=diagonal)
     plan_softmax(step, builder, (1.0, "scale", 0.0, 1.0))
 
 
@@ -141,6 +117,4 @@ def _plan(p: Attention, builder: Builder) -> None:
         repair_results(p, builder)
 
 
-_TYPES = dtype_features(*HALF_TYPES, torch.float32, torch.float64)
-_KINDS = {KIND_FEATURES[Kind.PROBS], KIND_FEATURES[Kind.ATTENTION]}
-KERNEL = Kernel[Attention]("products", _TYPES | {KEY_MASK, *OPTION_FEATURES, *_KINDS}, by_rows(_plan), _limit)
+KERNEL = Kernel[Attention]("products", served(Kind.PROBS, Kind.ATTENTION), by_rows(_plan), _limit)

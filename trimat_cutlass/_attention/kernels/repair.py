@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from ..._jit.spec import Launch
 from ..._plan.builder import Builder
 from ..._plan.kernel import ceil_div
 from ..problem import Attention, Backward
@@ -17,15 +16,9 @@ def _blocks(rows: int, builder: Builder) -> int:
 
 
 def repair_results(p: Attention, builder: Builder) -> None:
-    launch = Launch(
-        attention_program(p, "attention_repair", "attention/repair.cu", kThreads=32 * _WARPS),
-        _blocks(p.batch_count * p.queries, builder),
-        32 * _WARPS,
-        AttentionArguments.of(p),
-        attention_values(p),
-        dependent_launch=True,
-    )
-    builder.launch(launch, main=False)
+    code = attention_program(p, "attention_repair", "repair", AttentionArguments, kThreads=32 * _WARPS)
+    blocks = _blocks(p.batch_count * p.queries, builder)
+    builder.launch_helper(code, blocks, 32 * _WARPS, AttentionArguments.of(p), attention_values(p))
 
 
 def repair_grad_v(g: Backward, builder: Builder) -> None:
@@ -33,5 +26,4 @@ def repair_grad_v(g: Backward, builder: Builder) -> None:
     options = option_bits(replace(p, sinks=None, statistics=None))
     program = backward_program("repair", In=p.dtype, kOptions=options, kThreads=32 * _WARPS)
     blocks = _blocks(p.batch_count // p.batch[-1] * p.keys, builder)
-    launch = backward_launch(g, program, blocks, 32 * _WARPS, "v")
-    builder.launch(launch._replace(dependent_launch=True), main=False)
+    builder.launch_helper(*backward_launch(g, program, blocks, 32 * _WARPS, "v"))

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from ..._jit.spec import Card, Value, layout_checks
+from ..._jit.spec import Card, Value
 from ..._plan.builder import Builder
 from ..._plan.kernel import Strides, ceil_div
 from ..._plan.matrix import Matrix
 from ..._products.dispatch import PRODUCTS
 from ..._products.problem import Product, Structure
 from ..problem import Attention
-from .arguments import ATTENTION_CHECKS
 
 _BLOCK_BYTES = 2**28  # unless that leaves it fewer than _ROWS
 _ROWS = 128
@@ -27,10 +26,8 @@ _BUSY_THREADS = 1024  # of an SM
 
 
 class BlockArguments(ctypes.Structure):
+    CUDA_NAME = "StoredBlock"
     _fields_ = (("strides", Strides), *((name, ctypes.c_int32) for name in ("top", "rows", "first_key")))
-
-
-STORED_CHECKS = ATTENTION_CHECKS + layout_checks(BlockArguments, "trimat::StoredBlock")
 
 
 class Block(NamedTuple):

@@ -1,4 +1,4 @@
-"""`sm90` and `sm80`: probabilities and attention on tensor cores."""
+"""`sm90` and `sm80`: fused probabilities and attention, by an online softmax as in FlashAttention."""
 
 import ctypes
 from collections.abc import Iterator
@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from ..._jit.spec import Card, Launch, Program, Value, layout_checks
+from ..._jit.spec import Card, Launch, Program, Value
 from ..._plan.builder import Builder
-from ..._plan.kernel import HALF_TYPES, Kernel, Strides, ceil_div, dtype_features, dtype_name
+from ..._plan.kernel import HALF_TYPES, Kernel, Strides, ceil_div, dtype_name
 from ..._plan.tma import LINE_BYTES, tensor_map
-from ..problem import KEY_MASK, KIND_FEATURES, OPTION_FEATURES, Attention, Kind
-from .arguments import ATTENTION_CHECKS, AttentionArguments, attention_program, attention_values
+from ..problem import Attention, Kind, served
+from .arguments import AttentionArguments, attention_program, attention_values
 from .by_rows import by_rows
 from .operands import PANEL, padded, piece_count, prepare_operands
 
@@ -22,12 +22,11 @@ _MAX_LENGTH = 2**29  # the kernels add up positions in 32 bits
 SM80_QUERY_TILE, _SHORT_QUERY_TILE = 64, 32
 SM90_QUERY_TILE = 128
 # Staging for the results of eight warps, the barriers, and room to align the tiles.
-_SM90_EXTRA_BYTES = SM90_QUERY_TILE * LINE_BYTES + 512 + 1024
+SM90_EXTRA_BYTES = SM90_QUERY_TILE * LINE_BYTES + 512 + 1024
 
 
 class PackedArguments(ctypes.Structure):
-    """trimat::PackedAttention of attention/attention.cuh."""
-
+    CUDA_NAME = "PackedAttention"
     _fields_ = (
         ("packed", ctypes.c_void_p * 3),
         ("attention", AttentionArguments),
@@ -35,17 +34,13 @@ class PackedArguments(ctypes.Structure):
     )
 
 
-_CHECKS = ATTENTION_CHECKS + layout_checks(PackedArguments, "trimat::PackedAttention")
-
-
 class HopperTiling(NamedTuple):
     key_tile: int
     stages: int  # of keys, and as many of values
     query_stages: int  # 0 keeps float32 queries in registers
-    takes_turns: bool
 
 
-def tensor_core_limit(p: Attention, card: Card, widest: int = _WIDEST_VALUES) -> str | None:
+def tensor_core_limit(p: Attention, widest: int = _WIDEST_VALUES) -> str | None:
     if p.out.dtype not in (p.dtype, torch.float32):
         return f"it does not compute {dtype_name(p.out.dtype)} from {dtype_name(p.dtype)}"
     return size_limit(p, 128 if p.dtype == torch.float32 else widest)
@@ -62,9 +57,7 @@ def size_limit(p: Attention, largest: int) -> str | None:
 
 
 def hopper_limit(p: Attention, card: Card) -> str | None:
-    return (
-        tensor_core_limit(p, card) if card.capability == 90 else f"it needs sm_90, not sm_{card.capability}"
-    )
+    return tensor_core_limit(p) if card.capability == 90 else f"it needs sm_90, not {card.arch}"
 
 
 def _value_width(p: Attention) -> int:
@@ -81,9 +74,7 @@ def _row_bytes(p: Attention) -> tuple[int, int]:
 def _program(p: Attention, family: str, **members: int | bool) -> Program:
     kind = p.kind.name.lower()
     sizes = {"kHead": padded(p.head_size), "kValue": _value_width(p), "kPieces": piece_count(p)}
-    return attention_program(
-        p, f"{kind}_{family}", f"attention/{family}_{kind}.cu", _CHECKS, **sizes, **members
-    )
+    return attention_program(p, f"{kind}_{family}", f"{family}_{kind}", PackedArguments, **sizes, **members)
 
 
 def _arguments(p: Attention, prepared: Attention) -> tuple[PackedArguments, tuple[Value, ...]]:
@@ -117,7 +108,7 @@ def _sm80_tiling(p: Attention) -> tuple[int, int, int]:
 
 
 def _sm80_limit(p: Attention, card: Card) -> str | None:
-    if refusal := tensor_core_limit(p, card, _WIDEST_SM80_HEAD):
+    if refusal := tensor_core_limit(p, _WIDEST_SM80_HEAD):
         return refusal
     fits = _sm80_tiling(next(_value_blocks(p)))[2] <= card.shared_bytes
     return None if fits else f"heads of {p.head_size} do not fit in this card's shared memory"
@@ -149,9 +140,9 @@ def _hopper_tiling(p: Attention, card: Card) -> HopperTiling:
             query_stages = 0
     else:
         key_tile, query_stages = (128, 2) if widest <= 128 else (64, 1)
-    free = card.shared_bytes - _SM90_EXTRA_BYTES - query_stages * SM90_QUERY_TILE * key_bytes
+    free = card.shared_bytes - SM90_EXTRA_BYTES - query_stages * SM90_QUERY_TILE * key_bytes
     stages = min(4, free // (key_tile * (key_bytes + value_bytes)))
-    return HopperTiling(key_tile, stages, query_stages, takes_turns=p.kind is Kind.ATTENTION)
+    return HopperTiling(key_tile, stages, query_stages)
 
 
 def _sm90(p: Attention, builder: Builder) -> None:
@@ -170,14 +161,14 @@ def _sm90(p: Attention, builder: Builder) -> None:
             kKeyTile=tiling.key_tile,
             kStages=tiling.stages,
             kQueryStages=tiling.query_stages,
-            kTakesTurns=tiling.takes_turns,
+            kPingPong=p.kind is Kind.ATTENTION,
         ),
         min(card.sm_count, p.batch_count * ceil_div(p.queries, SM90_QUERY_TILE)),
         384,
         *_arguments(p, prepared),
         tiling.query_stages * SM90_QUERY_TILE * key_bytes
         + tiling.stages * tiling.key_tile * (key_bytes + value_bytes)
-        + _SM90_EXTRA_BYTES,
+        + SM90_EXTRA_BYTES,
         (q_map, *maps),
         dependent_launch=True,
         blocks_per_length=0,
@@ -185,12 +176,7 @@ def _sm90(p: Attention, builder: Builder) -> None:
     builder.launch(main)
 
 
-_FEATURES = dtype_features(*HALF_TYPES, torch.float32) | {
-    KEY_MASK,
-    *OPTION_FEATURES,
-    KIND_FEATURES[Kind.PROBS],
-    KIND_FEATURES[Kind.ATTENTION],
-}
+_FEATURES = served(Kind.PROBS, Kind.ATTENTION, float64=False)
 KERNELS = (
     Kernel[Attention]("sm90", _FEATURES, by_rows(_sm90), hopper_limit),
     Kernel[Attention]("sm80", _FEATURES, by_rows(_sm80), _sm80_limit),

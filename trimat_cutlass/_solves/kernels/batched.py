@@ -6,7 +6,7 @@ from ..._jit.spec import Card
 from ..._plan.builder import Builder
 from ..._plan.kernel import ceil_div, dtype_name
 from ..problem import Kind, Solve, Substitution
-from .launches import launch, program
+from .launches import launch, solve_program
 
 MOST_ORDER = 1024
 _SIDES = (8, 16, 32)  # of a square, and the lanes of a triangle
@@ -30,10 +30,9 @@ def plan(p: Solve, builder: Builder) -> None:
     side = side_for(n)
     warp_bytes = 32 // side * (side * (side + 1) + n * columns) * p.working_dtype.itemsize
     warps = min(max(_BLOCK_BYTES // warp_bytes, 1), 4)
-    detail = f"to {dtype_name(p.x.dtype)}, {side} lanes by {columns}{', long' * (n > side)}"
-    code = program("batched", p.a.dtype, detail, Out=p.x.dtype, kSide=side, kColumns=columns, kLong=n > side)
-    jobs = math.prod(p.batch) * ceil_div(p.x.cols, columns)
     step = Substitution(p.a, p.b, p.x, p.batch, p.upper, p.unit, 1.0 if twice else "alpha")
-    launch(
-        builder, step, code, ceil_div(jobs * side, 32 * warps), 32 * warps, warps * warp_bytes, twice=twice
-    )
+    detail = f"to {dtype_name(p.x.dtype)}, {side} lanes by {columns}{', long' * (n > side)}"
+    config = {"kSide": side, "kColumns": columns, "kLong": n > side}
+    code = solve_program(step, "batched", detail, Out=p.x.dtype, **config)
+    blocks = ceil_div(math.prod(p.batch) * ceil_div(p.x.cols, columns) * side, 32 * warps)
+    launch(builder, step, code, blocks, 32 * warps, warps * warp_bytes, twice=twice)

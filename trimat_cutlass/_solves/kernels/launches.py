@@ -1,14 +1,16 @@
 """What the launches of substitutions and factorizations share: arguments, programs and signals."""
 
 import ctypes
+from typing import Any
 
 import torch
 
-from ..._jit.spec import Launch, Pointer, Program, Value, layout_checks
+from ..._jit.spec import Launch, Pointer, Program, Value
 from ..._plan.builder import Builder
-from ..._plan.kernel import Strides, ceil_div, config_struct, dtype_name
+from ..._plan.kernel import Strides, ceil_div, dtype_name
 from ..._plan.matrix import BATCH_RANK, VECTOR_BYTES, Matrix
 from ..._plan.move import is_column_major, move
+from ..._plan.program import program
 from ..problem import Factorization, Substitution
 
 DATAFLOW_SHARED_BYTES = 16
@@ -16,19 +18,19 @@ _CLEARED_ROW = 256  # words
 
 
 class _SubstitutionArguments(ctypes.Structure):
+    CUDA_NAME = "Substitution"
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("a", "b", "x", "signals", "handoff")),
         ("alpha", ctypes.c_double),
         *((f"{name}_strides", Strides) for name in "abx"),
         ("batch", ctypes.c_uint32 * BATCH_RANK),
-        *(
-            (name, ctypes.c_int32)
-            for name in ("n", "columns", "upper", "unit", "a_vectors", "x_vectors", "twice")
-        ),
+        *((name, ctypes.c_int32) for name in ("n", "columns", "upper", "unit")),
+        *((name, ctypes.c_int32) for name in ("a_vectors", "x_vectors", "twice")),
     )
 
 
 class _FactorizationArguments(ctypes.Structure):
+    CUDA_NAME = "Factorization"
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("a", "l", "info", "signals", "handoff")),
         *((f"{name}_strides", Strides) for name in ("a", "l", "info")),
@@ -37,20 +39,16 @@ class _FactorizationArguments(ctypes.Structure):
     )
 
 
-_CHECKS = layout_checks(_SubstitutionArguments, "trimat::Substitution") + layout_checks(
-    _FactorizationArguments, "trimat::Factorization"
-)
-
-
-def program(name: str, dtype: torch.dtype, detail: str = "", **members: torch.dtype | int | bool) -> Program:
-    text = config_struct(T=dtype, **members) + f'#include "solves/{name}.cu"\n' + _CHECKS
-    return Program(f"trimat_solve_{name}", f"{dtype_name(dtype)} {detail}".strip(), text)
+def solve_program(step: Substitution | Factorization, name: str, detail: str = "", **members: Any) -> Program:
+    arguments = _SubstitutionArguments if isinstance(step, Substitution) else _FactorizationArguments
+    label = f"{dtype_name(step.a.dtype)} {detail}".strip()
+    return program(f"solve_{name}", f"solves/{name}.cu", label, arguments, T=step.a.dtype, **members)
 
 
 def launch(
     builder: Builder,
     step: Substitution | Factorization,
-    program: Program,
+    code: Program,
     blocks: int,
     threads: int,
     shared_bytes: int = 0,
@@ -83,8 +81,7 @@ def launch(
                 signals,
                 handoff,
             )
-        overlaps = builder.card.capability >= 90
-        builder.launch(Launch(program, blocks, threads, arguments, values, shared_bytes, (), overlaps))
+        builder.launch(Launch(code, blocks, threads, arguments, values, shared_bytes, dependent_launch=True))
 
 
 def _has_vectors(x: Matrix) -> bool:

@@ -2,16 +2,18 @@
 
 import ctypes
 
-from ..._jit.spec import Launch, Pointer, Program, layout_checks
+from ..._jit.spec import Launch, Pointer
 from ..._plan.builder import Builder
-from ..._plan.kernel import MAX_BLOCKS, ceil_div, config_struct, dtype_name
-from ..._plan.raw_layout import RAW_LAYOUT_CHECKS, RawLayout
+from ..._plan.kernel import MAX_BLOCKS, ceil_div, dtype_name
+from ..._plan.program import program
+from ..._plan.raw_layout import RawLayout
 from ..problem import Kind, Solve
 
 _THREADS = 128
 
 
 class _Arguments(ctypes.Structure):
+    CUDA_NAME = "RawSolve"
     _fields_ = (
         *((name, ctypes.c_void_p) for name in (*Solve.POINTERS, "wide")),
         ("alpha", ctypes.c_double),
@@ -20,14 +22,11 @@ class _Arguments(ctypes.Structure):
     )
 
 
-_CHECKS = RAW_LAYOUT_CHECKS + layout_checks(_Arguments, "trimat::RawSolve")
-
-
 def plan(p: Solve, builder: Builder) -> None:
     a, b, x, upper, left = p.raw
     count, (rows, cols) = x.batch_count, x.shape[-2:]
-    text = config_struct(In=a.dtype, Out=x.dtype) + '#include "solves/reference.cu"\n' + _CHECKS
-    program = Program("trimat_solve_reference", f"{dtype_name(a.dtype)} to {dtype_name(x.dtype)}", text)
+    label = f"{dtype_name(a.dtype)} to {dtype_name(x.dtype)}"
+    code = program("solve_reference", "solves/reference.cu", label, _Arguments, In=a.dtype, Out=x.dtype)
     layouts = map(RawLayout.of, (a, b, x))
     arguments = _Arguments(*[None] * 5, 0, *layouts, left, upper, p.unit, p.kind is Kind.FACTORED)
     info = Pointer("info", 0, 4 * count, writes=True) if p.info else None
@@ -35,4 +34,4 @@ def plan(p: Solve, builder: Builder) -> None:
     values = (a.pointer(), b and b.pointer(), x.pointer(writes=True), info, wide, "alpha")
     blocks = count if info else ceil_div(count * (cols if left else rows), _THREADS)
     builder.repeats = ()  # it walks the whole batch by itself
-    builder.launch(Launch(program, min(blocks, MAX_BLOCKS), _THREADS, arguments, values))
+    builder.launch(Launch(code, min(blocks, MAX_BLOCKS), _THREADS, arguments, values))

@@ -1,6 +1,5 @@
 """`sm80`: a whole step in one launch of tiles on tensor cores, by custom_kernels/solves/sm80_*.cu."""
 
-import functools
 import math
 
 import torch
@@ -11,7 +10,7 @@ from ..._plan.kernel import LINE_BYTES, ceil_div
 from ..._plan.matrix import Matrix
 from ..._plan.move import is_column_major
 from ..problem import Factorization, Substitution
-from .launches import DATAFLOW_SHARED_BYTES, launch, program
+from .launches import DATAFLOW_SHARED_BYTES, launch, solve_program
 
 TILE = 64
 _THREADS = 128
@@ -34,22 +33,17 @@ def _diagonal_bytes(dtype: torch.dtype) -> int:
     return (_staged(dtype, True, TILE) + 3 * TILE) * dtype.itemsize + 16
 
 
-@functools.cache
 def _program(
-    name: str,
-    dtype: torch.dtype,
-    multi_tile: bool,
-    left_row_major: bool,
-    right_row_major: bool,
-    upper: bool = False,
+    step: Substitution | Factorization, name: str, left_row_major: bool, right_row_major: bool
 ) -> tuple[Program, int, int]:
     """With the bytes of its triangle and of its ring."""
+    dtype, multi_tile, upper = step.x.dtype, step.x.rows > TILE, isinstance(step, Substitution) and step.upper
     depth = LINE_BYTES // dtype.itemsize
     triangle = _staged(dtype, right_row_major, TILE)
     stage = _staged(dtype, left_row_major, depth) + _staged(dtype, right_row_major, depth)
-    code = program(
+    code = solve_program(
+        step,
         name,
-        dtype,
         "mk"[left_row_major] + "mk"[right_row_major] + " upper" * upper + ", one tile" * (not multi_tile),
         kLeftRowMajor=left_row_major,
         kRightRowMajor=right_row_major,
@@ -78,8 +72,7 @@ def _handoff_bytes(paths: int, dtype: torch.dtype, card: Card) -> int:
 def substitute(step: Substitution, builder: Builder) -> None:
     a, x = step.a, step.x
     sequences, steps = math.prod(step.batch) * ceil_div(x.cols, TILE), ceil_div(x.rows, TILE)
-    orientations = is_column_major(x), not is_column_major(a)
-    code, triangle, ring = _program("sm80_substitute", x.dtype, steps > 1, *orientations, step.upper)
+    code, triangle, ring = _program(step, "sm80_substitute", is_column_major(x), not is_column_major(a))
     zeros = (4 * (1 + sequences), _handoff_bytes(sequences, x.dtype, builder.card)) if steps > 1 else ()
     launch(builder, step, code, sequences * steps, _THREADS, DATAFLOW_SHARED_BYTES + triangle + ring, *zeros)
 
@@ -87,7 +80,7 @@ def substitute(step: Substitution, builder: Builder) -> None:
 def factor(step: Factorization, builder: Builder) -> None:
     dtype, row_major = step.x.dtype, not is_column_major(step.x)
     matrices, tiles = math.prod(step.batch), ceil_div(step.x.rows, TILE)
-    code, _, ring = _program("sm80_factor", dtype, tiles > 1, row_major, row_major)
+    code, _, ring = _program(step, "sm80_factor", row_major, row_major)
     sequences, shared_bytes = matrices * tiles, DATAFLOW_SHARED_BYTES + max(_diagonal_bytes(dtype), ring)
     zeros = (4 * (1 + 2 * sequences), _handoff_bytes(matrices, dtype, builder.card)) if tiles > 1 else ()
     launch(builder, step, code, sequences * (tiles + 1) // 2, _THREADS, shared_bytes, *zeros)

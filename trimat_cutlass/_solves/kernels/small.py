@@ -6,7 +6,7 @@ from ..._plan.builder import Builder
 from ..._plan.kernel import ceil_div
 from ..._plan.matrix import Matrix
 from ..problem import Factorization, Substitution
-from .launches import launch, program
+from .launches import launch, solve_program
 
 ORDERS = (4, 8, 16, 32, 48)
 MOST_FACTORED = 16
@@ -21,13 +21,13 @@ def _order(n: int, orders: tuple[int, ...] = ORDERS) -> int:
 
 def substitute(step: Substitution, builder: Builder) -> None:
     order = _order(step.a.rows)
-    code = program("small_substitute", step.x.dtype, f"up to {order}", kOrder=order)
+    code = solve_program(step, "small_substitute", f"up to {order}", kOrder=order)
     launch(builder, step, code, ceil_div(step.systems, THREADS), THREADS)
 
 
 def factor(step: Factorization, builder: Builder) -> None:
     order = _order(step.a.rows)
-    code = program("small_factor", step.x.dtype, f"up to {order}", kOrder=order)
+    code = solve_program(step, "small_factor", f"up to {order}", kOrder=order)
     launch(builder, step, code, ceil_div(math.prod(step.batch) * order, THREADS), THREADS)
 
 
@@ -36,6 +36,6 @@ def gradient(factor: Matrix, grad: Matrix, x: Matrix, batch: tuple[int, ...], bu
     order, threads = _order(x.rows, GRADIENT_ORDERS), GRADIENT_ORDERS[-1]
     chunk, matrices = min(order, _GRADIENT_CHUNK), threads // order  # of a block
     size = (order * (order + chunk) // 2 + order * (order + 2)) * max(x.dtype.itemsize, 4)  # of `Shared`
-    code = program("small_gradient", x.dtype, f"up to {order}", kOrder=order, kChunk=chunk, kMatrixBytes=size)
-    step = Substitution(factor, grad, x, batch)
+    step, config = Substitution(factor, grad, x, batch), {"kChunk": chunk, "kMatrixBytes": size}
+    code = solve_program(step, "small_gradient", f"up to {order}", kOrder=order, **config)
     launch(builder, step, code, ceil_div(math.prod(batch), matrices), threads, matrices * size)

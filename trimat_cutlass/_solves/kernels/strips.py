@@ -10,7 +10,7 @@ from ..._plan.kernel import ceil_div
 from ..._plan.matrix import VECTOR_BYTES
 from ..._plan.move import is_column_major
 from ..problem import Substitution
-from .launches import launch, program
+from .launches import launch, solve_program
 
 # So many entries of 32 systems fit in registers.
 MOST_ORDER = {torch.float32: 512, torch.float64: 256}
@@ -41,9 +41,9 @@ def _slabs(step: Substitution, card: Card) -> int:
 def substitute(step: Substitution, builder: Builder) -> None:
     dtype, row_major = step.x.dtype, not is_column_major(step.a)
     slabs, shared_bytes = _slabs(step, builder.card), _shared_bytes(dtype, row_major)
-    code = program(
+    code = solve_program(
+        step,
         "strips",
-        dtype,
         f"{'mk'[row_major]}{' upper' * step.upper} by {slabs * SLAB}",
         kOrder=MOST_ORDER[dtype],
         kSlabs=slabs,

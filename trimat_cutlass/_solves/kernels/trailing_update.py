@@ -8,7 +8,7 @@ from ..._plan.builder import Builder
 from ..._plan.kernel import LINE_BYTES, ceil_div
 from ..._plan.matrix import VECTOR_BYTES
 from ..problem import Factorization
-from .launches import launch, program
+from .launches import launch, solve_program
 
 _TILE = 64
 _THREADS = 256
@@ -27,4 +27,5 @@ def plan(step: Factorization, builder: Builder) -> None:
     tiles = ceil_div(step.x.rows - depth, _TILE)
     blocks = math.prod(step.batch) * tiles * (tiles + 1) // 2
     shared_bytes = 2 * depth * (_TILE * dtype.itemsize + VECTOR_BYTES)
-    launch(builder, step, program("trailing_update", dtype, kDepth=depth), blocks, _THREADS, shared_bytes)
+    code = solve_program(step, "trailing_update", kDepth=depth)
+    launch(builder, step, code, blocks, _THREADS, shared_bytes)

@@ -1,4 +1,4 @@
-"""`vector`: one or four systems at a time on ordinary cores, by custom_kernels/solves/vector.cu."""
+"""`vector`: one or four systems at a time on CUDA cores, by custom_kernels/solves/vector.cu."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from ..._plan.kernel import ceil_div
 from ..._plan.matrix import VECTOR_BYTES, Matrix
 from ..._plan.move import is_column_major
 from ..problem import Substitution
-from .launches import DATAFLOW_SHARED_BYTES, launch, program
+from .launches import DATAFLOW_SHARED_BYTES, launch, solve_program
 
 _MOST_WARPS = 4  # that solve
 BLOCK_ORDER = 32 * _MOST_WARPS
@@ -32,10 +32,8 @@ def layout(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) ->
     chunks, steps = ceil_div(x.rows, 32), ceil_div(x.rows, BLOCK_ORDER)
 
     def with_columns(columns: int) -> Layout:
-        sequences, (step, square, solve) = (
-            math.prod(batch) * ceil_div(x.cols, columns),
-            _MICROSECONDS[columns],
-        )
+        sequences = math.prod(batch) * ceil_div(x.cols, columns)
+        step, square, solve = _MICROSECONDS[columns]
         busy = sequences / card.sm_count * chunks * ((chunks + 1) / 2 * square + solve)
         # Every entry that one block hands to the next takes twice its own size.
         handoff_bytes = sequences * (steps - 1) * BLOCK_ORDER * columns * 2 * dtype.itemsize
@@ -52,9 +50,9 @@ def substitute(step: Substitution, builder: Builder) -> None:
     warps, stages = min(chunks, _MOST_WARPS), _RING_BYTES // dtype.itemsize
     row_major, square = not is_column_major(step.a), 32 * (32 + VECTOR_BYTES // dtype.itemsize)
     elements = BLOCK_ORDER * columns + warps * min(stages, chunks) * square
-    code = program(
+    code = solve_program(
+        step,
         "vector",
-        dtype,
         f"{'mk'[row_major]}{' upper' * step.upper} by {columns}",
         kColumns=columns,
         kStages=stages,
