@@ -1,18 +1,5 @@
 // Takes gradients into their momentum, and stacks the directions in bfloat16, with sums of their squares.
-#include "optim/stack.cuh"
-
-namespace trimat::optim {
-
-struct Momentum {
-  void* stack;
-  double* squares;
-  void* grads[kMostTensors];
-  void* averages[kMostTensors];
-  double grad_weight;     // in the new average
-  double average_weight;  // in the direction
-  Steps grad_steps, average_steps;
-  StackShape shape;
-};
+#include "optim/passes.cuh"
 
 // It starts from the nearer end, as torch.lerp does, and so has the same bits.
 template <class T>
@@ -21,12 +8,8 @@ TRIMAT_INLINE T between(T from, T to, T weight) {
   return fma(near ? weight : weight - 1, to - from, near ? from : to);
 }
 
-}  // namespace trimat::optim
-
-extern "C" __global__ void __launch_bounds__(trimat::optim::kThreads)
-    trimat_muon_momentum(const __grid_constant__ trimat::optim::Momentum p) {
-  using namespace trimat;
-  using namespace trimat::optim;
+extern "C" __global__ void __launch_bounds__(kThreads)
+    trimat_muon_momentum(const __grid_constant__ Momentum p) {
   using T = Config::Element;
   using Wide = Accumulator<T>;
   constexpr int kWidth = Config::kWidth;

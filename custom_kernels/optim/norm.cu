@@ -1,22 +1,8 @@
 // A block adds up the squares of one matrix, and finds the factor `scale / max(norm, eps)`. A matrix that
 // this would leave below `linear_norm` gets a larger factor, and a gain below 1 that undoes it in the end.
-#include "optim/stack.cuh"
+#include "optim/passes.cuh"
 
-namespace trimat::optim {
-
-struct Norm {
-  const double* squares;
-  float *factors, *gains;
-  double scale, eps, linear_norm;
-  uint32 chunks;
-};
-
-}  // namespace trimat::optim
-
-extern "C" __global__ void __launch_bounds__(trimat::optim::kThreads)
-    trimat_muon_norm(const __grid_constant__ trimat::optim::Norm p) {
-  using namespace trimat;
-  using namespace trimat::optim;
+extern "C" __global__ void __launch_bounds__(kThreads) trimat_muon_norm(const __grid_constant__ Norm p) {
   const double* own = p.squares + uint64(blockIdx.x) * p.chunks;
   double squares = 0;
   wait_for_previous_kernel();

@@ -1,21 +1,8 @@
 // Stacks one tensor's matrices in float16, each times its factor.
-#include "optim/stack.cuh"
+#include "optim/passes.cuh"
 
-namespace trimat::optim {
-
-struct Normalize {
-  void *stack, *source;
-  const float* factors;
-  Steps steps;
-  StackShape shape;
-};
-
-}  // namespace trimat::optim
-
-extern "C" __global__ void __launch_bounds__(trimat::optim::kThreads)
-    trimat_muon_normalize(const __grid_constant__ trimat::optim::Normalize p) {
-  using namespace trimat;
-  using namespace trimat::optim;
+extern "C" __global__ void __launch_bounds__(kThreads)
+    trimat_muon_normalize(const __grid_constant__ OneTensor p) {
   using T = Config::Element;
   constexpr int kWidth = Config::kWidth;
   const Chunk<kWidth> chunk{p.shape};

@@ -1,20 +1,8 @@
 // Multiplies each matrix of a 16-bit stack by its factor, and leaves it in the same place as float16.
-#include "optim/stack.cuh"
+#include "optim/passes.cuh"
 
-namespace trimat::optim {
-
-struct Scale {
-  void* stack;
-  const float* factors;
-  StackShape shape;
-};
-
-}  // namespace trimat::optim
-
-extern "C" __global__ void __launch_bounds__(trimat::optim::kThreads)
-    trimat_muon_scale(const __grid_constant__ trimat::optim::Scale p) {
-  using namespace trimat;
-  using namespace trimat::optim;
+extern "C" __global__ void __launch_bounds__(kThreads)
+    trimat_muon_scale(const __grid_constant__ OneTensor p) {
   constexpr int kWidth = 8, kRuns = kChunk / kThreads / kWidth;
   // Backwards: the end of the stack is still in L2, and its start will be when the products begin.
   const uint32 block = gridDim.x - 1 - blockIdx.x, matrix = block / p.shape.chunks;

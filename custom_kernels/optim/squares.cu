@@ -1,21 +1,8 @@
 // Sums the squares of each chunk of one tensor's matrices, for norm.cu.
-#include "optim/stack.cuh"
+#include "optim/passes.cuh"
 
-namespace trimat::optim {
-
-struct Squares {
-  double* squares;
-  void* source;
-  Steps steps;
-  StackShape shape;
-};
-
-}  // namespace trimat::optim
-
-extern "C" __global__ void __launch_bounds__(trimat::optim::kThreads)
-    trimat_muon_squares(const __grid_constant__ trimat::optim::Squares p) {
-  using namespace trimat;
-  using namespace trimat::optim;
+extern "C" __global__ void __launch_bounds__(kThreads)
+    trimat_muon_squares(const __grid_constant__ OneTensor p) {
   using T = Config::Element;
   const Chunk<Config::kWidth> chunk{p.shape};
   SumOfSquares squares;

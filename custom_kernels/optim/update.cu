@@ -1,24 +1,7 @@
 // Weight decay and the step along a float16 stack: x = (1 - lr * decay) * x - lr * lr_factor * gain * stack.
-#include "optim/stack.cuh"
+#include "optim/passes.cuh"
 
-namespace trimat::optim {
-
-struct Update {
-  void* stack;
-  const float* gains;        // of each stacked matrix
-  const double* lr_on_card;  // if not null, it counts in place of lr
-  void* params[kMostTensors];
-  double lr, decay, lr_factor;
-  Steps steps;
-  StackShape shape;
-};
-
-}  // namespace trimat::optim
-
-extern "C" __global__ void __launch_bounds__(trimat::optim::kThreads)
-    trimat_muon_update(const __grid_constant__ trimat::optim::Update p) {
-  using namespace trimat;
-  using namespace trimat::optim;
+extern "C" __global__ void __launch_bounds__(kThreads) trimat_muon_update(const __grid_constant__ Update p) {
   using T = Config::Element;
   using Wide = Accumulator<T>;
   constexpr int kWidth = Config::kWidth;

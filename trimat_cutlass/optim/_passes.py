@@ -2,13 +2,14 @@
 
 import ctypes
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from .._jit.spec import Card, Launch, Plan, Pointer, Program, Value, layout_checks
+from .._jit.spec import Card, Launch, Plan, Pointer, Value
 from .._plan.builder import Builder
-from .._plan.kernel import ceil_div, config_struct, dtype_name
+from .._plan.kernel import ceil_div, dtype_name
+from .._plan.program import program
 from ._polynomials import STACK_SCALE
 
 # As in stack.cuh.
@@ -20,6 +21,7 @@ _Steps = ctypes.c_int64 * 3
 
 
 class _Shape(ctypes.Structure):
+    CUDA_NAME = "optim::StackShape"
     _fields_ = tuple(
         (name, ctypes.c_uint32)
         for name in ("matrices", "rows", "cols", "padded_rows", "padded_cols", "chunks")
@@ -27,6 +29,7 @@ class _Shape(ctypes.Structure):
 
 
 class Momentum(ctypes.Structure):
+    CUDA_NAME = "optim::Momentum"
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("stack", "squares")),
         *((name, _Addresses) for name in ("grads", "averages")),
@@ -36,23 +39,17 @@ class Momentum(ctypes.Structure):
     )
 
 
-class Squares(ctypes.Structure):
+class OneTensor(ctypes.Structure):
+    CUDA_NAME = "optim::OneTensor"
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("squares", "source")),
-        ("steps", _Steps),
-        ("shape", _Shape),
-    )
-
-
-class Normalize(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("stack", "source", "factors")),
+        *((name, ctypes.c_void_p) for name in ("stack", "source", "squares", "factors")),
         ("steps", _Steps),
         ("shape", _Shape),
     )
 
 
 class Norm(ctypes.Structure):
+    CUDA_NAME = "optim::Norm"
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("squares", "factors", "gains")),
         *((name, ctypes.c_double) for name in ("scale", "eps", "linear_norm")),
@@ -60,11 +57,8 @@ class Norm(ctypes.Structure):
     )
 
 
-class Scale(ctypes.Structure):
-    _fields_ = (*((name, ctypes.c_void_p) for name in ("stack", "factors")), ("shape", _Shape))
-
-
 class Update(ctypes.Structure):
+    CUDA_NAME = "optim::Update"
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("stack", "gains", "lr_on_card")),
         ("params", _Addresses),
@@ -109,7 +103,7 @@ def gather(card: Card, count: int, grad: Matrices, average: Matrices, aligned: b
     shape = _shape_of(grad)
     blocks_each = shape.matrices * shape.chunks
     squares = builder.buffer("squares", 8 * count * blocks_each)
-    program = _program(Momentum, grad.dtype, aligned and grad.has_wide_runs and average.has_wide_runs)
+    config = _config(grad.dtype, aligned and grad.has_wide_runs and average.has_wide_runs)
     for part in _parts(count):
         blocks = (part.stop - part.start) * blocks_each
         values = (
@@ -117,37 +111,30 @@ def gather(card: Card, count: int, grad: Matrices, average: Matrices, aligned: b
             Pointer(squares.slot, 8 * part.start * blocks_each, 8 * blocks, writes=True),
             *grad.pointers(grads[part], writes=False),
             *average.pointers(averages[part], writes=True),
-            "grad_weight",
-            "average_weight",
+            *scalars[:2],
         )
         arguments = Momentum(grad_steps=grad.strides, average_steps=average.strides, shape=shape)
-        _launch(builder, program, blocks, arguments, *values)
-    values = _stack(shape, slice(0, count), writes=True), _factors(builder, shape, count, squares)
-    _launch(builder, _program(Scale, torch.bfloat16), count * blocks_each, Scale(shape=shape), *values)
+        _launch(builder, "momentum", config, blocks, arguments, *values)
+    _scale(builder, torch.bfloat16, shape, count, _factors(builder, shape, count, squares))
     return builder.finish()
 
 
 def normalize(card: Card, source: Matrices, aligned: bool) -> Plan:
     """Fills the stack and its gains from one tensor, with one rounding."""
     builder = Builder(card, ("stack", "gains", "source"), ("eps", "linear_norm"))
-    shape, wide = _shape_of(source), aligned and source.has_wide_runs
+    shape, config = _shape_of(source), _config(source.dtype, aligned and source.has_wide_runs)
     blocks, read = shape.matrices * shape.chunks, source.pointers(["source"], writes=False)[0]
-    squares = builder.buffer("squares", 8 * blocks)
-    program, arguments = _program(Squares, source.dtype, wide), Squares(steps=source.strides, shape=shape)
-    _launch(builder, program, blocks, arguments, squares._replace(writes=True), read)
-    values = _stack(shape, slice(0, 1), writes=True), read, _factors(builder, shape, 1, squares)
-    program = _program(Normalize, source.dtype, wide)
-    _launch(builder, program, blocks, Normalize(steps=source.strides, shape=shape), *values)
+    squares, arguments = builder.buffer("squares", 8 * blocks), OneTensor(steps=source.strides, shape=shape)
+    _launch(builder, "squares", config, blocks, arguments, None, read, squares._replace(writes=True), None)
+    stack, factors = _stack(shape, slice(0, 1), writes=True), _factors(builder, shape, 1, squares)
+    _launch(builder, "normalize", config, blocks, arguments, stack, read, None, factors)
     return builder.finish()
 
 
 def rescale(card: Card, stack: Matrices) -> Plan:
     """Multiplies each matrix by its factor. One of 1 costs no pass over it."""
     builder, shape = Builder(card, ("stack", "factors"), ()), _shape_of(stack)
-    values = _stack(shape, slice(0, 1), writes=True), Pointer("factors", 0, 4 * shape.matrices)
-    _launch(
-        builder, _program(Scale, torch.float16), shape.matrices * shape.chunks, Scale(shape=shape), *values
-    )
+    _scale(builder, torch.float16, shape, 1, Pointer("factors", 0, 4 * shape.matrices))
     return builder.finish()
 
 
@@ -155,16 +142,12 @@ def update(card: Card, count: int, param: Matrices, aligned: bool) -> Plan:
     """Decays `count` parameters, and moves them against the stack. The address of `lr_on_card` may be 0."""
     params, scalars = _slots("param", count), ("lr", "decay", "lr_factor")
     builder = Builder(card, ("stack", "gains", "lr_on_card", *params), scalars)
-    shape, program = _shape_of(param), _program(Update, param.dtype, aligned and param.has_wide_runs)
+    shape, config = _shape_of(param), _config(param.dtype, aligned and param.has_wide_runs)
     for part in _parts(count):
         blocks = (part.stop - part.start) * shape.matrices * shape.chunks
-        sources = (
-            _stack(shape, part, writes=False),
-            _gains(shape, part, writes=False),
-            Pointer("lr_on_card", 0, 8),
-        )
-        values = (*sources, *param.pointers(params[part], writes=True), *scalars)
-        _launch(builder, program, blocks, Update(steps=param.strides, shape=shape), *values)
+        sources = _stack(shape, part, writes=False), _gains(shape, part, writes=False)
+        values = (*sources, Pointer("lr_on_card", 0, 8), *param.pointers(params[part], writes=True), *scalars)
+        _launch(builder, "update", config, blocks, Update(steps=param.strides, shape=shape), *values)
     return builder.finish()
 
 
@@ -173,8 +156,13 @@ def _factors(builder: Builder, shape: _Shape, count: int, squares: Pointer) -> P
     factors = builder.buffer("factors", 4 * count * shape.matrices)
     written = factors._replace(writes=True), _gains(shape, slice(0, count), writes=True)
     values = (squares, *written, STACK_SCALE, "eps", "linear_norm")
-    _launch(builder, _program(Norm), count * shape.matrices, Norm(chunks=shape.chunks), *values)
+    _launch(builder, "norm", {}, count * shape.matrices, Norm(chunks=shape.chunks), *values)
     return factors
+
+
+def _scale(builder: Builder, dtype: torch.dtype, shape: _Shape, count: int, factors: Pointer) -> None:
+    stack, blocks = _stack(shape, slice(0, count), writes=True), count * shape.matrices * shape.chunks
+    _launch(builder, "scale", _config(dtype), blocks, OneTensor(shape=shape), stack, None, None, factors)
 
 
 def _slots(name: str, count: int) -> list[str]:
@@ -200,19 +188,14 @@ def _gains(shape: _Shape, tensors: slice, writes: bool) -> Pointer:
     return Pointer("gains", tensors.start * bytes_each, (tensors.stop - tensors.start) * bytes_each, writes)
 
 
-def _program(struct: type[ctypes.Structure], dtype: torch.dtype | None = None, wide: bool = False) -> Program:
-    name, label, config = struct.__name__.lower(), "any", ""
-    if dtype:
-        label = dtype_name(dtype) + ", in vectors" * wide
-        config = config_struct(Element=dtype, kWidth=_WIDE_RUN if wide else 1)
-    checks = layout_checks(struct, f"trimat::optim::{struct.__name__}")
-    checks += layout_checks(_Shape, "trimat::optim::StackShape")
-    checks += f"static_assert(trimat::optim::kThreads == {_THREADS} && trimat::optim::kChunk == {_CHUNK});\n"
-    return Program(f"trimat_muon_{name}", label, f'{config}#include "optim/{name}.cu"\n{checks}')
+def _config(dtype: torch.dtype, wide: bool = False) -> dict[str, Any]:
+    return {"Element": dtype, "kWidth": _WIDE_RUN if wide else 1}
 
 
 def _launch(
-    builder: Builder, program: Program, blocks: int, arguments: ctypes.Structure, *values: Value
+    builder: Builder, name: str, config: dict[str, Any], blocks: int, arguments: Any, *values: Value
 ) -> None:
-    overlaps = builder.card.capability >= 90
-    builder.launch(Launch(program, blocks, _THREADS, arguments, values, dependent_launch=overlaps))
+    label = dtype_name(config["Element"]) + ", in vectors" * (config["kWidth"] > 1) if config else "any"
+    code = program(f"muon_{name}", f"optim/{name}.cu", label, type(arguments), **config)
+    code = code._replace(text=f"{code.text}static_assert(kThreads == {_THREADS} && kChunk == {_CHUNK});\n")
+    builder.launch(Launch(code, blocks, _THREADS, arguments, values, dependent_launch=True))
