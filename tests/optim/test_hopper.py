@@ -79,13 +79,11 @@ DIAGONAL_SQUARE = """
 #include "tile/fragment.cuh"
 using namespace trimat;
 struct Arguments { const float* sums; Half* square; float diagonal; };
-void store_shared_if(bool wanted, uint32 at, Half x) {
-  if (wanted) *reinterpret_cast<Half*>(memory + at) = x;
-}
+extern __shared__ __align__(16) char memory[];
 constexpr int kPerSquare = 32;
 struct Consumer {
   Arguments args;
-  struct { int warp; uint32 chunk_address() const { return 0; } } boxes;
+  struct { int warp; uint32 chunk_address() const { return shared_address(memory); } } boxes;
   METHOD
 };
 void diagonal_square(Arguments args) {

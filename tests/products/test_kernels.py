@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import trimat_cutlass as tc
-from tests.support.attention_threads import run_attention_threads
 from tests.support.host_card import execute
+from tests.support.host_threads import run_threads
 from tests.support.product_cases import (
     DENSE,
     DTYPES,
@@ -305,7 +305,7 @@ def test_the_threads_of_a_kernel_for_ordinary_cores_compute_the_product(host_thr
     ids=str,
 )
 def test_the_threads_of_a_kernel_recompute_what_is_not_finite(host_card, kernel, dtype):
-    host_card.driver.on_launch = run_attention_threads
+    host_card.driver.on_launch = run_threads
     cases = [case for case in general_cases(dtype) if multiplications(case) < 4e5 and not case.tf32]
     cases = [case for case in served(kernel, cases, HOPPER) if case.structure is OPERAND]
     assert len(extreme_cases(cases)) >= FEWEST_CASES

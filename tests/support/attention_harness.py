@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 from tests.support.attention_ops import is_kept, masked_softmax, same_document
-from tests.support.attention_threads import run_attention_threads
 from tests.support.host_card import execute
 from tests.support.host_kernels import run_on_host
+from tests.support.host_threads import run_threads
 from trimat_cutlass._attention.dispatch import ATTENTION
 from trimat_cutlass._attention.form import Weighing
 from trimat_cutlass._attention.problem import Kind, describe_attention
@@ -50,7 +50,7 @@ def use_card(host_card, capability, sm_count):
 
     def run(seen):
         if seen.program.entry.startswith(("trimat_attention", "trimat_probs")):
-            return run_attention_threads(seen)
+            return run_threads(seen)
         return run_on_host(seen, host_card.driver.workspace)
 
     host_card.card = Card.typical(capability)._replace(sm_count=sm_count)

@@ -8,7 +8,6 @@ import re
 import torch
 
 from tests.support.attention_ops import is_kept, masked_softmax, same_document, seen_product
-from tests.support.attention_threads import run_attention_threads
 from tests.support.fake_driver import FakeMap
 from tests.support.host_threads import run_threads
 from tests.support.product_harness import sum_of_terms
@@ -381,7 +380,7 @@ def run_on_host(seen, workspace):
     if name == "move" or (name.startswith("muon") and "sm90" not in name):  # these need no stand-in
         return run_threads(seen)
     if re.fullmatch("attention_(backward_)?(weights|repair)|mend_panels", name):
-        return run_attention_threads(seen)
+        return run_threads(seen)
     if name in ("sm90", "sm80", "sm90_scores", "sm80_small", "sm80_strided"):
         return _engine(seen, config, workspace)
     own = {

@@ -1,34 +1,37 @@
-"""Runs the very CUDA text of a kernel on the CPU, thread by thread, under g++."""
+"""Runs the very CUDA text of a kernel on the CPU, thread by thread, under g++ and emulator/."""
 
 import ctypes
 import functools
+import hashlib
 import re
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from trimat_cutlass._jit.source import full_source
 
-# These are PTX, and host_threads.cpp has its own.
-_REPLACED = (
-    "opaque|copy_float_async_if|copy_element_async|copy_vector_async|commit_copies|wait_for_copies|mma"
-    "|store_release|load_acquire|store_relaxed|load_relaxed|load_if|store_if|store_pair_if|rough_rsqrt"
-    "|store_two_relaxed_if|load_two_relaxed"
-)
+_EMULATOR = Path(__file__).with_name("emulator")
+_LIBRARIES = Path(__file__).parents[2] / "build" / "emulator"
+_REPLACED = "|".join(re.findall(r"(?m)^(?:\w+ )+(\w+)\(", (_EMULATOR / "ptx.h").read_text()))
 _EDITS = {
     rf"(TRIMAT_INLINE \w+ )({_REPLACED})\(": r"\1unused_\2(",
-    r"static_assert\(TRIMAT_OFFSET.*|extern __shared__.*": "",
-    r'asm volatile\("barrier.sync 0;" ::: "memory"\)': "host::wait_at(host::block->barrier)",
+    r"struct Barrier \{": "struct UnusedBarrier {",
+    r"static_assert\(TRIMAT_OFFSET.*": "",
+    r"extern __shared__ .* (\w+)\[\];": r"static char* const& \1 = host::memory;",
+    r'asm volatile\("" : .*;': ";",
+    r'asm volatile\("fma.rn.f32 .*: "\+f"\((.*)\) : "f"\((.*)\), "f"\((.*)\)\);': r"\1 = fmaf(\2, \3, \1);",
     r'asm\("cvt.f32.f16 .*': "wide = host::widen_half(x.bits);",
     r'asm\("cvt.rn.f16.f32 .*': "y.bits = host::round_half(x);",
     r'asm\("cvt.rn.bf16.f32 .*': "y.bits = host::round_bfloat16(x);",
+    r"kLongestRun = \d+": "kLongestRun = 128",  # so that attention's short sums are carried too
 }
-_OPTIONS = ("-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE")
-# Or the libraries would share their static variables.
-_OPTIONS += ("-fno-gnu-unique",)
+_OPTIONS = "-std=c++20 -march=native -ffp-contract=off -fno-strict-aliasing -fno-math-errno -w -shared -fPIC"
+_RUNTIME_OPTIONS = "-O3 -fno-trapping-math -fno-semantic-interposition -fcf-protection=none"
+# Most kernels take longer to optimise than to run. Hidden, the libraries share no static variables.
+_KERNEL_OPTIONS = "-O0 -fno-exceptions -fvisibility=hidden -fno-asynchronous-unwind-tables -nostdlib"
 _FAULTS = (
     None,
     "its threads wait for each other forever",
@@ -38,26 +41,49 @@ _FAULTS = (
 
 
 @functools.cache
-def _library(program):
+def _toolchain():
+    """g++'s version, the CPU's features and the emulator's text."""
     if not shutil.which("g++"):
         pytest.skip("needs g++")
+    macros = subprocess.check_output(["g++", "-march=native", "-dM", "-E", "-"], input="", text=True)
+    return sorted(macros.splitlines()), [path.read_text() for path in sorted(_EMULATOR.iterdir())]
+
+
+def _built(text, options, *libraries):
+    """The path of a shared library. It is kept on disk, for the other workers and for the next run."""
+    command = [
+        "g++",
+        *_OPTIONS.split(),
+        *options.split(),
+        f"-I{_EMULATOR}",
+        "-xc++",
+        "-",
+        "-xnone",
+        *libraries,
+    ]
+    path = _LIBRARIES / f"{hashlib.sha256(repr((text, command, _toolchain())).encode()).hexdigest()}.so"
+    _LIBRARIES.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            subprocess.run([*command, "-o", path.with_suffix(".tmp")], input=text, text=True, check=True)
+            path.with_suffix(".tmp").rename(path)
+    return path
+
+
+@functools.cache
+def _library(program):
     text = full_source(program)
     for pattern, replacement in _EDITS.items():
         text = re.sub(pattern, replacement, text)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.cu").write_text(text)
-        source, library = Path(__file__).with_suffix(".cpp"), f"{folder}/kernel.so"
-        subprocess.run(
-            ["g++", *_OPTIONS, f"-DENTRY={program.entry}", f"-I{folder}", source, "-o", library], check=True
-        )
-        return ctypes.CDLL(library)
+    text = f'#include "ptx.h"\n{text}\nHOST_ENTRY({program.entry})\n'
+    return ctypes.CDLL(_built(text, _KERNEL_OPTIONS, _built('#include "runtime.cpp"', _RUNTIME_OPTIONS)))
 
 
 def run_threads(seen, resident=1):
     """`resident` blocks run at a time. More than one would share any static shared memory."""
     config = seen.config
     sizes = config.gridDimX, config.blockDimX, config.sharedMemBytes, resident
-    fault = _FAULTS[_library(seen.program).launch(*sizes, ctypes.c_void_p(seen.parameters))]
+    fault = _FAULTS[_library(seen.program).launch(ctypes.c_void_p(seen.parameters), *sizes)]
     assert not fault, f"{seen.program.entry}: {fault}"
 
 
