@@ -1,7 +1,19 @@
+import gc
+import os
+
 import pytest
 import torch
 
-pytest_plugins = ["tests.support.host_threads", "tests.support.host_card", "tests.support.product_ops"]
+pytest_plugins = [
+    "tests.support.exhaustive",
+    "tests.support.host_threads",
+    "tests.support.host_card",
+    "tests.support.product_ops",
+]
+
+# For this process and those that it starts. The workers fill the cores, so more threads would only spin, and
+# Inductor would take ten seconds to try out the vector instructions.
+SETTINGS = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0"}
 
 NEEDS_GPU = "needs an NVIDIA GPU, sm_80 or newer"
 # On a GPU, these go first.
@@ -15,10 +27,11 @@ def has_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail where a GPU test would be skipped")
-    parser.addoption("--all-cases", action="store_true", help="run every product case on every tile")
 
 
 def pytest_configure(config):
+    os.environ.update(SETTINGS | dict(os.environ))
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     if config.getoption("--require-gpu") and not has_gpu():
         raise pytest.UsageError(f"--require-gpu {NEEDS_GPU}, and PyTorch {torch.__version__} finds none")
     if has_gpu():  # xdist would hand one worker a whole run of long tests
@@ -32,6 +45,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason=NEEDS_GPU))
+
+
+def pytest_collection_finish():
+    # The collector would go through all of PyTorch's objects again and again.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def refuse_skip(report, config):

@@ -127,13 +127,13 @@ each_pair = pytest.mark.parametrize(
 
 @pytest.mark.gpu
 @each_pair
-def test_kernel_matches_float64(pytestconfig, kernel, dtype):
+def test_kernel_matches_float64(exhaustive, kernel, dtype):
     card = Card.of_device(torch.cuda.current_device())
     cases = cases_for(kernel, dtype, card)
     if not cases and card.capability != HOPPER.capability:
         pytest.skip(f"{kernel} does not run on sm_{card.capability}")
     assert len(cases) >= FEWEST_CASES
-    cases = cases if pytestconfig.getoption("--all-cases") else share_of(kernel, cases, card)
+    cases = cases if exhaustive else share_of(kernel, cases, card)
     assert_all_right(cases, "cuda", functools.partial(launch, kernel, card))
 
 
@@ -148,10 +148,10 @@ TWINS = [
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("key", "tile"), TWINS, ids=[f"{key}-{tile.stages} stages" for key, tile in TWINS])
-def test_tile_that_shares_its_name_matches_float64(pytestconfig, monkeypatch, key, tile):
+def test_tile_that_shares_its_name_matches_float64(exhaustive, monkeypatch, key, tile):
     monkeypatch.setitem(sm90.TILES, key, (tile,))
     dtype = {"16-bit": torch.bfloat16, "tf32": torch.float32, "float64": torch.float64}[key]
-    test_kernel_matches_float64(pytestconfig, "sm90", dtype)
+    test_kernel_matches_float64(exhaustive, "sm90", dtype)
 
 
 @pytest.mark.gpu
