@@ -83,13 +83,6 @@ def attention_gradients(
     return [*found, None, by_row.sum(-1).sum_to_size(sinks.shape).to(sinks.dtype), None, None]
 
 
-@functools.cache
-def _kernels() -> Family[Any]:
-    from .dispatch import BACKWARD
-
-    return BACKWARD
-
-
 class _Gradients(WeighingOperation):
     """From the results of the forward pass. Of `q`, `k` and `v`, only the heads may broadcast."""
 
@@ -149,7 +142,9 @@ class _Gradients(WeighingOperation):
         return self.lowering(call, problem, views, _RESULTS)
 
     def family(self) -> Family[Any]:
-        return _kernels()
+        from .dispatch import BACKWARD
+
+        return BACKWARD
 
     def compute(self, call: Call, *results: Tensor) -> None:
         form, views = self.views(call, results)

@@ -20,13 +20,6 @@ _BY_HEAD = ("heads", None, None)
 _AXES = {"key_mask": (None,), "segment_ids": (None,), "sinks": ("heads",), "seeds": ("heads", None)}
 
 
-@functools.cache
-def _kernels() -> Family[Any]:
-    from .dispatch import ATTENTION
-
-    return ATTENTION
-
-
 class WeighingOperation(KernelOperation):
     """Either pass. Its scalars are `scale`, `softcap` and `dropout_p`, or the first of them."""
 
@@ -86,7 +79,9 @@ class AttentionOperation(WeighingOperation):
         return self.lowering(call, problem, views, ("out", "statistics"))
 
     def family(self) -> Family[Any]:
-        return _kernels()
+        from .dispatch import ATTENTION
+
+        return ATTENTION
 
     def compute(self, call: Call, *results: Tensor) -> None:
         form, weighing = self.form(call, results[0]), self.weighing(call)

@@ -1,26 +1,17 @@
 """Converts, mirrors and clears matrices, by custom_kernels/tile/move.cu."""
 
-import ctypes
 import enum
 import math
 
 from .builder import Builder
 from .kernel import Strides, ceil_div, dtype_name
-from .matrix import BATCH_RANK, Matrix
+from .matrix import Matrix
 from .program import program
+from .structs import cuda_struct
 
 _THREADS = 256
 _RUN = 8
-
-
-class _Arguments(ctypes.Structure):
-    CUDA_NAME = "Move"
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("from", "to", "gate")),
-        *((f"{name}_strides", Strides) for name in ("from", "to", "gate")),
-        ("batch", ctypes.c_uint32 * BATCH_RANK),
-        *((name, ctypes.c_int32) for name in ("rows", "cols", "low", "high")),
-    )
+_Arguments = cuda_struct("tile/move.cu", "Move")
 
 
 class Change(enum.IntEnum):

@@ -1,32 +1,18 @@
 """Copies operands that TMA and cp.async cannot read where they lie."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 
 from .._jit.spec import Pointer
 from .builder import Builder
 from .kernel import LINE_BYTES, Strides, ceil_div
-from .matrix import BATCH_RANK, VECTOR_BYTES, Matrix
+from .matrix import VECTOR_BYTES, Matrix
 from .program import program
+from .structs import cuda_struct
 
 TILE = 64
-
-
-class _Copy(ctypes.Structure):
-    CUDA_NAME = "Copy"
-    _fields_ = (
-        ("from", Strides),
-        ("to", Strides),
-        ("batch", ctypes.c_uint32 * BATCH_RANK),
-        ("tiles", ctypes.c_uint32),
-        *((name, ctypes.c_int32) for name in ("rows", "cols", "low", "high")),
-    )
-
-
-class _Arguments(ctypes.Structure):
-    CUDA_NAME = "PackArguments"
-    _fields_ = (("from", ctypes.c_void_p * 2), ("to", ctypes.c_void_p * 2), ("copies", _Copy * 2))
+_Copy = cuda_struct("tile/pack.cu", "Copy")
+_Arguments = cuda_struct("tile/pack.cu", "PackArguments", _Copy)
 
 
 def pack(

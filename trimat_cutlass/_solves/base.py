@@ -1,7 +1,6 @@
 """What all solves share: their lowering, and the checks of their shapes."""
 
 import abc
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,13 +15,6 @@ from .problem import Form, describe_solve
 Gradients = Sequence[Tensor | None]
 
 
-@functools.cache
-def _kernels() -> Family[Any]:
-    from .dispatch import SOLVES
-
-    return SOLVES
-
-
 class SolveOperation(KernelOperation):
     autocasts = False
     saves_result = True
@@ -33,7 +25,9 @@ class SolveOperation(KernelOperation):
     def form(self, call: Call, *results: Any) -> Form: ...
 
     def family(self) -> Family[Any]:
-        return _kernels()
+        from .dispatch import SOLVES
+
+        return SOLVES
 
     def lower(self, call: Call, *results: Tensor) -> Lowering:
         form, count = self.form(call, *results), len(call.tensors)

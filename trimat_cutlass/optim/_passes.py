@@ -1,6 +1,5 @@
 """Plans the passes of custom_kernels/optim/: into a stack, and from there into parameters."""
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,62 +9,18 @@ from .._jit.spec import Card, Launch, Plan, Pointer, Value
 from .._plan.builder import Builder
 from .._plan.kernel import ceil_div, dtype_name
 from .._plan.program import program
+from .._plan.structs import cuda_struct
 from ._polynomials import STACK_SCALE
 
 # As in stack.cuh.
 _MOST_TENSORS, _THREADS, _CHUNK = 32, 256, 4096
 _WIDE_RUN = 4
 
-_Addresses = ctypes.c_void_p * _MOST_TENSORS
-_Steps = ctypes.c_int64 * 3
-
-
-class _Shape(ctypes.Structure):
-    CUDA_NAME = "optim::StackShape"
-    _fields_ = tuple(
-        (name, ctypes.c_uint32)
-        for name in ("matrices", "rows", "cols", "padded_rows", "padded_cols", "chunks")
-    )
-
-
-class Momentum(ctypes.Structure):
-    CUDA_NAME = "optim::Momentum"
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("stack", "squares")),
-        *((name, _Addresses) for name in ("grads", "averages")),
-        *((name, ctypes.c_double) for name in ("grad_weight", "average_weight")),
-        *((name, _Steps) for name in ("grad_steps", "average_steps")),
-        ("shape", _Shape),
-    )
-
-
-class OneTensor(ctypes.Structure):
-    CUDA_NAME = "optim::OneTensor"
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("stack", "source", "squares", "factors")),
-        ("steps", _Steps),
-        ("shape", _Shape),
-    )
-
-
-class Norm(ctypes.Structure):
-    CUDA_NAME = "optim::Norm"
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("squares", "factors", "gains")),
-        *((name, ctypes.c_double) for name in ("scale", "eps", "linear_norm")),
-        ("chunks", ctypes.c_uint32),
-    )
-
-
-class Update(ctypes.Structure):
-    CUDA_NAME = "optim::Update"
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("stack", "gains", "lr_on_card")),
-        ("params", _Addresses),
-        *((name, ctypes.c_double) for name in ("lr", "decay", "lr_factor")),
-        ("steps", _Steps),
-        ("shape", _Shape),
-    )
+_Steps, _Shape = (cuda_struct("optim/stack.cuh", f"optim::{name}") for name in ("Steps", "StackShape"))
+Momentum, OneTensor, Norm, Update = (
+    cuda_struct("optim/passes.cuh", f"optim::{name}", _Steps, _Shape, kMostTensors=_MOST_TENSORS)
+    for name in ("Momentum", "OneTensor", "Norm", "Update")
+)
 
 
 class Matrices(NamedTuple):
@@ -151,7 +106,7 @@ def update(card: Card, count: int, param: Matrices, aligned: bool) -> Plan:
     return builder.finish()
 
 
-def _factors(builder: Builder, shape: _Shape, count: int, squares: Pointer) -> Pointer:
+def _factors(builder: Builder, shape: Any, count: int, squares: Pointer) -> Pointer:
     """Adds the launch that finds them, and the gains."""
     factors = builder.buffer("factors", 4 * count * shape.matrices)
     written = factors._replace(writes=True), _gains(shape, slice(0, count), writes=True)
@@ -160,7 +115,7 @@ def _factors(builder: Builder, shape: _Shape, count: int, squares: Pointer) -> P
     return factors
 
 
-def _scale(builder: Builder, dtype: torch.dtype, shape: _Shape, count: int, factors: Pointer) -> None:
+def _scale(builder: Builder, dtype: torch.dtype, shape: Any, count: int, factors: Pointer) -> None:
     stack, blocks = _stack(shape, slice(0, count), writes=True), count * shape.matrices * shape.chunks
     _launch(builder, "scale", _config(dtype), blocks, OneTensor(shape=shape), stack, None, None, factors)
 
@@ -173,17 +128,17 @@ def _parts(count: int) -> Iterator[slice]:
     return (slice(start, min(start + _MOST_TENSORS, count)) for start in range(0, count, _MOST_TENSORS))
 
 
-def _shape_of(tensor: Matrices) -> _Shape:
+def _shape_of(tensor: Matrices) -> Any:
     rows, cols = map(padded, tensor.sizes[1:])
     return _Shape(*tensor.sizes, rows, cols, ceil_div(rows * cols, _CHUNK))
 
 
-def _stack(shape: _Shape, tensors: slice, writes: bool) -> Pointer:
+def _stack(shape: Any, tensors: slice, writes: bool) -> Pointer:
     bytes_each = 2 * shape.matrices * shape.padded_rows * shape.padded_cols
     return Pointer("stack", tensors.start * bytes_each, (tensors.stop - tensors.start) * bytes_each, writes)
 
 
-def _gains(shape: _Shape, tensors: slice, writes: bool) -> Pointer:
+def _gains(shape: Any, tensors: slice, writes: bool) -> Pointer:
     bytes_each = 4 * shape.matrices
     return Pointer("gains", tensors.start * bytes_each, (tensors.stop - tensors.start) * bytes_each, writes)
 

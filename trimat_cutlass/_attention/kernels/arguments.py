@@ -5,27 +5,19 @@ from typing import Any
 
 from ..._jit.spec import Program, Value
 from ..._plan.kernel import Strides, dtype_name
-from ..._plan.matrix import BATCH_RANK, VECTOR_BYTES, Matrix
+from ..._plan.matrix import VECTOR_BYTES, Matrix
 from ..._plan.program import program
+from ..._plan.structs import cuda_struct
 from ..problem import ENDLESS_WINDOW, Attention
+
+_Attention: Any = cuda_struct("attention/attention.cuh", "Attention")
 
 
 def has_whole_vectors(matrix: Matrix) -> bool:
     return matrix.vector_rows and matrix.cols * matrix.dtype.itemsize % VECTOR_BYTES == 0
 
 
-class AttentionArguments(ctypes.Structure):
-    CUDA_NAME = "Attention"
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in Attention.POINTERS),
-        *((name, ctypes.c_double) for name in Attention.SCALARS),
-        *((f"{name}_strides", Strides) for name in Attention.POINTERS),
-        ("window", ctypes.c_int64),
-        ("batch", ctypes.c_uint32 * BATCH_RANK),
-        *((name, ctypes.c_int32) for name in ("queries", "keys", "head_size", "value_size", "diagonal")),
-        *((name, ctypes.c_int32) for name in ("one_position", "narrow_sinks", "vector_out", "row_threads")),
-    )
-
+class AttentionArguments(_Attention):
     @classmethod
     def of(cls, p: Attention) -> "AttentionArguments":
         return cls(

@@ -1,6 +1,5 @@
 """`sm90` and `sm80` for the gradients of attention. attention/backward_warp.cuh has the method."""
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from ..._plan.builder import Builder
 from ..._plan.kernel import HALF_TYPES, LONGEST_RUN, MAX_BLOCKS, Kernel, Strides, ceil_div, dtype_name
 from ..._plan.matrix import Matrix
 from ..._plan.program import program
+from ..._plan.structs import cuda_struct
 from ..._plan.tma import tensor_map
 from ..problem import Attention, Backward, Kind, served
 from .arguments import AttentionArguments, attention_values, has_whole_vectors, option_bits
@@ -23,20 +23,7 @@ from .tensor_cores import SM90_EXTRA_BYTES, hopper_limit, tensor_core_limit
 _SM80_OWN_ROWS, _SM90_OWN_ROWS = 64, 128
 _ROW_BYTES = 16  # half a RowPair
 _ROWS_PER_BLOCK = 32  # of the kernel that fills them in
-
-
-class BackwardArguments(ctypes.Structure):
-    CUDA_NAME = "Backward"
-    _fields_ = (
-        ("rows", ctypes.c_void_p),
-        ("packed", ctypes.c_void_p * 4),
-        *((name, ctypes.c_void_p) for name in Backward.OWN_POINTERS),
-        ("forward", AttentionArguments),
-        ("packed_strides", Strides * 4),
-        *((f"{name}_strides", Strides) for name in Backward.OWN_POINTERS),
-        *((name, ctypes.c_int32) for name in ("padded_queries", "summed_heads")),
-        *((name, ctypes.c_int32) for name in ("vector_heads", "vector_values")),
-    )
+BackwardArguments = cuda_struct("attention/backward.cuh", "Backward", AttentionArguments)
 
 
 class Pass(NamedTuple):

@@ -3,7 +3,6 @@
 It takes any dtype, head size and option. attention/backward_weights.cu stands between the products.
 """
 
-import ctypes
 from dataclasses import replace
 
 import torch
@@ -13,6 +12,7 @@ from ..._plan.builder import Builder
 from ..._plan.kernel import Kernel, Strides
 from ..._plan.matrix import Matrix
 from ..._plan.move import Change, move
+from ..._plan.structs import cuda_struct
 from ..._products.problem import Structure
 from ..problem import Backward, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
@@ -20,18 +20,9 @@ from .documents import with_ranges
 from .repair import repair_grad_v
 from .stored import MOST_THREADS, Block, BlockArguments, blocks, buffer, grid, multiply, pitch
 
-_BUFFERS = ("scores", "slopes", "probs", "score_gradients", "seeing_q", "seeing_grad")
-
-
-class _Arguments(ctypes.Structure):
-    CUDA_NAME = "BackwardWeights"
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in (*_BUFFERS, "grad_out", "grad_statistics")),
-        ("forward", AttentionArguments),
-        ("block", BlockArguments),
-        *((f"{name}_strides", Strides) for name in ("grad_out", "grad_statistics")),
-        *((name, ctypes.c_int64) for name in ("head_pitch", "value_pitch")),
-    )
+_Arguments = cuda_struct(
+    "attention/backward_weights.cu", "BackwardWeights", AttentionArguments, BlockArguments
+)
 
 
 def _weigh(g: Backward, block: Block, buffers: list[Matrix], builder: Builder) -> None:

@@ -1,11 +1,11 @@
 """`decode`: attention of few queries by split-KV, as in Flash-Decoding: the KV cache is shared out to SMs."""
 
-import ctypes
 from typing import NamedTuple
 
 from ..._jit.spec import Card, Launch, Program
 from ..._plan.builder import Builder
 from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div
+from ..._plan.structs import cuda_struct
 from ..problem import LONG_KV_CACHE, Attention, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
 from .documents import with_ranges
@@ -23,11 +23,7 @@ _MERGE_SLICES = 8
 # For float32 and float64, which CUDA cores keep up with.
 _PLAIN_QUERY_TILE, _PLAIN_WARPS, _WIDEST_PLAIN_HEAD = 4, 8, 256
 _LOAD_WORDS, _WORDS_OF_TWO_BLOCKS = 32, 48
-
-
-class DecodeArguments(ctypes.Structure):
-    CUDA_NAME = "Decode"
-    _fields_ = (("parts", ctypes.c_void_p), ("attention", AttentionArguments), ("splits", ctypes.c_int32))
+DecodeArguments = cuda_struct("attention/decode.cuh", "Decode", AttentionArguments)
 
 
 class _Main(NamedTuple):

@@ -1,6 +1,5 @@
 """Turns segment ids into the range of positions of each one's document (variable-length attention)."""
 
-import ctypes
 import math
 from dataclasses import replace
 
@@ -8,22 +7,12 @@ import torch
 
 from ..._plan.builder import Builder
 from ..._plan.kernel import Strides, ceil_div
-from ..._plan.matrix import BATCH_RANK
 from ..._plan.program import program
+from ..._plan.structs import cuda_struct
 from ..problem import Attention
 
 _FILE, _THREADS = "attention/documents.cu", 128
-
-
-class DocumentsArguments(ctypes.Structure):
-    CUDA_NAME = "Documents"
-    _fields_ = (
-        ("ids", ctypes.c_void_p),
-        ("ranges", ctypes.c_void_p),
-        ("strides", Strides),
-        ("batch", ctypes.c_uint32 * BATCH_RANK),
-        ("length", ctypes.c_int32),
-    )
+DocumentsArguments = cuda_struct(_FILE, "Documents")
 
 
 def with_ranges(p: Attention, builder: Builder) -> Attention:

@@ -1,30 +1,18 @@
 """Split-K over a GQA group: with few KV heads, blocks share out the query heads, and their sums are added."""
 
-import ctypes
 from dataclasses import replace
 
 import torch
 
 from ..._plan.builder import Builder
 from ..._plan.kernel import Strides, ceil_div, dtype_name
-from ..._plan.matrix import BATCH_RANK
 from ..._plan.program import program
+from ..._plan.structs import cuda_struct
 from ..problem import Attention, Backward
 
-_THREADS, _ROWS_PER_BLOCK = 256, 8
+_FILE, _THREADS, _ROWS_PER_BLOCK = "attention/backward_parts.cu", 256, 8
 _KEYS_PER_SM = 200  # a long tile of 128 and a short one would be an even share
-
-
-class GroupPartsArguments(ctypes.Structure):
-    CUDA_NAME = "GroupParts"
-    _fields_ = (
-        ("parts", ctypes.c_void_p * 2),
-        ("totals", ctypes.c_void_p * 2),
-        ("strides", Strides * 2),
-        ("batch", ctypes.c_uint32 * BATCH_RANK),
-        ("keys", ctypes.c_int32),
-        ("cols", ctypes.c_int32 * 2),
-    )
+GroupPartsArguments = cuda_struct(_FILE, "GroupParts")
 
 
 def part_count(p: Attention, sm_count: int) -> int:
@@ -53,8 +41,7 @@ def add_parts(parted: Backward, whole: Backward, builder: Builder) -> None:
         return
     p, totals = whole.forward, (whole.grad_k, whole.grad_v)
     batch = (*p.batch[:-1], parted.parts)
-    file, label = "attention/backward_parts.cu", dtype_name(p.dtype)
-    code = program("attention_backward_parts", file, label, GroupPartsArguments, In=p.dtype)
+    code = program("attention_backward_parts", _FILE, dtype_name(p.dtype), GroupPartsArguments, In=p.dtype)
     strides, cols = tuple(map(Strides.of, totals)), tuple(x.cols for x in totals)
     arguments = GroupPartsArguments(strides=strides, batch=batch, keys=p.keys, cols=cols)
     values = [x.pointer(batch) for x in (parted.grad_k, parted.grad_v)]

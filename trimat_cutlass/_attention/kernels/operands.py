@@ -1,6 +1,5 @@
 """Brings q, k and v into the form that the tensor-core kernels read: aligned rows of a 16-bit type."""
 
-import ctypes
 import math
 from dataclasses import replace
 
@@ -8,28 +7,19 @@ import torch
 
 from ..._plan.builder import Builder
 from ..._plan.kernel import Strides, ceil_div
-from ..._plan.matrix import BATCH_RANK, Matrix
+from ..._plan.matrix import Matrix
 from ..._plan.move import move
 from ..._plan.pack import pack
 from ..._plan.program import program
+from ..._plan.structs import cuda_struct
 from ..problem import Attention
 from .documents import with_ranges
 
 PANEL = 64  # 16-bit columns in a line of shared memory
 _FEW_ROWS = 8  # which would leave the tiles of `pack` nearly empty
 _VECTOR = 8  # 16-bit elements
-_THREADS, _PER_THREAD = 256, 8  # of decompose.cu
-
-
-class _DecomposeArguments(ctypes.Structure):
-    CUDA_NAME = "Decomposition"
-    _fields_ = (
-        ("source", ctypes.c_void_p),
-        ("target", ctypes.c_void_p),
-        ("strides", Strides),
-        ("batch", ctypes.c_uint32 * BATCH_RANK),
-        *((name, ctypes.c_int32) for name in ("rows", "cols", "width", "vector_rows")),
-    )
+_FILE, _THREADS, _PER_THREAD = "attention/decompose.cu", 256, 8
+_DecomposeArguments = cuda_struct(_FILE, "Decomposition")
 
 
 def piece_count(p: Attention) -> int:
@@ -72,9 +62,8 @@ def _decompose(builder: Builder, matrix: Matrix, batch: tuple[int, ...], pieces:
     sizes, rows = matrix.own_sizes(batch), matrix.rows
     target = builder.matrix("decomposed", torch.bfloat16, sizes, rows, pieces * width, pieces * width)
     per_row, per_block = math.prod(sizes) * width, _THREADS * _PER_THREAD
-    file, label = "attention/decompose.cu", f"{pieces} pieces"
     builder.launch_helper(
-        program("attention_decompose", file, label, _DecomposeArguments, kPieces=pieces),
+        program("attention_decompose", _FILE, f"{pieces} pieces", _DecomposeArguments, kPieces=pieces),
         ceil_div(rows * per_row, per_block),
         _THREADS,
         _DecomposeArguments(0, 0, Strides.of(matrix), sizes, rows, matrix.cols, width, matrix.vector_rows),

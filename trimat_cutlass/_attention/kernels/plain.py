@@ -1,7 +1,5 @@
 """`softmax`, `tiled` and `reference`: the softmax and attention kernels that run on CUDA cores."""
 
-import ctypes
-
 import torch
 
 from ..._jit.spec import Card, Launch, Program, Value
@@ -9,6 +7,7 @@ from ..._plan.builder import Builder
 from ..._plan.kernel import MAX_BLOCKS, Kernel, ceil_div
 from ..._plan.matrix import VECTOR_BYTES
 from ..._plan.raw_layout import RawLayout, raw_layout_limit
+from ..._plan.structs import cuda_struct
 from ..problem import (
     ENDLESS_WINDOW,
     RESULTS,
@@ -23,17 +22,7 @@ from .documents import with_ranges
 _TILE = 64
 _FILLING_WORDS = 8 * 1024  # of scores, for each SM
 _SHORT_ROW_LANES = (1, 4)  # a whole warp for each would be mostly idle
-
-
-class _ReferenceArguments(ctypes.Structure):
-    CUDA_NAME = "RawAttention"
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in Attention.POINTERS),
-        *((name, ctypes.c_double) for name in Attention.SCALARS),
-        *((f"{name}_layout", RawLayout) for name in Attention.POINTERS),
-        *((name, ctypes.c_int64) for name in ("diagonal", "window")),
-        *((name, ctypes.c_int32) for name in ("id_bytes", "narrow_sinks", "is_capped")),
-    )
+_ReferenceArguments = cuda_struct("attention/reference.cu", "RawAttention", RawLayout)
 
 
 def _launch(p: Attention, program: Program, blocks: int, threads: int, row_threads: int = 0) -> Launch:

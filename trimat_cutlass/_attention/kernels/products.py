@@ -4,7 +4,6 @@ Through the products' own dispatch, it brings float64 and wide float32 heads to 
 the card with the probabilities of few queries.
 """
 
-import ctypes
 from dataclasses import replace
 
 import torch
@@ -14,6 +13,7 @@ from ..._plan.builder import Builder
 from ..._plan.kernel import HALF_TYPES, Kernel, Strides, dtype_name
 from ..._plan.matrix import Matrix
 from ..._plan.move import move
+from ..._plan.structs import cuda_struct
 from ..._products.problem import Structure
 from ..problem import OPTION_FEATURES, Attention, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
@@ -23,15 +23,7 @@ from .plain import plan_softmax
 from .repair import repair_results
 from .stored import MOST_THREADS, Block, BlockArguments, blocks, buffer, first_key, grid, multiply
 
-
-class _Arguments(ctypes.Structure):
-    CUDA_NAME = "Weights"
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("scores", "weights")),
-        ("attention", AttentionArguments),
-        ("block", BlockArguments),
-        ("weights_strides", Strides),
-    )
+_Arguments = cuda_struct("attention/weights.cu", "Weights", AttentionArguments, BlockArguments)
 
 
 def _limit(p: Attention, card: Card) -> str | None:

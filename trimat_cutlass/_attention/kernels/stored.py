@@ -10,6 +10,7 @@ from ..._jit.spec import Card, Value
 from ..._plan.builder import Builder
 from ..._plan.kernel import Strides, ceil_div
 from ..._plan.matrix import Matrix
+from ..._plan.structs import cuda_struct
 from ..._products.dispatch import PRODUCTS
 from ..._products.problem import Product, Structure
 from ..problem import Attention
@@ -23,11 +24,7 @@ _WIDEST_DECOMPOSED_HEAD = 128  # up to here the fused kernels are more precise t
 _FEWEST_THREADS, MOST_THREADS = 128, 512  # of a block of threads that weighs rows
 _PER_THREAD, _PER_THREAD_OF_A_FULL_CARD = 4, 16  # elements of a row
 _BUSY_THREADS = 1024  # of an SM
-
-
-class BlockArguments(ctypes.Structure):
-    CUDA_NAME = "StoredBlock"
-    _fields_ = (("strides", Strides), *((name, ctypes.c_int32) for name in ("top", "rows", "first_key")))
+BlockArguments = cuda_struct("attention/stored_row.cuh", "StoredBlock")
 
 
 class Block(NamedTuple):
@@ -45,7 +42,7 @@ class Block(NamedTuple):
     def diagonal(self, p: Attention) -> int:
         return min(self.top + p.diagonal - self.first_key, self.keys - 1)
 
-    def arguments(self, scores: Matrix) -> BlockArguments:
+    def arguments(self, scores: Matrix) -> ctypes.Structure:
         return BlockArguments(Strides.of(scores), self.top, self.rows, self.first_key)
 
 

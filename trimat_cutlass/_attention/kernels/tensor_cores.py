@@ -10,6 +10,7 @@ import torch
 from ..._jit.spec import Card, Launch, Program, Value
 from ..._plan.builder import Builder
 from ..._plan.kernel import HALF_TYPES, Kernel, Strides, ceil_div, dtype_name
+from ..._plan.structs import cuda_struct
 from ..._plan.tma import LINE_BYTES, tensor_map
 from ..problem import Attention, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
@@ -23,15 +24,7 @@ SM80_QUERY_TILE, _SHORT_QUERY_TILE = 64, 32
 SM90_QUERY_TILE = 128
 # Staging for the results of eight warps, the barriers, and room to align the tiles.
 SM90_EXTRA_BYTES = SM90_QUERY_TILE * LINE_BYTES + 512 + 1024
-
-
-class PackedArguments(ctypes.Structure):
-    CUDA_NAME = "PackedAttention"
-    _fields_ = (
-        ("packed", ctypes.c_void_p * 3),
-        ("attention", AttentionArguments),
-        ("packed_strides", Strides * 3),
-    )
+PackedArguments = cuda_struct("attention/attention.cuh", "PackedAttention", AttentionArguments)
 
 
 class HopperTiling(NamedTuple):
@@ -77,7 +70,7 @@ def _program(p: Attention, family: str, **members: int | bool) -> Program:
     return attention_program(p, f"{kind}_{family}", f"{family}_{kind}", PackedArguments, **sizes, **members)
 
 
-def _arguments(p: Attention, prepared: Attention) -> tuple[PackedArguments, tuple[Value, ...]]:
+def _arguments(p: Attention, prepared: Attention) -> tuple[ctypes.Structure, tuple[Value, ...]]:
     """And what fills their head. The call's own operands stay, for the results that are computed again."""
     p, packed = replace(p, documents=prepared.documents), (prepared.q, prepared.k, prepared.v)
     arguments = PackedArguments(

@@ -1,6 +1,5 @@
 """What the launches of substitutions and factorizations share: arguments, programs and signals."""
 
-import ctypes
 from typing import Any
 
 import torch
@@ -11,32 +10,13 @@ from ..._plan.kernel import Strides, ceil_div, dtype_name
 from ..._plan.matrix import BATCH_RANK, VECTOR_BYTES, Matrix
 from ..._plan.move import is_column_major, move
 from ..._plan.program import program
+from ..._plan.structs import cuda_struct
 from ..problem import Factorization, Substitution
 
 DATAFLOW_SHARED_BYTES = 16
 _CLEARED_ROW = 256  # words
-
-
-class _SubstitutionArguments(ctypes.Structure):
-    CUDA_NAME = "Substitution"
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("a", "b", "x", "signals", "handoff")),
-        ("alpha", ctypes.c_double),
-        *((f"{name}_strides", Strides) for name in "abx"),
-        ("batch", ctypes.c_uint32 * BATCH_RANK),
-        *((name, ctypes.c_int32) for name in ("n", "columns", "upper", "unit")),
-        *((name, ctypes.c_int32) for name in ("a_vectors", "x_vectors", "twice")),
-    )
-
-
-class _FactorizationArguments(ctypes.Structure):
-    CUDA_NAME = "Factorization"
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("a", "l", "info", "signals", "handoff")),
-        *((f"{name}_strides", Strides) for name in ("a", "l", "info")),
-        ("batch", ctypes.c_uint32 * BATCH_RANK),
-        *((name, ctypes.c_int32) for name in ("n", "before", "l_vectors")),
-    )
+_SubstitutionArguments = cuda_struct("solves/system.cuh", "Substitution")
+_FactorizationArguments = cuda_struct("solves/system.cuh", "Factorization")
 
 
 def solve_program(step: Substitution | Factorization, name: str, detail: str = "", **members: Any) -> Program:
@@ -57,7 +37,6 @@ def launch(
     twice: bool = False,
 ) -> None:
     """Blocks that wait for each other get `signal_bytes` and `handoff_bytes` of zeros."""
-    arguments: ctypes.Structure
     values: tuple[Value, ...]
     batch, a, x = step.batch, step.a, step.x
     with builder:

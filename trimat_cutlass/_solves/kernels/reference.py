@@ -1,25 +1,15 @@
 """`reference`: the naive kernels of custom_kernels/solves/reference.cu."""
 
-import ctypes
-
 from ..._jit.spec import Launch, Pointer
 from ..._plan.builder import Builder
 from ..._plan.kernel import MAX_BLOCKS, ceil_div, dtype_name
 from ..._plan.program import program
 from ..._plan.raw_layout import RawLayout
+from ..._plan.structs import cuda_struct
 from ..problem import Kind, Solve
 
 _THREADS = 128
-
-
-class _Arguments(ctypes.Structure):
-    CUDA_NAME = "RawSolve"
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in (*Solve.POINTERS, "wide")),
-        ("alpha", ctypes.c_double),
-        *((f"{name}_layout", RawLayout) for name in "abx"),
-        *((name, ctypes.c_int32) for name in ("left", "upper", "unit", "with_factor")),
-    )
+_Arguments = cuda_struct("solves/reference.cu", "RawSolve", RawLayout)
 
 
 def plan(p: Solve, builder: Builder) -> None:
