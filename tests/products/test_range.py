@@ -143,3 +143,20 @@ def test_a_long_sum_does_not_drift(op, m, n, kernel):
     operands = (a,) if op is tc.syrk else (a, few.mT.repeat(1, n // 8))
     result = op(*operands, out_dtype=F32, kernel=kernel)
     assert (result / exact.repeat(m // 8, n // 8) - 1).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("out_dtype", [torch.float16, F32], ids=str)
+@pytest.mark.parametrize("op", ["syrk", "lower", "upper"])
+def test_a_float16_gradient_plus_its_mirror_image_does_not_overflow(target, op, out_dtype):
+    def gradients(dtype, device, **options):
+        a, b, c = (torch.ones(4, 4, dtype=dtype, device=device, requires_grad=True) for _ in range(3))
+        options |= {"alpha": 1 / 16, "beta": 1 / 4}
+        if op == "syrk":
+            leaves, result = (a, c), tc.syrk(a, c, **options)
+        else:
+            leaves, result = (a, b, c), tc.gemmt(a, b, c, upper=op == "upper", mirror=True, **options)
+        return torch.autograd.grad(result, leaves, torch.full_like(result, 49152))
+
+    found = gradients(torch.float16, target, out_dtype=out_dtype)
+    for actual, expected in zip(found, gradients(torch.float64, target), strict=True):
+        assert_same(actual, expected.cpu())

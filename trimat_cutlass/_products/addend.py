@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._torch.checks import broadcast
 from .._torch.entry import apply
 from .._torch.operation import Call, Shape
 from .base import ProductOperation
-from .folding import conjugate, total
+from .folding import conjugate, total, unmirrored
 
 
 class WithAddend(ProductOperation):
@@ -48,6 +49,11 @@ class WithAddend(ProductOperation):
             return grad.new_zeros(c.shape, dtype=c.dtype)
         grad = grad.sum_to_size(c.shape)
         return (grad if beta == 1 else grad * conjugate(beta)).to(c.dtype)
+
+    def mirrored_addend_gradient(self, call: Call, grad: Tensor, upper: bool) -> Tensor:
+        if grad.dtype == torch.float16 and call.scalars.beta != 1:  # which may bring the sum back into range
+            grad = grad.float()
+        return self.addend_gradient(call, unmirrored(grad, upper))
 
     def tangent_with_addend(self, call: Call, tangents: Sequence[Tensor | None]) -> Tensor:
         (a, b, _), (da, db, dc), options = call.tensors, tangents, call[1:]

@@ -63,6 +63,11 @@ def conjugate(x: Any) -> Any:
     return x.conjugate() if isinstance(x, complex) else x
 
 
+def with_room_to_add(grad: Tensor, alpha: Any) -> tuple[Tensor, Any]:
+    """The same product, with a gradient that can be added to its transpose without overflowing float16."""
+    return (grad / 2, 2 * alpha) if grad.dtype == torch.float16 else (grad, alpha)
+
+
 def unmirrored(grad: Tensor, upper: bool) -> Tensor:
     """The gradient of a triangle, from that of the matrix that it was mirrored into."""
     both = grad + grad.mT

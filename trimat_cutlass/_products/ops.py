@@ -13,7 +13,7 @@ from .._torch.operation import RESULT_OPTIONS, Axes, Call, Operation, Shape
 from .._torch.registration import register
 from .addend import WithAddend
 from .base import ProductOperation
-from .folding import column_major, conjugate, fold_batch, is_broadcast, total, unmirrored
+from .folding import column_major, conjugate, fold_batch, is_broadcast, total, unmirrored, with_room_to_add
 from .form import Form
 from .problem import Structure
 from .summed import summed_like, sums_in_kernel
@@ -284,10 +284,15 @@ class _Gemmt(WithAddend):
 
     def own_gradients(self, call: Call, grad: Tensor, needed: Sequence[bool]) -> Gradients:
         (a, b, _), (upper, diagonal, mirror) = call.tensors, call.flags
-        grad, grad_c = unmirrored(grad, upper) if mirror else grad, None
-        if needed[2]:
+        whole, alpha, grad_c = grad, call.scalars.alpha, None
+        if mirror:
+            grad, alpha = with_room_to_add(grad, alpha)
+            grad = unmirrored(grad, upper)
+        if needed[2] and mirror and grad.dtype == torch.float16:  # `grad` has been halved
+            grad_c = self.mirrored_addend_gradient(call, whole, upper)
+        elif needed[2]:
             grad_c = self.addend_gradient(call, grad.triu(diagonal) if upper else grad.tril(diagonal))
-        return *gemmt_gradients(a, b, grad, upper, diagonal, call.scalars.alpha, needed), grad_c
+        return *gemmt_gradients(a, b, grad, upper, diagonal, alpha, needed), grad_c
 
     def tangent(self, call: Call, tangents: Sequence[Tensor | None]) -> Tensor:
         return self.tangent_with_addend(call._replace(scalars=call.scalars._replace(fill=0.0)), tangents)
@@ -370,11 +375,11 @@ class _Syrk(WithAddend):
         return needed[0], False
 
     def own_gradients(self, call: Call, grad: Tensor, needed: Sequence[bool]) -> Gradients:
-        a = call.tensors[0]
-        return (
-            _gemm_like(a, (grad + grad.mT).to(a.dtype), a, call.scalars.alpha) if needed[0] else None,
-            self.addend_gradient(call, unmirrored(grad, upper=False)) if needed[1] else None,
-        )
+        a, grad_a = call.tensors[0], None
+        if needed[0]:
+            half, alpha = with_room_to_add(grad, call.scalars.alpha)
+            grad_a = _gemm_like(a, (half + half.mT).to(a.dtype), a, alpha)
+        return grad_a, self.mirrored_addend_gradient(call, grad, upper=False) if needed[1] else None
 
     def tangent(self, call: Call, tangents: Sequence[Tensor | None]) -> Tensor:
         a, (da, dc) = call.tensors[0], tangents
