@@ -41,7 +41,7 @@ def _showing_compiles() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parser().parse_args(trmm.with_numbers_marked([*(sys.argv[1:] if argv is None else argv)]))
     try:
         with _showing_compiles(), suspended():  # what a command compares with is PyTorch's own
             status = arguments.run(arguments)

@@ -27,9 +27,14 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("M", nargs="?", type=options.positive, default=128, help="A is M x M (default: 128)")
     parser.add_argument("N", nargs="?", type=options.positive, default=128, help="B is M x N (default: 128)")
     parser.add_argument("alpha", nargs="?", type=_finite, default=1.0, help="(default: 1)")
-    # By itself argparse takes -1e3 for an option, and has no public way to say otherwise.
-    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
     parser.set_defaults(run=_run)
+
+
+def with_numbers_marked(words: list[str]) -> list[str]:
+    """argparse would take an alpha such as -1e3 for an option, unless "--" stands before it."""
+    if words[:1] == ["trmm"] and "--" not in words and re.match(r"(?i)-(\.?\d|inf|nan)", words[-1]):
+        return [*words[:-1], "--", words[-1]]
+    return words
 
 
 def _finite(text: str) -> float:

@@ -1,5 +1,6 @@
 """Runs a call beside its reference, and compares every element."""
 
+import ctypes
 import functools
 import math
 import os
@@ -15,14 +16,13 @@ from .bypass import BYPASS
 from .explanation import explain_call
 from .operation import Call, Expectation, KernelOperation, Shape, as_tuple, keeps_part_of_out
 
-# os.environ.get takes a microsecond for a name that is not set, and every call asks.
-_ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
-_SWITCH = os.environ.encodekey("TRIMAT_VERIFY")
-_OFF = (os.environ.encodevalue(""), os.environ.encodevalue("0"))
+# Every call asks, and os.environ.get takes six times as long. Changes to os.environ reach the C library too.
+_getenv = ctypes.PyDLL("ucrtbase" if os.name == "nt" else None).getenv
+_getenv.restype = ctypes.c_char_p
 
 
 def verification_is_on() -> bool:
-    return _SWITCH in _ENVIRONMENT and _ENVIRONMENT[_SWITCH] not in _OFF
+    return _getenv(b"TRIMAT_VERIFY") not in (None, b"", b"0")
 
 
 @dataclass(frozen=True)
