@@ -23,7 +23,8 @@ T = TypeVar("T")
 # Takes a call's tensors, their addresses as `signature` lists them, its scalars and its `out`.
 Runner = Callable[[tuple[Any, ...], list[int], tuple[Any, ...], Tensor | None], Any]
 
-RUNNERS: dict[Hashable, Any] = {}  # by signature
+RUNNERS: dict[Hashable, Runner] = {}  # by signature
+SWITCH_RUNNERS: dict[Hashable, Runner | str] = {}  # those of `accelerate`, or why it passes a call on
 # For a KV cache that grows, by `_growth_key`: the length and the plan of a first call, and from the second
 # length on a runner that takes a length before its other arguments.
 _FIRST_LENGTHS: dict[Hashable, tuple[int, Plan]] = {}
@@ -108,7 +109,7 @@ def remember(cache: dict[Hashable, T], key: Hashable, entry: T) -> T:
 
 
 def clear() -> None:
-    for cache in (RUNNERS, _FIRST_LENGTHS, _GROWING_RUNNERS):
+    for cache in (RUNNERS, SWITCH_RUNNERS, _FIRST_LENGTHS, _GROWING_RUNNERS):
         cache.clear()
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import call_cache
-from ..._torch.call_cache import RUNNERS, Runner, signature
+from ..._torch.call_cache import SWITCH_RUNNERS, Runner, signature
 from ..._torch.compat import has_names
 from ..._torch.operation import Call, KernelOperation, Shape
 from ..._torch.verification import run_verified, verification_is_on
@@ -42,10 +42,9 @@ def serve(
             return why.OUT
         result = serve(op, rules, tensors, flags, scalars, None)
         return result if isinstance(result, str) else write(out, result)
-    # In the place of a kernel's name, the rules keep these plans apart from those of direct calls.
-    key, addresses = signature(op, tensors, flags, scalars, out, None, rules)
-    plan = RUNNERS.get(key) or call_cache.remember(
-        RUNNERS, key, _plan(op, rules, op.call(tensors, flags, scalars, out))
+    key, addresses = signature(op, tensors, flags, scalars, out, None, None)
+    plan = SWITCH_RUNNERS.get(key) or call_cache.remember(
+        SWITCH_RUNNERS, key, _plan(op, rules, op.call(tensors, flags, scalars, out))
     )
     if isinstance(plan, str):
         return plan
