@@ -83,7 +83,8 @@ def patched_runner(op: Operation, tensors: tuple[Any, ...], key: tuple[Any, ...]
     """A runner that patches the plan of another length, if the call is on a growing KV cache."""
     growth = _growth_key(op, tensors, key)
     if growth and (runner := _GROWING_RUNNERS.get(growth[1])):
-        return remember(RUNNERS, key, functools.partial(runner, growth[0]))
+        patched: Runner = functools.partial(runner, growth[0])
+        return remember(RUNNERS, key, patched)
     return None
 
 
