@@ -1,8 +1,9 @@
-"""Every kernel family compiles, with no GPU, within each card's limits; the tuned ones do not spill.
+"""Every kernel compiles, with no GPU, within each card's limits; the tuned ones do not spill.
 
-A family has up to hundreds of programs, so these tests take one for each function, precision and tile: the
-one with the most shared memory, and among equals a seeded random one. TRIMAT_COMPILE_ALL=1 takes them all.
-The solves have few programs, which tests/solves/test_dispatch.py compiles.
+A kernel's file has up to hundreds of programs, and by default one of them is compiled for Hopper.
+`--exhaustive` takes one for each function, precision and tile, and other cards: the one with the most shared
+memory, and among equals a seeded random one. TRIMAT_COMPILE_ALL=1 then takes them all, which needs hours.
+The solves have few programs, which tests/solves/test_dispatch.py sweeps.
 """
 
 import collections
@@ -14,17 +15,39 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
+from tests.support.built import built
 from trimat_cutlass._attention import dispatch as attention
-from trimat_cutlass._bench.families import KERNEL_NAMES, SOLVES
+from trimat_cutlass._bench.families import KERNEL_NAMES, RECIPES, SOLVES
 from trimat_cutlass._cli import catalogue, options
+from trimat_cutlass._jit.source import KERNEL_ROOT
 from trimat_cutlass._jit.spec import Card, Program
-from trimat_cutlass._jit.toolchain import compile_program
+from trimat_cutlass._jit.toolchain import compile_program, fingerprint
 from trimat_cutlass._products import dispatch as products
+from trimat_cutlass._torch.sample import Variant
 
 EVERYTHING = os.environ.get("TRIMAT_COMPILE_ALL") == "1"
 PRECISIONS = list(catalogue.precisions(options.DTYPES.values()))
 KERNELS = [name for name in KERNEL_NAMES if name in products.KERNELS or name in attention.KERNELS]
+HOPPER = Card.typical(90)
+# tests/optim compiles Muon's.
+FILES = sorted(str(x.relative_to(KERNEL_ROOT)) for x in KERNEL_ROOT.rglob("*.cu") if x.parent.name != "optim")
+BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
+# For the files that no operation needs at its typical sizes.
+RARE_CALLS = [
+    ("gemm", (1, 4, 4096, 4096), BF16, Variant()),
+    ("gemm", (1, 4, 4, 99999), BF16, Variant()),
+    ("gemm", (1, 999, 999, 999), BF16, Variant(unaligned=("a",))),
+    ("trmm", (1, 4096, 1), BF16, Variant()),
+    ("trmm", (99999, 17, 17), BF16, Variant()),
+    ("causal_attention", (1, 4096, 2, 64), BF16, Variant(("one_query",))),
+    ("causal_attention_backward", (100, 64, 8, 64), F32, Variant()),
+    ("causal_attention_backward", (1, 512, 4, 64), F64, Variant(("documents",))),
+    ("causal_attention_backward", (1, 512, 4, 64), BF16, Variant(("grouped",))),
+    ("trsm", (9999, 16, 4), F32, Variant()),
+    ("cholesky_backward", (9999, 8), F32, Variant()),
+]
 ONE_IN, FEWEST_CALLS = 32, 12
 REGISTERS_PER_BLOCK, RESERVED_STACK_BYTES = 65536, 1024
 SLOW_CODE = re.compile(r"\b[1-9]\d* bytes spill|instructions are serialized|setmaxnreg.*ignored")
@@ -59,7 +82,9 @@ def groups(kernel, card):
 
 @functools.cache
 def ptxas_report(program, arch):
-    return compile_program(program, arch).log
+    return built(
+        fingerprint(program, arch), lambda path: path.write_text(compile_program(program, arch).log)
+    ).read_text()
 
 
 def faults(launch, card, tuned):
@@ -97,6 +122,34 @@ def hungriest(launches):
     return max(launches, key=lambda launch: launch.shared_bytes)
 
 
+def file_of(program):
+    return re.findall(r'#include "(.*\.cu)"', program.text)[-1]
+
+
+def calls_of_every_kind():
+    """Typical calls come first, so that a file is compiled as they need it."""
+    for dtype, recipe in itertools.product((BF16, F32, F64), RECIPES.values()):
+        yield catalogue.Call(recipe.name, recipe.typical_sizes, Variant(), catalogue.Precision(dtype, dtype))
+    for op, sizes, dtype, variant in RARE_CALLS:
+        yield catalogue.Call(op, sizes, variant, catalogue.Precision(dtype, dtype))
+
+
+@functools.cache
+def first_launches():
+    found, among = {}, list(calls_of_every_kind())
+    for kernel in (None, *KERNEL_NAMES, "panels"):
+        for launch in catalogue.launches(among, HOPPER, kernel).values():
+            found.setdefault(file_of(launch.program), launch)
+    return found
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_a_program_of_every_file_compiles(file):
+    assert file in first_launches(), "RARE_CALLS needs a call that launches it"
+    check([first_launches()[file]], HOPPER, tuned="repair" not in file)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_family_compiles_for_its_own_architecture(kernel):
     card = Card.typical(90 if needs_hopper(kernel) else 80)
@@ -106,6 +159,7 @@ def test_a_family_compiles_for_its_own_architecture(kernel):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", [86, 89, 90, 100, 120])
 @pytest.mark.parametrize("kernel", [name for name in KERNELS if not needs_hopper(name)])
 def test_a_portable_family_fits_other_cards(kernel, capability):

@@ -28,6 +28,7 @@ def test_a_call_has_the_right_value_and_gradient(device):
     assert a.grad.tolist() == [[0, 0, 0], [0, 1, 0], [0, 1, 2]]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize(
     "call",

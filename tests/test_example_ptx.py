@@ -24,6 +24,7 @@ def output(**environment):
     return done.stdout
 
 
+@pytest.mark.exhaustive
 def test_without_a_gpu_it_emits_the_ptx_and_says_that_it_did_not_run():
     text = output(CUDA_VISIBLE_DEVICES="")
     assert ".entry trimat_tiled" in text and "not loaded or run" in text and "Passed." not in text

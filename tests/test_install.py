@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.exhaustive
+
 CHECKOUT = Path(__file__).parent.parent
 # The long lists matter: an installer changes course once enough releases of a package have conflicted.
 BINDINGS = (

@@ -46,6 +46,7 @@ def git_url(project):
     return f"git+{project.as_uri()}"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("requirement", [wheel, git_url])
 def test_an_installed_copy_runs_and_holds_the_kernels(requirement, tmp_path):
     project, site, elsewhere = (tmp_path / name for name in ("project", "site", "elsewhere"))

@@ -30,6 +30,7 @@ def test_on_the_cpu(): pytest.skip("needs g++")
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("has_gpu", "options", "status", "message"),
     [

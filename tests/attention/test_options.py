@@ -13,6 +13,7 @@ import trimat_cutlass as tc
 from tests.support.attention_gradients import gradient_faults
 from tests.support.attention_harness import Case, fault_of
 from tests.support.attention_ops import assert_close, causal_attention, causal_probs, plain, with_gradients
+from tests.support.exhaustive import only_exhaustive
 from tests.support.product_ops import INF, NAN, assert_same
 from trimat_cutlass._attention import form
 from trimat_cutlass._attention.problem import Kind
@@ -191,7 +192,8 @@ def test_each_replay_of_a_cuda_graph_drops_others():
 
 
 @pytest.mark.parametrize(
-    ("op", "operands", "more"), [(tc.causal_probs, 2, {}), (tc.causal_attention, 3, {"return_lse": True})]
+    ("op", "operands", "more"),
+    [only_exhaustive(tc.causal_probs, 2, {}), (tc.causal_attention, 3, {"return_lse": True})],
 )
 def test_compile_and_vmap(op, operands, more):
     torch.compiler.reset()

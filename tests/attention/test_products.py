@@ -88,6 +88,7 @@ def test_gradients_by_blocks_match_float64(card, dtype):
     assert not faults, f"{len(faults)} faults:\n" + "\n".join(faults[:8])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", [80, 90, 120])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, DOUBLE], ids=str)
 def test_the_passes_between_the_products_compile_and_do_not_spill(dtype, capability):

@@ -62,6 +62,7 @@ def test_one_compiled_graph_serves_all_lengths(op):
         assert_close(actual, with_gradients(plain(op), inputs, **options))
 
 
+@pytest.mark.exhaustive("cpu")
 def test_inductor(device):
     def block(ops, q, k, v, key_mask):
         softmax, probs, attention = ops

@@ -269,6 +269,7 @@ def test_clear_errors(words, message, monkeypatch, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_the_group_host(on_cpu, monkeypatch, capsys):
     monkeypatch.setattr(host, "SMALL_CASES", [tiny(case) for case in host.SMALL_CASES])
     monkeypatch.setattr(host, "KNOWN_SHAPES", [replace(host.KNOWN_SHAPES[0], shape=(1, 24, 24))])

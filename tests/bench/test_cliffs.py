@@ -105,6 +105,7 @@ def test_a_failing_shape_does_not_end_the_run(on_cpu, small_shapes, monkeypatch,
     assert "Of 3 random shapes, 1 failed" in text and f"by zero; repeat it with `{first.command}`" in text
 
 
+@pytest.mark.exhaustive
 def test_after_a_fault_of_the_device_a_fresh_process_measures_the_rest():
     class Faulted(WallTimer):
         def synchronize(self):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import trimat_cutlass as tc
-from trimat_cutlass._cli import main
+from trimat_cutlass._cli import catalogue, main
 from trimat_cutlass._jit import cache, toolchain
 from trimat_cutlass._jit.spec import Card
 
@@ -48,6 +48,13 @@ def no_gpu(monkeypatch):
 def cache_root(tmp_path, monkeypatch):
     monkeypatch.setenv("TRIMAT_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def short_catalogue(monkeypatch):
+    """Planning the whole of it takes ten seconds for each dtype."""
+    calls = catalogue.calls
+    monkeypatch.setattr(catalogue, "calls", lambda precision: calls(precision)[::37])
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -87,7 +94,7 @@ def test_every_command_has_help(command, trimat):
         ("precompile --arch sm_80 --kernel cutlass_sm90 --dtype float64", "serves none"),
     ],
 )
-def test_bad_input_gets_a_message(line, message, trimat, no_gpu):
+def test_bad_input_gets_a_message(line, message, trimat, no_gpu, short_catalogue):
     status, out, err = trimat(line)
     assert (status, out) == (2, "") and message in err
 
@@ -186,7 +193,7 @@ def test_emit_prints_ptx_and_tells_of_the_compile_on_stderr(trimat):
     assert err.count("compiling trimat_tiled") == 1 and "compiling" not in out
 
 
-def test_precompile_stores_what_a_call_needs(trimat, cache_root):
+def test_precompile_stores_what_a_call_needs(trimat, cache_root, short_catalogue):
     status, out, err = trimat(
         "precompile --arch sm_80 sm_90 --kernel tri_naive tri_registers --dtype float32"
     )
@@ -197,6 +204,7 @@ def test_precompile_stores_what_a_call_needs(trimat, cache_root):
     assert "Compiled 0 program(s); 1 were already" in trimat(ONE_PROGRAM).out
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", [80, 90])
 def test_precompile_lists_the_programs_of_default_dispatch(capability, trimat, cache_root):
     status, out, _ = trimat(f"precompile --arch sm_{capability} --dtype bfloat16 --list")
@@ -223,7 +231,9 @@ def test_precompile_lists_the_programs_of_default_dispatch(capability, trimat, c
 
 
 @pytest.mark.parametrize(("umask", "readers"), [(0o022, 0o044), (0o077, 0)])
-def test_precompiled_entries_are_as_readable_as_their_folder(umask, readers, trimat, cache_root):
+def test_precompiled_entries_are_as_readable_as_their_folder(
+    umask, readers, trimat, cache_root, short_catalogue
+):
     before = os.umask(umask)
     try:
         assert trimat(ONE_PROGRAM).status == 0
@@ -232,18 +242,18 @@ def test_precompiled_entries_are_as_readable_as_their_folder(umask, readers, tri
     assert {stat.S_IMODE(path.stat().st_mode) & 0o066 for path in cache.folder().rglob("*")} == {readers}
 
 
-def test_precompile_takes_the_solves_kernel_names(trimat):
+def test_precompile_takes_the_solves_kernel_names(trimat, short_catalogue):
     status, out, _ = trimat("precompile --arch sm_80 --dtype float64 --kernel small --list")
     assert status == 0 and "trimat_solve_" in out
 
 
-def test_precompile_fails_where_it_cannot_store(trimat, cache_root):
+def test_precompile_fails_where_it_cannot_store(trimat, cache_root, short_catalogue):
     cache_root.write_text("a file, not a folder")
     status, _, err = trimat(ONE_PROGRAM)
     assert status == 1 and str(cache_root) in err
 
 
-def test_clear_cache_removes_only_its_own_entries(trimat, cache_root):
+def test_clear_cache_removes_only_its_own_entries(trimat, cache_root, short_catalogue):
     assert "Removed 0 " in trimat("clear-cache").out and not cache_root.exists()
     trimat(ONE_PROGRAM)
     # The second is where another user of cuda.core's cache would keep an entry.

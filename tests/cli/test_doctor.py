@@ -12,7 +12,7 @@ import torch
 from cuda.bindings import driver
 
 import trimat_cutlass as tc
-from trimat_cutlass._cli import main
+from trimat_cutlass._cli import doctor, main
 from trimat_cutlass._jit import toolchain
 from trimat_cutlass._jit.spec import Card
 
@@ -45,6 +45,7 @@ def with_broken(package, error, line):
     return subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("package", "error", "fault"),
     [
@@ -59,6 +60,7 @@ def test_a_broken_package_is_a_fault_and_the_other_checks_go_on(package, error, 
     assert re.search(r"^ok +cache .*\nFound \d+ fault", done.stdout, re.MULTILINE)
 
 
+@pytest.mark.exhaustive
 def test_nothing_needs_cuda_core():
     done = with_broken(
         "cuda.core", "ImportError", "precompile --arch sm_80 --kernel tri_naive --dtype float32"
@@ -69,6 +71,7 @@ def test_nothing_needs_cuda_core():
 @pytest.fixture
 def doctor_on_a_gpu(monkeypatch, capsys):
     def call(driver_version, sums):
+        monkeypatch.setattr(doctor, "_test_compile", lambda: "left to test_cli.py")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "A card")

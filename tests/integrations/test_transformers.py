@@ -17,6 +17,7 @@ from tests.integrations.tiny_models import (
     left_padded,
     transformers,
 )
+from tests.support.exhaustive import only_exhaustive
 
 CHECKOUT = Path(__file__).parents[2]
 PRETRAINED = "distilbert/distilgpt2"
@@ -79,7 +80,9 @@ def test_bfloat16_is_as_accurate_as_eager(architecture, device):
         assert ours <= 2 * theirs
 
 
-@pytest.mark.parametrize(("architecture", "options"), [("llama", {}), ("mistral", {"sliding_window": 8})])
+@pytest.mark.parametrize(
+    ("architecture", "options"), [only_exhaustive("llama", {}), ("mistral", {"sliding_window": 8})]
+)
 def test_decoding_with_a_static_cache_compiles_to_one_graph(architecture, options):
     torch.compiler.reset()
     model, inputs, graphs = build(architecture, **options), left_padded(), []
@@ -116,6 +119,7 @@ def test_what_it_cannot_honour_raises(architecture, config, inputs, message):
         model(TOKENS, **inputs)
 
 
+@pytest.mark.exhaustive
 def test_importing_the_package_does_not_import_transformers():
     script = "import sys, trimat_cutlass; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], cwd=CHECKOUT).returncode == 0
@@ -132,15 +136,18 @@ def pretrained():
     return *models, tokenizer(prompts, padding=True, return_tensors="pt")
 
 
+@pytest.mark.exhaustive
 def test_pretrained_logits_and_attention_maps(pretrained):
     assert_same_forward(*pretrained)
 
 
+@pytest.mark.exhaustive
 @caches
 def test_pretrained_greedy_text(pretrained, cache):
     assert_same_generation(*pretrained, cache)
 
 
+@pytest.mark.exhaustive
 def test_the_example_plots_a_sentence(tmp_path, monkeypatch, capsys):
     image = pytest.importorskip("matplotlib.image")
     monkeypatch.syspath_prepend(CHECKOUT / "examples")

@@ -48,6 +48,7 @@ def checkpointed_gradients(model, inputs, reentrant, maps_in_each_pass):
     return torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("architecture", ["gpt2", "opt", "gpt_bigcode", "llama", *falcon])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradients_with_maps_under_checkpointing(architecture, reentrant, device):
@@ -72,6 +73,7 @@ def test_logits_maps_and_generation(architecture, device):
         assert_same_generation(model, eager, inputs, cache)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("architecture", ["gpt2", *falcon])
 def test_maps_of_a_compiled_model(architecture):
     model = build(architecture)

@@ -110,6 +110,7 @@ def test_a_mask_of_ones_hides_packing_as_in_eager_attention():
     assert_close(model(**inputs).logits, eager_copy(model)(**inputs).logits)
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_model_with_a_window_and_packed_sequences():
     model, inputs = build("mistral", **WINDOW), packed("cpu")
     expected = eager_copy(model)(**inputs).logits

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cache_worker import ARCH, PROGRAM
+from tests.support.exhaustive import only_exhaustive
 from trimat_cutlass._jit import cache, source, toolchain
 
 CHECKOUT = Path(__file__).parents[2]
@@ -63,6 +64,7 @@ def make_read_only(folder):
         path.chmod(path.stat().st_mode & ~0o222)
 
 
+@pytest.mark.exhaustive
 def test_eight_ranks_race_and_one_is_killed_while_it_compiles(code):
     victim, *others = ranks = [start("waits-for-start") for _ in range(8)]
     for rank in ranks:
@@ -95,7 +97,7 @@ def test_a_process_killed_while_storing_leaves_no_entry(code):
     assert not [path for path in cache.folder().rglob("*") if path.is_file()]
 
 
-@pytest.mark.parametrize("fault", ["full-disk", "unprivileged"])
+@pytest.mark.parametrize("fault", ["full-disk", only_exhaustive("unprivileged")])
 def test_a_disk_that_cannot_be_written_costs_only_a_warning(fault, root, code):
     if fault == "unprivileged":
         root.mkdir()

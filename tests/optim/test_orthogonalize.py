@@ -91,10 +91,11 @@ def test_autocast_changes_nothing(device):
     assert torch.equal(found, orthogonalize(x))
 
 
-def test_it_compiles_whole(device):
+def test_it_compiles_whole(device, exhaustive):
     torch.compiler.reset()  # Dynamo keeps one history of shapes for all decorated functions
     compiled = torch.compile(orthogonalize, backend="aot_eager", fullgraph=True)
-    for shape in ((2, 8, 24), (3, 9, 40), (4, 50, 7)):  # from the second on, the sizes are symbolic
+    shapes = (2, 8, 24), (3, 9, 40), (4, 50, 7)  # from the second on, the sizes are symbolic
+    for shape in shapes[: None if exhaustive else 1]:
         x = torch.randn(shape, device=device)
         assert_near(compiled(x), exact_iteration(x))
 

@@ -280,10 +280,11 @@ def test_every_kernel_has_cases():
     ],
     ids=str,
 )
-def test_the_plan_means_the_product(host_card, kernel, dtype):
+def test_the_plan_means_the_product(host_card, exhaustive, kernel, dtype):
     cases = [case for case in general_cases(dtype) if multiplications(case) < 2e6]
     cases = list(served(kernel, cases, HOPPER)) if kernel else cases
     assert len(cases) >= FEWEST_CASES
+    cases = cases if exhaustive else cases[:: math.ceil(len(cases) / (60 if kernel is None else 20))]
     assert_all_right(cases, "cpu", functools.partial(launch, kernel, HOPPER))
 
 

@@ -39,6 +39,7 @@ def test_every_public_operation_is_listed():
     assert {name for name in OPERATIONS if name in tc.__all__} == {*CALLS}
 
 
+@pytest.mark.sampled(at_most=4)
 @pytest.mark.parametrize("name", [name for name in CALLS if name != "cholesky_ex"])
 def test_compiled_autograd_follows_an_eager_call(name, device):
     torch.compiler.reset()

@@ -1,34 +1,30 @@
 """DTensor arguments, with real processes that talk over gloo on loopback."""
 
-import os
-import subprocess
-import sys
-import time
-from pathlib import Path
+import datetime
+import importlib
+import multiprocessing
 
 import pytest
+import torch
+import torch.distributed as dist
 
 WORLD = 4
-CHECKOUT = Path(__file__).parents[2]
+WORKERS = ["tests.support.dtensor_worker", "tests.support.muon_worker"]
 
 
-@pytest.mark.parametrize("worker", ["dtensor_worker", "muon_worker"])
-def test_sharded_results_and_gradients(worker, tmp_path):
-    path = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
-    with (tmp_path / "log").open("w") as log:
-        command = [sys.executable, "-m", f"tests.support.{worker}"]
-        ranks = [
-            subprocess.Popen([*command, str(rank), str(WORLD), tmp_path / "store"], env=env, stderr=log)
-            for rank in range(WORLD)
-        ]
-    # When one rank fails, the others would wait for it.
-    deadline = time.monotonic() + 600
-    while (
-        None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline
-    ):
-        time.sleep(0.1)
-    for rank in ranks:
-        rank.kill()
-        rank.wait()
-    assert codes == [0] * WORLD, (tmp_path / "log").read_text()
+def run_rank(rank, worker, store):
+    options = {"rank": rank, "world_size": WORLD, "timeout": datetime.timedelta(minutes=10)}
+    dist.init_process_group("gloo", store=dist.FileStore(store, WORLD), **options)
+    torch.manual_seed(0)
+    importlib.import_module(worker).check_all(WORLD)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("worker", WORKERS)
+def test_sharded_results_and_gradients(worker, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    # One process imports for all the ranks.
+    multiprocessing.set_forkserver_preload([*WORKERS, "torch._dynamo"])
+    arguments = worker, str(tmp_path / "store")
+    torch.multiprocessing.start_processes(run_rank, arguments, WORLD, start_method="forkserver")

@@ -46,6 +46,7 @@ def test_import_is_light_and_a_fork_works(device, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.exhaustive
 def test_100000_shapes_leave_memory_flat_and_need_no_new_program(host_card, monkeypatch):
     programs = set()
 
@@ -82,6 +83,14 @@ def test_100000_shapes_leave_memory_flat_and_need_no_new_program(host_card, monk
     assert len(call_cache.RUNNERS) == call_cache.MAX_RUNNERS
     assert blocks - blocks_before < 2_250  # a leak of one object a shape in any one kind would be twice this
     assert program_count == programs_before
+
+
+def test_the_call_cache_is_bounded(host_card, monkeypatch):
+    host_card.skip_kernels()
+    monkeypatch.setattr(call_cache, "MAX_RUNNERS", 8)
+    for n in range(1, 20):
+        tc.trmm(torch.ones(n, n), torch.ones(n))
+    assert len(call_cache.RUNNERS) == 8
 
 
 def test_a_new_shape_skips_the_dispatcher(host_card):

@@ -28,6 +28,7 @@ def run(way, function, *args):
         return (torch.compile(function, backend="aot_eager") if way == "compiled" else function)(*args)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(("op", "count"), [(tc.trmm, 2), (tc.gemm, 3)], ids=["trmm", "gemm"])
 def test_lazy_views_count_with_their_values(target, way, op, count):

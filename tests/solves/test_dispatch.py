@@ -67,6 +67,7 @@ def test_a_shared_triangle_takes_a_batch_of_vectors_as_columns():
     assert tc.explain(trsm, a, b, arch="sm_90")._choice.plan.main.arguments.columns == 640
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.__name__)
 @pytest.mark.parametrize("dtype", [F32, F64, torch.float16], ids=str)
 def test_the_workspace_is_at_most_the_result_and_64_mb(op, dtype):
@@ -85,6 +86,7 @@ def test_a_gradient_has_no_more_workspace(dtype):
         assert work.workspace_bytes <= batch * n * n * dtype.itemsize + 64 * 2**20, (batch, n)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", [80, 86, 90, 120])
 def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capability):
     card, launches = Card.typical(capability), {}

@@ -54,6 +54,7 @@ def assert_as_stable(ours, lapack, dtype):
     assert (ours <= allowed).all(), f"{(ours / allowed).max():.2f} times what is allowed"
 
 
+@pytest.mark.sampled
 @both_types
 @pytest.mark.parametrize("kernel", ["sm80", "strips", "blocked", "vector", "batched", "cutlass_sm80"])
 def test_a_factor_solves_for_its_matrix_s_own_columns(card, early_recursion, kernel, dtype):
@@ -79,6 +80,7 @@ def test_inverted_blocks_would_not_pass(n):
         assert_as_stable(*(column_residuals(lower, each, a[:, ::32]) for each in (x, theirs)), dtype)
 
 
+@pytest.mark.sampled
 @both_types
 @pytest.mark.parametrize("kernel", ["sm80", "blocked"])
 def test_each_column_of_an_inverse_is_stable(card, early_recursion, kernel, dtype):
@@ -90,6 +92,7 @@ def test_each_column_of_an_inverse_is_stable(card, early_recursion, kernel, dtyp
         assert_as_stable(*(column_residuals(lower, x, identity) for x in results), dtype)
 
 
+@pytest.mark.sampled
 @both_types
 @pytest.mark.parametrize("kernel", ["small", "sm80", "blocked", "cutlass_sm80"])
 def test_a_factorization_is_stable(card, early_recursion, kernel, dtype):
@@ -98,6 +101,7 @@ def test_a_factorization_is_stable(card, early_recursion, kernel, dtype):
         assert_as_stable(*(factor_residual(x, a) for x in results), dtype)
 
 
+@pytest.mark.sampled
 @both_types
 @pytest.mark.parametrize("kernel", ["sm80", "blocked"])
 def test_twice_the_jitter_that_pytorch_needs_is_enough(card, early_recursion, kernel, dtype):

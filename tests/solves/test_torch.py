@@ -68,6 +68,7 @@ def test_derivatives_of_two_orders_in_both_modes(op, columns, batches, options):
     assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True)
 
 
+@pytest.mark.sampled("op", "target")
 @every_case
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 def test_the_other_triangle_changes_no_result_and_no_gradient(target, op, columns, batches, options, dtype):
@@ -147,6 +148,7 @@ def test_tf32_and_autocast_are_ignored_also_in_gradients(host_card, matmul, op, 
     assert all(p.dtype == torch.float32 and not p.tf32 for p in products)
 
 
+@pytest.mark.sampled
 @one_each
 def test_compile_vmap_and_jacobians(target, op, columns, batches, options):
     function, plain = (of_symmetric(f, op, options) for f in (op, PLAIN[op]))
@@ -237,6 +239,7 @@ def test_bad_arguments_are_named(call, error, message):
         call()
 
 
+@pytest.mark.sampled("op", "target")
 @every_case
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
 def test_verify_tells_right_from_wrong(target, monkeypatch, op, columns, batches, options, dtype):

@@ -59,6 +59,7 @@ def test_a_float32_result_is_not_rounded_between_pieces(card, little_room, op):
     assert_close(op(*(x.to(card) for x in tensors), out_dtype=F32), PLAIN[op](*(x.double() for x in tensors)))
 
 
+@pytest.mark.sampled
 @every_function
 @pytest.mark.parametrize("batches", [((37,), (37,)), ((3, 1), (3, 11)), ((), (5, 9))], ids=str)
 def test_a_batch_is_solved_in_runs(card, little_room, op, batches):

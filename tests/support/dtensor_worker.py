@@ -1,11 +1,9 @@
-"""One rank of test_dtensor.py. Its arguments are RANK WORLD STORE_FILE."""
+"""The ranks of test_dtensor.py."""
 
 import itertools
-import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
@@ -158,10 +156,7 @@ def check_compile(line):
     assert_same(compiled(*spread(line, (a, b), [[R], [S(1)]])).full_tensor(), plain(tc.syrk)(a.tril() @ b))
 
 
-if __name__ == "__main__":
-    rank, world = int(sys.argv[1]), int(sys.argv[2])
-    dist.init_process_group("gloo", store=dist.FileStore(sys.argv[3], world), rank=rank, world_size=world)
-    torch.manual_seed(0)
+def check_all(world):
     line = init_device_mesh("cpu", (world,))
     check_rules(line, init_device_mesh("cpu", (2, world // 2)))
     check_other_placements(line)
@@ -170,5 +165,3 @@ if __name__ == "__main__":
     check_attention_options(line)
     check_solves(line)
     check_compile(line)
-    dist.barrier()
-    dist.destroy_process_group()

@@ -1,26 +1,23 @@
-"""`--exhaustive` adds the tests that are marked so, and gives those that take the fixture more cases."""
+"""`--exhaustive`, and the two marks by which a test leaves work to it. pyproject.toml describes them."""
+
+import collections
+import itertools
+import random
 
 import pytest
 
 _LEFT_OUT = pytest.StashKey[int]()
 
 
-def first(count, values):
-    """Parameters of a test, of which only the first `count` run by default."""
-    values = list(values)
-    return [*values[:count], *map(only_exhaustive, values[count:])]
-
-
-def only_exhaustive(value):
-    """One parameter, or a tuple of several, or a `pytest.param`."""
-    if hasattr(value, "marks"):
-        return pytest.param(*value.values, marks=[*value.marks, pytest.mark.exhaustive], id=value.id)
-    return pytest.param(*(value if isinstance(value, tuple) else [value]), marks=pytest.mark.exhaustive)
-
-
 @pytest.fixture(scope="session")
 def exhaustive(pytestconfig):
+    """For a test that loops over its cases."""
     return pytestconfig.getoption("--exhaustive")
+
+
+def only_exhaustive(*values, **options):
+    """A `pytest.param` that is left out on the CPU."""
+    return pytest.param(*values, **options, marks=pytest.mark.exhaustive("cpu"))
 
 
 def pytest_addoption(parser):
@@ -28,18 +25,45 @@ def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help=summary)
 
 
-def _is_left_out(item):
-    """`exhaustive("cpu")` still runs on a GPU, where the test is cheap or the only one of its kind."""
-    on_gpu = item.get_closest_marker("gpu")
-    return any(not (mark.args == ("cpu",) and on_gpu) for mark in item.iter_markers("exhaustive"))
+def _place(item):
+    return "gpu" if item.get_closest_marker("gpu") else "cpu"
+
+
+def _sample(items, crossed):
+    """Few of one test's cases, with each value of each parameter, and each combination of the `crossed`."""
+
+    def traits(item):
+        values = {name: id(value) for name, value in item.callspec.params.items()}
+        return {*values.items(), tuple(values[name] for name in crossed)}
+
+    waiting = {item: traits(item) for item in random.Random(items[0].originalname).sample(items, len(items))}
+    seen = set()
+    while not waiting[item := max(waiting, key=lambda item: len(waiting[item] - seen))] <= seen:
+        seen |= waiting[item]
+        yield item
+
+
+def _default(items):
+    kept, sampled = set(), collections.defaultdict(list)
+    for item in items:
+        if any(mark.args in ((), (_place(item),)) for mark in item.iter_markers("exhaustive")):
+            continue
+        mark = item.get_closest_marker("sampled")
+        if mark and mark.kwargs.get("on", "cpu") == _place(item):
+            sampled[item.function, mark.args, mark.kwargs.get("at_most")].append(item)
+        else:
+            kept.add(item)
+    for (_, crossed, most), cases in sampled.items():
+        kept.update(itertools.islice(_sample(cases, crossed), most))
+    return kept
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    left_out = [] if config.getoption("--exhaustive") else list(filter(_is_left_out, items))
-    if left_out:
-        items[:] = [item for item in items if not _is_left_out(item)]
-        config.hook.pytest_deselected(items=left_out)
+    kept = set(items) if config.getoption("--exhaustive") else _default(items)
+    left_out = [item for item in items if item not in kept]
+    items[:] = [item for item in items if item in kept]
+    config.hook.pytest_deselected(items=left_out)
     config.stash[_LEFT_OUT] = getattr(config, "workeroutput", {})["left_out"] = len(left_out)
 
 

@@ -2,19 +2,17 @@
 
 import ctypes
 import functools
-import hashlib
 import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
+from tests.support.built import built
 from trimat_cutlass._jit.source import full_source
 
 _EMULATOR = Path(__file__).with_name("emulator")
-_LIBRARIES = Path(__file__).parents[2] / "build" / "emulator"
 _REPLACED = "|".join(re.findall(r"(?m)^(?:\w+ )+(\w+)\(", (_EMULATOR / "ptx.h").read_text()))
 _EDITS = {
     rf"(TRIMAT_INLINE \w+ )({_REPLACED})\(": r"\1unused_\2(",
@@ -50,24 +48,12 @@ def _toolchain():
 
 
 def _built(text, options, *libraries):
-    """The path of a shared library. It is kept on disk, for the other workers and for the next run."""
-    command = [
-        "g++",
-        *_OPTIONS.split(),
-        *options.split(),
-        f"-I{_EMULATOR}",
-        "-xc++",
-        "-",
-        "-xnone",
-        *libraries,
-    ]
-    path = _LIBRARIES / f"{hashlib.sha256(repr((text, command, _toolchain())).encode()).hexdigest()}.so"
-    _LIBRARIES.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            subprocess.run([*command, "-o", path.with_suffix(".tmp")], input=text, text=True, check=True)
-            path.with_suffix(".tmp").rename(path)
-    return path
+    options = [*_OPTIONS.split(), *options.split(), f"-I{_EMULATOR}"]
+    command = ["g++", *options, "-xc++", "-", "-xnone", *libraries]
+    return built(
+        (text, command, _toolchain()),
+        lambda path: subprocess.run([*command, "-o", path], input=text, text=True, check=True),
+    )
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """One rank of the tests of Muon on DTensors."""
 
 import copy
-import sys
 from unittest import mock
 
 import torch
@@ -66,10 +65,7 @@ def check_fsdp(mesh, tensor_mesh=None):
         torch.testing.assert_close(param.full_tensor(), wanted, rtol=0, atol=0.002)
 
 
-if __name__ == "__main__":
-    rank, world = int(sys.argv[1]), int(sys.argv[2])
-    dist.init_process_group("gloo", store=dist.FileStore(sys.argv[3], world), rank=rank, world_size=world)
-    torch.manual_seed(0)
+def check_all(world):
     line = init_device_mesh("cpu", (world,))
     grid = init_device_mesh("cpu", (2, world // 2), mesh_dim_names=("data", "tensor"))
     check_shards_are_not_taken_alone(line)
@@ -83,5 +79,3 @@ if __name__ == "__main__":
     check_fsdp(line)
     check_fsdp(grid)
     check_fsdp(grid["data"], grid["tensor"])
-    dist.barrier()
-    dist.destroy_process_group()

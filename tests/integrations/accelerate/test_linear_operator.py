@@ -8,6 +8,7 @@ import trimat_cutlass as tc
 from tests.support.switch import factor, needs_linear_operator, positive
 
 
+@pytest.mark.exhaustive
 @needs_linear_operator
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("is_factored", "batch"), [(False, ()), (False, (3,)), (True, (2,))])

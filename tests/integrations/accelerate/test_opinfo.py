@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 CASES = Path(__file__).with_name("opinfo_cases.py")
 
 
+@pytest.mark.exhaustive
 def test_pytorchs_own_samples_and_gradient_checks(device):
     selection = ["-m", "gpu", "--require-gpu"] if device.type == "cuda" else ["-m", "not gpu"]
     command = [

@@ -36,6 +36,7 @@ def test_the_benchmarks_jobs_are_measured_and_checked(small_jobs, monkeypatch, c
     assert "FAILED J4, accelerate: wrong result" in capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 def test_botorch(switched):
     from botorch.acquisition import qLogNoisyExpectedImprovement
     from botorch.models import SingleTaskGP

@@ -87,6 +87,7 @@ def test_eager(first, switched):
     assert first not in _overrides._GRADIENTS or f"{first} gradient" in taken
 
 
+@pytest.mark.sampled(at_most=4)
 @pytest.mark.parametrize("first", [name for name in OPERATIONS if name not in OUT_FORMS])
 def test_compiled(first, switched):
     count = TIMES * (6 if first in REWRITTEN else 1)
@@ -94,6 +95,7 @@ def test_compiled(first, switched):
     assert first not in REWRITTEN or any(name.startswith("compiled") for name in taken)
 
 
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize("first", [name for name in OPERATIONS if name in _overrides._GRADIENTS])
 def test_compiled_autograd(first, switched):
     taken = check((draw(first, index, backward="compiled autograd") for index in range(3 * TIMES)), switched)

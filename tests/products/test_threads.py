@@ -1,0 +1,55 @@
+"""The product kernels' own CUDA text, run thread by thread on the CPU."""
+
+import functools
+import re
+
+import pytest
+import torch
+
+from tests.products.test_kernels import HOPPER, assert_all_right, launch, problem, served
+from tests.support.product_cases import DENSE, MIRRORED, OPERAND, RESULT, SYMMETRIC, Case
+from trimat_cutlass._plan.kernel import TorchKernel, dtype_name
+from trimat_cutlass._products.dispatch import KERNELS, PRODUCTS
+
+BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
+CARD = HOPPER._replace(sm_count=3)  # so that a persistent block takes several tiles
+ENGINES = ("sm90", "sm80")
+
+
+def all_cases(dtype):
+    """Most have one layout, since each is a program. The first of every three runs again with NaN and Inf."""
+    case = functools.partial(Case, dtype, layouts="rcr")
+    return [
+        case(OPERAND, 136, 40, 136, unit=True),
+        case(RESULT, 136, 136, 24, fills=True),
+        case(SYMMETRIC, 72, 72, 40, c="d"),
+        case(OPERAND, 67, 1, 150, upper=True, diagonal=9, placements=("odd",) * 3),
+        case(RESULT, 72, 136, 8, diagonal=37, c="row-major"),
+        case(DENSE, 8, 8, 4104, c="row"),
+        case(OPERAND, 72, 24, 72, layouts="crr", upper=True, diagonal=-1, batches=((), (2,))),
+        case(DENSE, 3, 72, 200, layouts="rrr", integers=False),
+        case(MIRRORED, 17, 17, 5, upper=True, batches=((3,), (3,))),
+        case(RESULT, 65, 65, 16, batches=((2,), (2,))),
+    ]
+
+
+def cases_for(kernel, dtype):
+    """The emulator has no clusters."""
+    cases = served(kernel, all_cases(dtype), CARD)
+    return [x for x in cases if PRODUCTS.choose(problem(x), CARD, kernel).plan.main.cluster_blocks == 1]
+
+
+def pairs():
+    """By default the engines run in every dtype, the other kernels in one, and the tiles that they choose."""
+    for kernel in KERNELS:
+        if not isinstance(KERNELS[kernel], TorchKernel) and not kernel.startswith("cutlass"):
+            count = 3 if kernel in ENGINES else not re.search(r"\dx\d", kernel)
+            dtypes = [dtype for dtype in (BF16, F32, F64) if cases_for(kernel, dtype)]
+            for index, dtype in enumerate(dtypes):
+                marks = [pytest.mark.exhaustive] * (index >= count)
+                yield pytest.param(kernel, dtype, marks=marks, id=f"{kernel}-{dtype_name(dtype)}")
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), list(pairs()))
+def test_a_kernel_computes_the_product(host_threads, kernel, dtype):
+    assert_all_right(cases_for(kernel, dtype), "cpu", functools.partial(launch, kernel, CARD))
