@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 
 import pytest
 import torch
@@ -17,7 +18,14 @@ SETTINGS = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCH
 
 NEEDS_GPU = "needs an NVIDIA GPU, sm_80 or newer"
 # On a GPU, these go first.
-LONGEST = ("test_opinfo", "products/test_kernels", "test_example", "test_sanitizer", "tune/test_command")
+LONGEST = (
+    "test_opinfo",
+    "test_sanitizer",
+    "tune/test_command",
+    "test_a_kernel_matches",
+    "test_example",
+    "products/test_kernels",
+)
 KEPT_BYTES = 2**30  # of GPU memory, by a worker between tests
 
 
@@ -40,7 +48,9 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     if has_gpu():
-        items.sort(key=lambda item: not any(word in item.nodeid for word in LONGEST))
+        # Neighbours need the same programs, which their workers would all compile at once.
+        random.Random(0).shuffle(items)
+        items.sort(key=lambda item: [word not in item.nodeid for word in LONGEST])
         return
     for item in items:
         if item.get_closest_marker("gpu"):

@@ -4,12 +4,15 @@ import collections
 import functools
 import itertools
 import math
+import random
 
 import pytest
 import torch
 
 import trimat_cutlass as tc
+from tests.support.exhaustive import cover
 from tests.support.host_card import execute
+from tests.support.host_kernels import config_of
 from tests.support.host_threads import run_threads
 from tests.support.product_cases import (
     DENSE,
@@ -34,7 +37,7 @@ from trimat_cutlass._torch.overlap import extent
 
 HOPPER = Card.typical(90)
 FEWEST_CASES = 8
-TURNS = 3
+HELPERS = ("trimat_pack", "trimat_add_partials", "trimat_add_parts")
 SLOW_KERNELS = ("reference", "tiled", "tri_naive")
 
 
@@ -65,19 +68,30 @@ def cases_for(kernel, dtype, card):
     return cases
 
 
+def traits_of(case, programs):
+    """What a share must have: each structure, each value in a Config, and each pair of layouts."""
+    traits = {case.structure, *(program.entry for program in programs)}
+    for program, config in zip(programs, map(config_of, programs), strict=True):
+        if case.dtype == torch.float16:  # its programs are those of bfloat16 but for the type
+            traits.add((program.entry, config.get("Out")))
+        elif program.entry not in HELPERS:
+            traits |= {*config.items(), (config.get("kAKMajor"), config.get("kBKMajor"))}
+    return traits
+
+
 def share_of(kernel, cases, card):
-    """The tiles of an engine take turns at each program's cases, or the GPU tests would take too long."""
+    """The cases of a few of an engine's programs, since each takes seconds to compile."""
     if not kernel.startswith(("sm80", "sm90", "simt")) or kernel == "sm90_scores":
         return cases
-    by_programs, dtype = collections.defaultdict(list), cases[0].dtype
-    for case in cases:
-        launches = PRODUCTS.choose(problem(case), card, kernel).plan.launches
-        by_programs[frozenset(launch.program for launch in launches)].append(case)
-    turn = list(KERNELS).index(kernel) % TURNS
-    groups = list(by_programs.values())
-    if dtype == torch.float16:  # its programs are those of bfloat16 but for the type
-        groups = groups[turn % len(groups) :: TURNS]
-    return [case for group in groups for case in group[turn % len(group) :: TURNS]]
+    groups, traits = collections.defaultdict(list), collections.defaultdict(set)
+    for case in random.Random(kernel).sample(cases, len(cases)):
+        programs = [x.program for x in PRODUCTS.choose(problem(case), card, kernel).plan.launches]
+        main = next(program for program in programs if program.entry not in HELPERS)
+        groups[main].append(case)
+        traits[main] |= traits_of(case, programs)
+    chosen = list(cover(traits))
+    most = math.ceil(len(cases) / 3 / len(chosen))
+    return [case for program in chosen for case in groups[program][:most]]
 
 
 def launch(kernel, card, p):
@@ -250,15 +264,14 @@ def test_operands_fetched_early_are_those_that_the_previous_kernel_wrote():
 
 
 @pytest.mark.parametrize("kernel", ["sm90_128x128", "sm80_small"])
-def test_a_share_of_the_cases_runs_every_program(kernel):
-    def programs(cases):
-        return {
-            x.program for case in cases for x in PRODUCTS.choose(problem(case), HOPPER, kernel).plan.launches
-        }
+def test_a_share_of_the_cases_has_every_structure_and_layout(kernel):
+    def kinds(cases):
+        configs = [config_of(PRODUCTS.choose(problem(x), HOPPER, kernel).plan.main.program) for x in cases]
+        return {x.structure for x in cases} | {(x.get("kAKMajor"), x.get("kBKMajor")) for x in configs}
 
     cases = cases_for(kernel, torch.bfloat16, HOPPER)
     share = share_of(kernel, cases, HOPPER)
-    assert programs(share) == programs(cases) and len(share) < len(cases) / 2
+    assert kinds(share) == kinds(cases) and len(share) < len(cases) / 2
 
 
 def test_every_kernel_has_cases():

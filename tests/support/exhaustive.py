@@ -20,6 +20,14 @@ def only_exhaustive(*values, **options):
     return pytest.param(*values, **options, marks=pytest.mark.exhaustive("cpu"))
 
 
+def cover(traits):
+    """Few of the keys, whose sets of traits hold all that there are."""
+    seen = set()
+    while not traits[best := max(traits, key=lambda key: len(traits[key] - seen))] <= seen:
+        seen |= traits[best]
+        yield best
+
+
 def pytest_addoption(parser):
     summary = "add the sweeps over architectures and cases, packaging, and other libraries' suites"
     parser.addoption("--exhaustive", action="store_true", help=summary)
@@ -36,11 +44,7 @@ def _sample(items, crossed):
         values = {name: id(value) for name, value in item.callspec.params.items()}
         return {*values.items(), tuple(values[name] for name in crossed)}
 
-    waiting = {item: traits(item) for item in random.Random(items[0].originalname).sample(items, len(items))}
-    seen = set()
-    while not waiting[item := max(waiting, key=lambda item: len(waiting[item] - seen))] <= seen:
-        seen |= waiting[item]
-        yield item
+    return cover({x: traits(x) for x in random.Random(items[0].originalname).sample(items, len(items))})
 
 
 def _default(items):

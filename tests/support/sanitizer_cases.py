@@ -1,6 +1,7 @@
 """Runs families of kernels over awkward shapes. test_sanitizer.py starts it under compute-sanitizer."""
 
 import sys
+from random import Random
 
 import torch
 
@@ -147,12 +148,15 @@ _TOGETHER = (
 PROCESSES = (*((name,) for name in FAMILIES if not any(name in group for group in _TOGETHER)), *_TOGETHER)
 
 
-def run(family):
+def run(family, exhaustive):
     calls, dtypes, kernels = FAMILIES[family]
-    unused = set(kernels)
+    unused, choose = set(kernels), Random(0).choice
     for dtype in dtypes:
         for op, arguments, options in calls(dtype):
-            for kernel in set(kernels) & set(tc.explain(op, *arguments, **options).candidates):
+            served = sorted(set(kernels) & set(tc.explain(op, *arguments, **options).candidates))
+            if family == "sm90" and served and not exhaustive:  # whose tiles have many slow programs
+                served = [choose(sorted(unused.intersection(served)) or served)]
+            for kernel in served:
                 op(*arguments, **options, kernel=kernel)
                 unused.discard(kernel)
     torch.cuda.synchronize()
@@ -161,4 +165,5 @@ def run(family):
 
 if __name__ == "__main__":
     for family in sys.argv[1:]:
-        run(family)
+        if family != "--exhaustive":
+            run(family, "--exhaustive" in sys.argv)
