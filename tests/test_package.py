@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).parent.parent
-# The test extra brings the build backend; without it, pip fetches one.
+# The exhaustive extra brings the build backend; without it, pip fetches one.
 PIP_OPTIONS = ["--no-deps", *(["--no-build-isolation"] if importlib.util.find_spec("hatchling") else [])]
 USE = """
 import torch, trimat_cutlass as tc
