@@ -41,24 +41,20 @@ def expected_gradients(form: Form, weighing: Weighing, tensors: Mapping[str, Ten
         slopes = torch.where(counts, slopes * score_derivative(form, scores, weighing), 0)
         sizes = scale * (sizes + probs * (of_log_sum[rows].abs() + sizes.sum(-1, keepdim=True)))
         sizes = torch.where(counts, finite(sizes), 0)
-        seen, of_grad = counts.double(), finite(grad[rows]).abs()
+        seen, errors = counts.double(), relative[rows] * sizes
+        of_q, of_k, of_grad = finite(q[rows]), finite(k[keys]), finite(grad[rows])
+        grad_v = seen_product(kept.mT, counts.mT, grad[rows])
         sums = (
-            (rows, slopes @ finite(k[keys]), relative[rows] * sizes, seen, finite(k[keys]).abs()),
-            (keys, slopes.mT @ finite(q[rows]), (relative[rows] * sizes).mT, seen.mT, finite(q[rows]).abs()),
-            (
-                keys,
-                seen_product(kept.mT, counts.mT, grad[rows]),
-                (relative[rows] * finite(kept)).mT,
-                seen.mT,
-                of_grad,
-            ),
+            (rows, slopes @ of_k, errors, seen, of_k.abs()),
+            (keys, slopes.mT @ of_q, errors.mT, seen.mT, of_q.abs()),
+            (keys, grad_v, (relative[rows] * finite(kept)).mT, seen.mT, of_grad.abs()),
         )
-        for total, bound, reach, (part, value, errors, terms_seen, operand) in zip(
+        for total, bound, reach, (part, value, error, terms_seen, operand) in zip(
             exact, bounds, reaches, sums, strict=True
         ):
             shape = total[part].shape
             total[part] += value.sum_to_size(shape)
-            bound[part] += (errors @ operand).sum_to_size(shape)
+            bound[part] += (error @ operand).sum_to_size(shape)
             reach[part] += (terms_seen @ operand).expand_as(value).sum_to_size(shape)
         largest[0][rows] = sizes.amax(-1, keepdim=True)
         largest[1][keys] = largest[1][keys].maximum(sizes.amax((-3, -2), keepdim=True).mT)

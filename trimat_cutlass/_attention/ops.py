@@ -119,11 +119,8 @@ def causal_attention(
         >>> tc.causal_attention(torch.ones(2, 4), torch.ones(2, 4), torch.tensor([[2.0], [4.0]])).tolist()
         [[2.0], [3.0]]
     """
-    tensors, flags, scalars = (
-        (q, k, v, key_mask, sinks, segment_ids, None),
-        (diagonal, window),
-        (scale, softcap, dropout_p),
-    )
+    tensors = q, k, v, key_mask, sinks, segment_ids, None
+    flags, scalars = (diagonal, window), (scale, softcap, dropout_p)
     if dropout_p != 0:
         tensors = _with_seeds(tensors, flags)
     if return_lse is not False:
@@ -272,13 +269,9 @@ class _CausalProbs(AttentionOperation):
         if needed[3]:  # raising a sink is lowering all the other scores
             grad_sinks = -of_scores.sum((-2, -1), dtype=_wide(sinks.dtype))
             grad_sinks = grad_sinks.reshape(grad_sinks.shape or 1).sum_to_size(sinks.shape).to(sinks.dtype)
-        return (
-            None if grad_q is None else grad_q.reshape(call.tensors[0].shape),
-            None if grad_k is None else grad_k.mT.reshape(call.tensors[1].shape),
-            None,
-            grad_sinks,
-            None,
-        )
+        grad_q = None if grad_q is None else grad_q.reshape(call.tensors[0].shape)
+        grad_k = None if grad_k is None else grad_k.mT.reshape(call.tensors[1].shape)
+        return grad_q, grad_k, None, grad_sinks, None
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -299,11 +292,9 @@ class _CausalAttention(AttentionOperation):
         if "seeds" in arguments:
             return super().named_call(arguments, out)
         call = super().named_call(arguments | {"seeds": None}, out)  # these are a function's arguments
-        return (
-            call._replace(tensors=_with_seeds(call.tensors, call.flags[:2]))
-            if call.scalars.dropout_p
-            else call
-        )
+        if call.scalars.dropout_p:
+            call = call._replace(tensors=_with_seeds(call.tensors, call.flags[:2]))
+        return call
 
     def shape(self, call: Call) -> Shape:
         q, k, v = call.tensors[:3]
@@ -329,7 +320,7 @@ class _CausalAttention(AttentionOperation):
         keys = k_shape[-2]
         if q_shape[-2] > _DECODING_QUERIES or not q_shape[-2] < keys == v_shape[-2] < _MAX_GROWN_KEYS:
             return None
-        # A cache is either made anew by concatenation, or is the start of a longer buffer.
+        # A KV cache is either made anew by concatenation, or is the start of a longer buffer.
         rest = [q_shape, q.stride(), diagonal if diagonal is None else diagonal - keys, flags[1:]]
         rest.append(keys > LONG_KV_CACHE)
         rest += k_shape[:-2], k_shape[-1], k.is_contiguous() or k.stride()

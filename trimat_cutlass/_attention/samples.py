@@ -143,10 +143,7 @@ class _Attention:
             visible = sum(products.visible_scores(*[x * length // sum(_DOCUMENTS)] * 2) for x in _DOCUMENTS)
         elif window := self.keywords.get("window"):
             visible -= products.visible_scores(*[length - window] * 2)
-        self.counts = (
-            2 * batch * heads * visible * size,
-            2 * (q.numel() + k.numel()),
-        )
+        self.counts = 2 * batch * heads * visible * size, 2 * (q.numel() + k.numel())
 
     def by_key_head(self, x: Tensor) -> Tensor:
         """With the rows of a group's heads one below the other."""

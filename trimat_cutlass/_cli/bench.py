@@ -103,9 +103,8 @@ def _loaded(args: argparse.Namespace) -> Report:
 def _measured(args: argparse.Namespace) -> Report:
     cases, special_groups = selection(args)
     runner = Runner(timer_for(_gpu()), args.budget, args.without)
-    return Session(runner, shlex.join(["trimat", "bench", *_measuring_words(args)]), args.save).run(
-        cases, special_groups
-    )
+    command = shlex.join(["trimat", "bench", *_measuring_words(args)])
+    return Session(runner, command, args.save).run(cases, special_groups)
 
 
 def selection(args: argparse.Namespace) -> tuple[list[Case], list[str]]:

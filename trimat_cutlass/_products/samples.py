@@ -89,7 +89,7 @@ def triangle_size(order: int) -> int:
     return order * (order + 1) // 2
 
 
-def _batch(count: int) -> Sizes:
+def batch_of(count: int) -> Sizes:
     return (count,) if count > 1 else ()
 
 
@@ -111,7 +111,7 @@ def _plus(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
 def _trmm(make: Maker, count: int, m: int, n: int) -> Sample:
     upper, right, unit, shared = map(make.has, ("upper", "right", "unit", "shared"))
     triangles = 1 if shared else count
-    a, b = make("a", *_batch(triangles), m, m), make("b", *_batch(count), *((n, m) if right else (m, n)))
+    a, b = make("a", *batch_of(triangles), m, m), make("b", *batch_of(count), *((n, m) if right else (m, n)))
     dense = (b, a) if right else (a, b)
 
     def factors() -> tuple[Tensor, Tensor]:
@@ -120,10 +120,8 @@ def _trmm(make: Maker, count: int, m: int, n: int) -> Sample:
             masked.diagonal(dim1=-2, dim2=-1).fill_(1)
         return (b, masked) if right else (masked, b)
 
-    keywords, exact = (
-        {"upper": upper, "left": not right, "unitriangular": unit},
-        (_exact_trmm(*dense, factors),),
-    )
+    keywords = {"upper": upper, "left": not right, "unitriangular": unit}
+    exact = (_exact_trmm(*dense, factors),)
     counts = count * triangle_size(m) * n, triangles * triangle_size(m) + 2 * count * m * n
     eager = Contender(lambda: torch.matmul(*factors()), exact)
     return Sample(make, trmm, (a, b), keywords, exact, counts, eager, {"matmul": partial(_dense, *dense)})
@@ -131,7 +129,7 @@ def _trmm(make: Maker, count: int, m: int, n: int) -> Sample:
 
 def _trmm_backward(make: Maker, count: int, m: int, n: int) -> Sample:
     forward = _trmm(make, count, m, n)
-    (a, b), (terms, elements), gradient = forward.args, forward.counts, make("out", *_batch(count), m, n)
+    (a, b), (terms, elements), gradient = forward.args, forward.counts, make("out", *batch_of(count), m, n)
     of_b = _exact_trmm(a, gradient, lambda: (a.tril().mT, gradient))
     exact = (*forward.references, exact_triangle(exact_product(gradient, b.mT), 0.0), of_b)
     eager = Contender(partial(with_backward, lambda a, b: a.tril() @ b, (a, b), gradient), exact)
@@ -140,7 +138,7 @@ def _trmm_backward(make: Maker, count: int, m: int, n: int) -> Sample:
 
 
 def _gemm(make: Maker, count: int, m: int, n: int, k: int) -> Sample:
-    batch = _batch(count)
+    batch = batch_of(count)
     a, b, *c = args = make("a", *batch, m, k), make("b", *batch, k, n), *_addend(make, *batch, m, n)
     counts = count * m * n * k, count * (m * k + k * n + (1 + len(c)) * m * n)
     eager = Contender(partial(_plus, *args), (exact_product(a, b, c[0] if c else None),))
@@ -150,7 +148,7 @@ def _gemm(make: Maker, count: int, m: int, n: int, k: int) -> Sample:
 
 
 def _syrk(make: Maker, count: int, n: int, k: int) -> Sample:
-    a, *c = args = make("a", *_batch(count), n, k), *_addend(make, *_batch(count), n, n)
+    a, *c = args = make("a", *batch_of(count), n, k), *_addend(make, *batch_of(count), n, n)
     if a.dtype == torch.float16 and k > 2**15:
         a.mul_(k**-0.5)  # The diagonal, which is about k, would overflow.
     if c and not a.is_meta:
@@ -163,7 +161,7 @@ def _syrk(make: Maker, count: int, n: int, k: int) -> Sample:
 
 
 def _gemmt(make: Maker, count: int, n: int, k: int) -> Sample:
-    batch, upper, mirror = _batch(count), make.has("upper"), make.has("mirror")
+    batch, upper, mirror = batch_of(count), make.has("upper"), make.has("mirror")
     a, b, *c = args = make("a", *batch, n, k), make("b", *batch, k, n), *_addend(make, *batch, n, n)
     unfilled, whole = make.has("no_fill") and not mirror, exact_product(a, b, c[0] if c else None)
     if mirror:
@@ -184,7 +182,7 @@ def _gemmt(make: Maker, count: int, n: int, k: int) -> Sample:
 
 
 def _trtrmm(make: Maker, count: int, n: int) -> Sample:
-    a, b = make("a", *_batch(count), n, n), make("b", *_batch(count), n, n)
+    a, b = make("a", *batch_of(count), n, n), make("b", *batch_of(count), n, n)
     a_upper, b_upper = make.has("upper"), make.has("b_upper")
 
     def factors() -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._plan.family import Family
 from .._torch.checks import check_rank
-from .._torch.operation import Call, KernelOperation, Lowering
+from .._torch.operation import Call, KernelOperation, Lowering, Shape
 from .problem import Form, describe_solve
 
 Gradients = Sequence[Tensor | None]
@@ -23,6 +23,11 @@ class SolveOperation(KernelOperation):
 
     @abc.abstractmethod
     def form(self, call: Call, *results: Any) -> Form: ...
+
+    def shape(self, call: Call) -> Shape:
+        """That of an operation on one square matrix."""
+        check_square(self.tensors[0][0], call.tensors[0])
+        return tuple(call.tensors[0].shape)
 
     def family(self) -> Family[Any]:
         from .dispatch import SOLVES

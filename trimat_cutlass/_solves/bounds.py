@@ -59,8 +59,8 @@ def of_systems(form: Form, dtype: torch.dtype, alpha: float = 1.0) -> list[Expec
 
     factors, exact = _factors(form), columns(form.x)
     n = exact.shape[-2]
-    given = torch.eye(n, device=exact.device) if form.b is None else alpha * form.b.double()
-    given = given if form.left else given.mT
+    rhs = torch.eye(n, device=exact.device) if form.b is None else alpha * form.b.double()
+    rhs = rhs if form.left else rhs.mT
     is_beyond = ~exact.to(dtype).isfinite()
     has_no_residual = _from_first(is_beyond, form)
     # An infinite diagonal makes its entry zero, and takes it out of the system.
@@ -72,7 +72,7 @@ def of_systems(form: Form, dtype: torch.dtype, alpha: float = 1.0) -> list[Expec
         value, size = x.double(), _size(x)
         for factor in factors:
             value, size = factor @ value, factor.abs() @ size
-        ratio = (value - given) / size.masked_fill(has_no_residual, 0).amax(-2, keepdim=True)
+        ratio = (value - rhs) / size.masked_fill(has_no_residual, 0).amax(-2, keepdim=True)
         return torch.where(is_zero, (x != 0).double(), ratio).masked_fill(has_no_residual, 0)
 
     # An overflow that float64 does not have may turn a later Inf into NaN.
@@ -119,12 +119,12 @@ def of_symmetric_inverse(form: Form, dtype: torch.dtype) -> list[Expectation]:
 
 def of_gradient(factor: Tensor, grad: Tensor, exact: Tensor, dtype: torch.dtype) -> list[Expectation]:
     """The residual of `tril(2 * x @ L) = tril(grad)`, under `L.mT` and against its largest term."""
-    lower, given = factor.double().tril(), grad.double().tril()
+    lower, rhs = factor.double().tril(), grad.double().tril()
     excused = ~(_all_finite(exact.to(dtype)) & _all_finite(lower))
 
     def residual(x: Tensor) -> Tensor:
-        size = lower.abs().mT @ (2 * _size(x) @ lower.abs() + given.abs())
-        ratio = (lower.mT @ (2 * x.double() @ lower - given)).tril() / size.amax((-2, -1), keepdim=True)
+        size = lower.abs().mT @ (2 * _size(x) @ lower.abs() + rhs.abs())
+        ratio = (lower.mT @ (2 * x.double() @ lower - rhs)).tril() / size.amax((-2, -1), keepdim=True)
         return ratio.masked_fill(excused & ratio.isnan(), 0)
 
     allowance = 2 * _allowance(exact.shape[-1], factor.dtype, dtype)

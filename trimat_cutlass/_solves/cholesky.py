@@ -16,7 +16,7 @@ from .._torch.operation import RESULT_OPTIONS, Call, Expectation, Output, Shape
 from .._torch.overlap import check_writable
 from .._torch.registration import OPERATIONS, register
 from . import bounds
-from .base import Gradients, SolveOperation, check_square, mirrored, widened
+from .base import Gradients, SolveOperation, mirrored, widened
 from .cholesky_gradient import _cholesky_gradient, factor_tangent
 from .problem import Form, Kind
 
@@ -127,10 +127,6 @@ class _Cholesky(SolveOperation):
     results = 2
     operands = 1
     core_ranks = (2, 2, 0)
-
-    def shape(self, call: Call) -> Shape:
-        check_square("a", call.tensors[0])
-        return tuple(call.tensors[0].shape)
 
     def outputs(self, call: Call, shape: Shape) -> Sequence[Output]:
         return Output(shape, call.dtype), Output(shape[:-2], torch.int32)

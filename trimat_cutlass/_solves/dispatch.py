@@ -1,4 +1,4 @@
-"""Picks the kernel for a solve: a pure function of the problem and the card.
+"""The heuristic that picks the kernel for a solve: a pure function of the problem and the card.
 
 The thresholds were timed on an H100.
 """
@@ -111,7 +111,7 @@ def _vector_beats_tiles(step: Substitution, card: Card) -> bool:
 
 def _batched_limit(p: Solve, card: Card) -> str | None:
     if not p.b:
-        return "it is for a few columns, which an inverse does not have"
+        return "it is for a few right-hand sides, which an inverse does not have"
     if p.a.rows > batched.MOST_ORDER:
         return f"it is for orders up to {batched.MOST_ORDER}"
     return "it counts systems in 32 bits" if math.prod(p.batch) * p.x.cols > MAX_BLOCKS else None
@@ -186,7 +186,7 @@ def _best(step: Substitution | Factorization, card: Card) -> tuple[str, str]:
         is_for_strips = _suits_strips(step, card)
         may_be_vectors = step.b and not (is_for_strips and _strips_beat_vectors(step, card))
         if may_be_vectors and _vector_beats_tiles(step, card):
-            return "vector", "so few columns are bound by the critical path of their entries"
+            return "vector", "so few right-hand sides are bound by the critical path of their entries"
         if is_for_strips:
             return "strips", "a block that solves its systems whole waits for no other"
     elif step.x.dtype == torch.float64 and math.prod(step.batch) > 1:
@@ -201,7 +201,7 @@ def _best(step: Substitution | Factorization, card: Card) -> tuple[str, str]:
 
 def _default(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
     if _suits_batched(p, card) and not _batched_limit(p, card):
-        return KERNELS["batched"], "a warp for each triangle and its few columns waits for no other"
+        return KERNELS["batched"], "a warp for each triangle and its few right-hand sides waits for no other"
     x = p.x._replace(dtype=p.working_dtype)
     step = Factorization(p.a, x, p.info, p.batch) if p.info else Substitution(p.a, p.b, x, p.batch)
     name, reason = _best(step, card)

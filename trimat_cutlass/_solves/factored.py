@@ -135,10 +135,6 @@ class _CholeskyInverse(SolveOperation):
     operands = 1
     core_ranks = (2, 2)
 
-    def shape(self, call: Call) -> Shape:
-        check_square("factor", call.tensors[0])
-        return tuple(call.tensors[0].shape)
-
     def form(self, call: Call, *results: Any) -> Form:
         return Form(Kind.FACTORED, call.tensors[0], None, results[0], upper=call.flags.upper)
 

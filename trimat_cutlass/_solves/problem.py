@@ -98,6 +98,7 @@ class Substitution(NamedTuple):
 
     @property
     def systems(self) -> int:
+        """The right-hand sides of all matrices. Each column of `b` makes one system."""
         return math.prod(self.batch) * self.x.cols
 
 

@@ -31,13 +31,9 @@ from .factored import cholesky_inverse, cholesky_solve
 from .triangular import trsm, trtri
 
 
-def _batch(count: int) -> Sizes:
-    return (count,) if count > 1 else ()
-
-
 def _square(make: Maker, count: int, n: int) -> Tensor:
     """Either triangle is well conditioned, also with a unit diagonal, and is that of a definite matrix."""
-    a = make("a", *_batch(count), n, n)
+    a = make("a", *products.batch_of(count), n, n)
     if not a.is_meta:
         a.div_(8 * n**0.5).diagonal(dim1=-2, dim2=-1).add_(1.5)
     return a
@@ -79,26 +75,26 @@ def _sample(
     plain: Callable[..., Tensor],
     args: tuple[Tensor, ...],
     keywords: dict[str, Any],
-    result_like: Tensor,
     counts: tuple[int, int],
 ) -> _SolveSample:
-    exact = _exact(plain, args, tuple(result_like.shape))
-    eager = _in_pytorch(plain, args, exact)
-    return _SolveSample(make, function, args, keywords, (exact,), counts, eager, plain=plain)
+    """`plain` takes the same arguments and keywords. The result is like the right-hand sides, if any."""
+    plain = partial(plain, **keywords)
+    exact = _exact(plain, args, tuple(args[function is trsm].shape))
+    eager, kind = _in_pytorch(plain, args, exact), _FactorSample if function is cholesky_ex else _SolveSample
+    return kind(make, function, args, keywords, (exact,), counts, eager, plain=plain)
 
 
 def _trsm(make: Maker, count: int, m: int, n: int) -> _SolveSample:
     triangles, right = 1 if make.has("shared") else count, make.has("right")
-    a, b = _square(make, triangles, m), make("b", *_batch(count), *((n, m) if right else (m, n)))
+    a, b = _square(make, triangles, m), make("b", *products.batch_of(count), *((n, m) if right else (m, n)))
     keywords = {"upper": make.has("upper"), "left": not right, "unitriangular": make.has("unit")}
-    plain, size = partial(torch.linalg.solve_triangular, **keywords), products.triangle_size(m)
-    sample = _sample(
-        make, trsm, plain, (a, b), keywords, b, (count * size * n, triangles * size + 2 * b.numel())
-    )
+    size = products.triangle_size(m)
+    counts = count * size * n, triangles * size + 2 * b.numel()
+    sample = _sample(make, trsm, torch.linalg.solve_triangular, (a, b), keywords, counts)
 
     def layouts() -> Peers:
         copies = {"torch": b.contiguous(), "torch (col)": b.mT.contiguous().mT}
-        return {name: _in_pytorch(plain, (a, x), *sample.references) for name, x in copies.items()}
+        return {name: _in_pytorch(sample.plain, (a, x), *sample.references) for name, x in copies.items()}
 
     sample.peers = {"layouts": layouts}
     return sample
@@ -112,10 +108,10 @@ def _trtri(make: Maker, count: int, n: int) -> _SolveSample:
     a, keywords = _square(make, count, n), {"upper": make.has("upper"), "unitriangular": make.has("unit")}
     identity = cache(lambda dtype: torch.eye(n, dtype=dtype, device=a.device))
 
-    def plain(x: Tensor) -> Tensor:
+    def plain(x: Tensor, **keywords: bool) -> Tensor:
         return torch.linalg.solve_triangular(x, identity(x.dtype), **keywords)
 
-    return _sample(make, trtri, plain, (a,), keywords, a, _cubic_counts(count, n, 1))
+    return _sample(make, trtri, plain, (a,), keywords, _cubic_counts(count, n, 1))
 
 
 class _FactorSample(_SolveSample):
@@ -137,30 +133,19 @@ def _cholesky(make: Maker, count: int, n: int) -> _SolveSample:
     a, keywords = _square(make, count, n), {"upper": make.has("upper")}
     if not a.is_meta:
         a.copy_(mirrored(a))
-    plain = partial(_factor_in_pytorch, upper=keywords["upper"])
-    return _FactorSample(
-        **vars(_sample(make, cholesky_ex, plain, (a,), keywords, a, _cubic_counts(count, n, 1)))
-    )
+    return _sample(make, cholesky_ex, _factor_in_pytorch, (a,), keywords, _cubic_counts(count, n, 1))
 
 
 def _cholesky_solve(make: Maker, count: int, m: int, n: int) -> _SolveSample:
-    factor, b, keywords = (
-        _square(make, count, m),
-        make("b", *_batch(count), m, n),
-        {"upper": make.has("upper")},
-    )
-    size = count * products.triangle_size(m)
-    plain, counts = (
-        partial(torch.cholesky_solve, upper=keywords["upper"]),
-        (2 * size * n, size + 2 * b.numel()),
-    )
-    return _sample(make, cholesky_solve, plain, (b, factor), keywords, b, counts)
+    factor, b = _square(make, count, m), make("b", *products.batch_of(count), m, n)
+    size, keywords = count * products.triangle_size(m), {"upper": make.has("upper")}
+    counts = 2 * size * n, size + 2 * b.numel()
+    return _sample(make, cholesky_solve, torch.cholesky_solve, (b, factor), keywords, counts)
 
 
 def _cholesky_inverse(make: Maker, count: int, n: int) -> _SolveSample:
-    factor, keywords = _square(make, count, n), {"upper": make.has("upper")}
-    plain = partial(torch.cholesky_inverse, upper=keywords["upper"])
-    return _sample(make, cholesky_inverse, plain, (factor,), keywords, factor, _cubic_counts(count, n, 2))
+    args, keywords = (_square(make, count, n),), {"upper": make.has("upper")}
+    return _sample(make, cholesky_inverse, torch.cholesky_inverse, args, keywords, _cubic_counts(count, n, 2))
 
 
 def _backward(build: Callable[..., Any], factor: int | None, make: Maker, *sizes: int) -> Sample:
@@ -179,7 +164,7 @@ def _backward(build: Callable[..., Any], factor: int | None, make: Maker, *sizes
             whole = triangle(grads[index], upper) if is_masked else grads[index]
             if len(args) == 1 or index != (factor or 0):
                 return (whole,)
-            # That of a triangle is a sum over its systems.
+            # That of a triangle is a sum over its right-hand sides.
             solved, x = grads[1 - index].square(), x.square().mT
             terms = x @ solved if make.has("right") else solved @ x
             return whole, (terms if factor is None else terms + terms.mT).sum_to_size(whole.shape).sqrt()

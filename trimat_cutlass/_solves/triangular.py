@@ -106,12 +106,8 @@ class _Trsm(SolveOperation):
     def compute(self, call: Call, *results: Tensor) -> None:
         _, a, b, x, _, upper, left, unit = self.form(call, *results)
         assert b is not None
-        given = call.scalars.alpha * widened(b, x.dtype)
-        x.copy_(
-            torch.linalg.solve_triangular(
-                widened(a, x.dtype), given, upper=upper, left=left, unitriangular=unit
-            )
-        )
+        a, b = widened(a, x.dtype), call.scalars.alpha * widened(b, x.dtype)
+        x.copy_(torch.linalg.solve_triangular(a, b, upper=upper, left=left, unitriangular=unit))
 
     def expected(self, call: Call, reference: Callable[[Call], Any]) -> list[Expectation]:
         return bounds.of_systems(self.form(call, reference(call)), call.dtype, call.scalars.alpha)
@@ -143,8 +139,8 @@ class _Trsm(SolveOperation):
         if da is not None:
             x, da = trsm(a, b, alpha=-alpha, **options), triangle(widened(da), upper, unit)
             moved = product(da, x, of_a=part(upper)) if left else product(x, da, of_b=part(upper))
-        given = total(moved, db is not None and alpha * widened(db).reshape(b.shape))
-        return trsm(a, given, **options).reshape(self.shape(call)).to(call.dtype)
+        rhs = total(moved, db is not None and alpha * widened(db).reshape(b.shape))
+        return trsm(a, rhs, **options).reshape(self.shape(call)).to(call.dtype)
 
 
 class _Trtri(SolveOperation):
@@ -152,10 +148,6 @@ class _Trtri(SolveOperation):
     schema = f"Tensor a, bool upper, bool unitriangular, {RESULT_OPTIONS}"
     operands = 1
     core_ranks = (2, 2)
-
-    def shape(self, call: Call) -> Shape:
-        check_square("a", call.tensors[0])
-        return tuple(call.tensors[0].shape)
 
     def form(self, call: Call, *results: Any) -> Form:
         upper, unit = call.flags

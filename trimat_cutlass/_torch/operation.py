@@ -184,7 +184,7 @@ class Operation(abc.ABC):
         return None
 
     def growth(self, tensors: Sequence[Any], flags: Sequence[Any]) -> tuple[int, Hashable] | None:
-        """For a call on a cache that grows: its length, and all else in its sizes, strides and flags.
+        """For a call on a KV cache that grows: its length, and all else in its sizes, strides and flags.
 
         Calls that differ only in that length share a plan. The call has not been checked.
         """

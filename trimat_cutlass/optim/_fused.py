@@ -2,13 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._jit.spec import Card
 from .._plan.family import OLDEST_CAPABILITY
 from .._plan.matrix import VECTOR_BYTES
 from .._torch import call_cache
@@ -82,9 +81,8 @@ def step(weights: Sequence[Weight], layout: Layout, rule: Rule, lr_factor: float
     addresses = [x.data_ptr() for x in (*params, *grads, *averages)]
     count, device = len(weights), layout.device
     aligned = math.gcd(*addresses) % VECTOR_BYTES == 0
-    gather, update = _executables(
-        call_cache.loader(device), call_cache.card_of(device), layout, count, aligned
-    )
+    gather = _passes.loaded(device, _passes.gather, count, layout.grad, layout.average, aligned)
+    update = _passes.loaded(device, _passes.update, count, layout.param, aligned)
     increment_versions(params + averages)
 
     matrices, rows, cols = layout.param.sizes
@@ -102,11 +100,3 @@ def step(weights: Sequence[Weight], layout: Layout, rule: Rule, lr_factor: float
         lr_address, lr = 0, float(rule.lr)
     scalars = lr, rule.weight_decay, lr_factor / STACK_SCALE
     update(stack.data_ptr(), gains.data_ptr(), lr_address, *addresses[:count], *scalars)
-
-
-@functools.lru_cache(maxsize=1024)
-def _executables(load: Callable[..., Any], card: Card, layout: Layout, count: int, aligned: bool) -> Any:
-    return (
-        load(_passes.gather(card, count, layout.grad, layout.average, aligned)),
-        load(_passes.update(card, count, layout.param, aligned)),
-    )

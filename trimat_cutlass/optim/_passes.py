@@ -1,6 +1,7 @@
 """Plans the passes of custom_kernels/optim/: into a stack, and from there into parameters."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from .._plan.builder import Builder
 from .._plan.kernel import ceil_div, dtype_name
 from .._plan.program import program
 from .._plan.structs import cuda_struct
+from .._torch import call_cache
 from ._polynomials import STACK_SCALE
 
 # As in stack.cuh.
@@ -104,6 +106,16 @@ def update(card: Card, count: int, param: Matrices, aligned: bool) -> Plan:
         values = (*sources, Pointer("lr_on_card", 0, 8), *param.pointers(params[part], writes=True), *scalars)
         _launch(builder, "update", config, blocks, Update(steps=param.strides, shape=shape), *values)
     return builder.finish()
+
+
+def loaded(device: torch.device, plan: Callable[..., Plan], *layout: Any) -> Callable[..., None]:
+    """One of the plans above for this device's card. It takes addresses, and then scalars."""
+    return _loaded(call_cache.loader(device), plan, call_cache.card_of(device), *layout)
+
+
+@functools.lru_cache(maxsize=2048)
+def _loaded(load: Callable[[Plan], Any], plan: Callable[..., Plan], *arguments: Any) -> Any:
+    return load(plan(*arguments))
 
 
 def _factors(builder: Builder, shape: Any, count: int, squares: Pointer) -> Pointer:

@@ -18,6 +18,5 @@ def on_whole_matrices(function: Callable[[Tensor], Tensor], stack: Any, batch_di
     results = function(stack.redistribute(mesh, dealt).to_local())
     home = [Replicate() if p.is_partial() else p for p in stack.placements]
     strides = torch.empty(stack.shape, device="meta").stride()
-    return DTensor.from_local(results, mesh, dealt, shape=stack.shape, stride=strides).redistribute(
-        mesh, home
-    )
+    whole = DTensor.from_local(results, mesh, dealt, shape=stack.shape, stride=strides)
+    return whole.redistribute(mesh, home)

@@ -1,8 +1,7 @@
 """Normalises matrices into a stack, and scales them there: by kernels if it can, and else in PyTorch."""
 
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,39 +32,28 @@ def card_for(x: Tensor) -> Card | None:
 
 def stacked(x: Tensor, schedule: Schedule, eps: float) -> tuple[Tensor, Tensor]:
     """The stack and the gains that `iterate_scaled` takes."""
-    card = card_for(x)
-    if not (card and schedule.in_float16 and x.dtype in _KERNEL_DTYPES):
+    if not (card_for(x) and schedule.in_float16 and x.dtype in _KERNEL_DTYPES):
         return _stacked_in_torch(x, schedule, eps)
     count, rows, cols = x.shape
     stack = x.new_empty(count, padded(rows), padded(cols), dtype=torch.float16)
     gains = x.new_empty(count, 1, 1, dtype=torch.float32)
     layout = Matrices.of(x), x.data_ptr() % VECTOR_BYTES == 0
-    _run(_passes.normalize, card, layout, (stack, gains, x), eps, schedule.stages[0].linear_norm)
+    _run(_passes.normalize, layout, (stack, gains, x), eps, schedule.stages[0].linear_norm)
     return stack, gains
 
 
 def rescale(stack: Tensor, factors: Tensor) -> None:
-    if card := card_for(stack):
-        _run(_passes.rescale, card, (Matrices.of(stack),), (stack, factors))
+    if card_for(stack):
+        _run(_passes.rescale, (Matrices.of(stack),), (stack, factors))
     else:
         stack.mul_(factors)
 
 
 @hidden_from_dynamo
 def _run(
-    plan: Callable[..., Plan],
-    card: Card,
-    layout: tuple[Any, ...],
-    tensors: tuple[Tensor, ...],
-    *scalars: float,
+    plan: Callable[..., Plan], layout: Sequence[Any], tensors: Sequence[Tensor], *scalars: float
 ) -> None:
-    execute = _executable(call_cache.loader(tensors[0].device), plan, card, *layout)
-    execute(*(x.data_ptr() for x in tensors), *scalars)
-
-
-@functools.lru_cache(maxsize=1024)
-def _executable(load: Callable[[Plan], Any], plan: Callable[..., Plan], *arguments: Any) -> Any:
-    return load(plan(*arguments))
+    _passes.loaded(tensors[0].device, plan, *layout)(*(x.data_ptr() for x in tensors), *scalars)
 
 
 def _stacked_in_torch(x: Tensor, schedule: Schedule, eps: float) -> tuple[Tensor, Tensor]:

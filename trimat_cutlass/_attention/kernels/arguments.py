@@ -1,6 +1,5 @@
 """The arguments that all softmax and attention kernels share."""
 
-import ctypes
 from typing import Any
 
 from ..._jit.spec import Program, Value
@@ -49,10 +48,11 @@ def option_bits(p: Attention) -> int:
 
 
 def attention_program(
-    p: Attention, entry: str, file: str, arguments: type[ctypes.Structure], **members: int | bool
+    p: Attention, file: str, arguments: Any, entry: str = "", /, **members: int | bool
 ) -> Program:
+    """Unless it is given, the kernel's name follows from its file's."""
     members = {"kOptions": option_bits(p), **members}
     label = f"{p.kind.name.lower()}, {dtype_name(p.dtype)} to {dtype_name(p.out.dtype)}"
     label += "".join(f", {name[1:]}={value}" for name, value in members.items())
     config: dict[str, Any] = {"In": p.dtype, "Out": p.out.dtype, "kKind": int(p.kind), **members}
-    return program(entry, f"attention/{file}.cu", label, arguments, **config)
+    return program(entry or f"attention_{file}", f"attention/{file}.cu", label, arguments, **config)

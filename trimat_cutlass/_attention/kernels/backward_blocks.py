@@ -31,9 +31,7 @@ def _weigh(g: Backward, block: Block, buffers: list[Matrix], builder: Builder) -
     forward.row_threads, count, threads = grid(p.batch_count * block.rows, longest, builder.card)
     pitches = map(pitch, (p.head_size, p.value_size))
     typed = replace(p, out=g.grad_out)  # the result's type does not matter
-    program = attention_program(
-        typed, "attention_backward_weights", "backward_weights", _Arguments, kMostThreads=MOST_THREADS
-    )
+    program = attention_program(typed, "backward_weights", _Arguments, kMostThreads=MOST_THREADS)
     strides = map(Strides.of, incoming)
     arguments = _Arguments(*[None] * 8, forward, block.arguments(buffers[0]), *strides, *pitches)
     own = [x.pointer(p.batch, writes=index >= 2) for index, x in enumerate(buffers)]

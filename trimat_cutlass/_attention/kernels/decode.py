@@ -66,14 +66,15 @@ def _limit(p: Attention, card: Card) -> str | None:
     return f"it takes at most {MAX_BLOCKS} tiles of queries" if job_count(p) > MAX_BLOCKS else None
 
 
-def _program(p: Attention, entry: str, file: str, **members: int | bool) -> Program:
+def _program(p: Attention, file: str, **members: int | bool) -> Program:
     sizes = {"kValue": padded(p.value_size), "kKeyTile": _KEY_TILE, "kQueryTile": _query_tile(p)}
-    return attention_program(p, f"attention_{entry}", file, DecodeArguments, **sizes, **members)
+    entry = f"attention_{file.removeprefix('sm80_')}"
+    return attention_program(p, file, DecodeArguments, entry, **sizes, **members)
 
 
 def _on_tensor_cores(p: Attention, builder: Builder) -> _Main:
     card, jobs = builder.card, job_count(p)
-    shares = p.key_mask or max(p.head_size, p.value_size) <= _NARROW_HEAD
+    is_long, shares = p.keys > LONG_KV_CACHE, p.key_mask or max(p.head_size, p.value_size) <= _NARROW_HEAD
     ring_bytes = _SHARING_RING_BYTES if shares else _RING_BYTES
     most_stages = max(2, ring_bytes // (_shared_bytes(p, 1) - _shared_bytes(p, 0)))
     stages = max(n for n in range(2, most_stages + 1) if _shared_bytes(p, n) <= card.shared_bytes)
@@ -82,9 +83,7 @@ def _on_tensor_cores(p: Attention, builder: Builder) -> _Main:
     fills = card.sm_count % jobs <= card.sm_count // 8
     fitting = (card.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
     occupancy = min(_SHARING_BLOCKS if shares else 1 if fills else 2, fitting)
-    program = _program(
-        p, "decode", "sm80_decode", kHead=padded(p.head_size), kStages=stages, kIsLong=p.keys > LONG_KV_CACHE
-    )
+    program = _program(p, "sm80_decode", kHead=padded(p.head_size), kStages=stages, kIsLong=is_long)
     splits = max(1, occupancy * card.sm_count // jobs)
     return _Main(prepare_operands(p, builder), program, 128, shared_bytes, splits)
 
@@ -95,9 +94,7 @@ def _on_cuda_cores(p: Attention, builder: Builder) -> _Main:
     words = (head + padded(p.value_size)) * p.dtype.itemsize // 128
     at_once = min(_KEY_TILE // _PLAIN_WARPS // (1 + (rows > 1)), 1 << (_LOAD_WORDS // words).bit_length() - 1)
     occupancy = 2 if (rows + at_once) * words <= _WORDS_OF_TWO_BLOCKS else 1
-    program = _program(
-        p, "plain_decode", "plain_decode", kHead=head, kKeysAtOnce=at_once, kBlocksPerSM=occupancy
-    )
+    program = _program(p, "plain_decode", kHead=head, kKeysAtOnce=at_once, kBlocksPerSM=occupancy)
     splits = max(1, occupancy * builder.card.sm_count // job_count(p))
     shared_bytes = _PLAIN_WARPS * rows * _part_bytes(p)
     return _Main(with_ranges(p, builder), program, 32 * _PLAIN_WARPS, shared_bytes, splits)
@@ -120,14 +117,9 @@ def _plan(p: Attention, builder: Builder) -> None:
     )
     builder.launch(launch)
     if parts:
-        merge = launch._replace(
-            program=_program(p, "decode_merge", "decode_merge", kSlices=_MERGE_SLICES),
-            blocks=rows,
-            threads=_MERGE_SLICES * padded(p.value_size) // 4,
-            values=(parts, *launch.values[1:]),
-            shared_bytes=0,
-        )
-        builder.launch(merge, main=False)
+        merge = _program(p, "decode_merge", kSlices=_MERGE_SLICES)
+        threads, values = _MERGE_SLICES * padded(p.value_size) // 4, (parts, *launch.values[1:])
+        builder.launch_helper(merge, rows, threads, launch.arguments, values, blocks_per_length=0)
 
 
 KERNEL = Kernel[Attention]("decode", served(Kind.ATTENTION), _plan, _limit)

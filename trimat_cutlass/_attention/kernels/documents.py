@@ -24,7 +24,6 @@ def with_ranges(p: Attention, builder: Builder) -> Attention:
     size, blocks = ids.dtype.itemsize, math.prod(sizes) * ceil_div(ids.cols, _THREADS)
     code = program("attention_documents", _FILE, f"{size}-byte ids", DocumentsArguments, kBytes=size)
     arguments = DocumentsArguments(0, 0, Strides.of(ids), sizes, ids.cols)
-    builder.launch_helper(
-        code, blocks, _THREADS, arguments, (ids.pointer(sizes), ranges.pointer(sizes, True))
-    )
+    values = ids.pointer(sizes), ranges.pointer(sizes, writes=True)
+    builder.launch_helper(code, blocks, _THREADS, arguments, values)
     return replace(p, documents=ranges)

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..._jit.spec import Card, Launch, Program, Value
+from ..._jit.spec import Card, Launch, Value
 from ..._plan.builder import Builder
 from ..._plan.kernel import MAX_BLOCKS, Kernel, ceil_div
 from ..._plan.matrix import VECTOR_BYTES
@@ -23,12 +23,6 @@ _TILE = 64
 _FILLING_WORDS = 8 * 1024  # of scores, for each SM
 _SHORT_ROW_LANES = (1, 4)  # a whole warp for each would be mostly idle
 _ReferenceArguments = cuda_struct("attention/reference.cu", "RawAttention", RawLayout)
-
-
-def _launch(p: Attention, program: Program, blocks: int, threads: int, row_threads: int = 0) -> Launch:
-    arguments = AttentionArguments.of(p)
-    arguments.row_threads = row_threads
-    return Launch(program, min(blocks, MAX_BLOCKS), threads, arguments, attention_values(p))
 
 
 def _softmax_threads(p: Attention, span: int, contiguous: bool, card: Card) -> tuple[int, int, int]:
@@ -53,8 +47,8 @@ def plan_softmax(p: Attention, builder: Builder, scalars: tuple[Value, ...] = At
     program = attention_program(
         p,
         "softmax",
-        "softmax",
         AttentionArguments,
+        "softmax",
         kPerThread=per_thread,
         kRowLanes=lanes,
         kContiguous=contiguous,
@@ -62,18 +56,21 @@ def plan_softmax(p: Attention, builder: Builder, scalars: tuple[Value, ...] = At
         kBlocksPerSM=occupancy,
     )
     blocks = ceil_div(p.batch_count * p.queries * row_threads, threads)
-    launch = _launch(p, program, blocks, threads, row_threads)
-    values = launch.values[: -len(scalars)] + scalars
-    builder.launch(launch._replace(values=values, dependent_launch=True))
+    arguments, values = AttentionArguments.of(p), attention_values(p)[: -len(scalars)] + scalars
+    arguments.row_threads = row_threads
+    builder.launch(
+        Launch(program, min(blocks, MAX_BLOCKS), threads, arguments, values, dependent_launch=True)
+    )
 
 
 def _tiled(p: Attention, builder: Builder) -> None:
     # Each tile of values computes the scores again, so they are wide where registers allow.
     value_tile = 2 * _TILE if p.value_size > _TILE and p.dtype != torch.float64 else _TILE
-    program = attention_program(p, "attention_tiled", "tiled", AttentionArguments, kValueTile=value_tile)
+    program = attention_program(p, "tiled", AttentionArguments, kValueTile=value_tile)
     across = max(1, ceil_div(p.value_size, value_tile))
-    blocks = p.batch_count * ceil_div(p.queries, _TILE) * across
-    builder.launch(_launch(with_ranges(p, builder), program, blocks, 256)._replace(blocks_per_length=0))
+    p, blocks = with_ranges(p, builder), min(p.batch_count * ceil_div(p.queries, _TILE) * across, MAX_BLOCKS)
+    launch = Launch(program, blocks, 256, AttentionArguments.of(p), attention_values(p), blocks_per_length=0)
+    builder.launch(launch)
 
 
 def _reference(p: Attention, builder: Builder) -> None:
@@ -82,30 +79,21 @@ def _reference(p: Attention, builder: Builder) -> None:
     layouts = {f"{slot}_layout": RawLayout.of(x) for slot, x in tensors.items()}
     pointers = [tensors[slot].pointer(slot in RESULTS) if slot in tensors else None for slot in p.POINTERS]
     builder.repeats = ()  # it walks the whole batch by itself
-    launch = Launch(
-        attention_program(p, "attention_reference", "reference", _ReferenceArguments),
-        min(out.batch_count * out.shape[-2], MAX_BLOCKS),
-        128,
-        _ReferenceArguments(
-            **layouts,
-            diagonal=p.raw.diagonal,
-            window=ENDLESS_WINDOW if p.raw.window is None else p.raw.window,
-            id_bytes=tensors["documents"].dtype.itemsize if "documents" in tensors else 0,
-            narrow_sinks="sinks" in tensors and tensors["sinks"].dtype.itemsize == 2,
-            is_capped=p.is_capped,
-        ),
-        (*pointers, *p.SCALARS),
-    )
-    builder.launch(launch)
+    arguments = _ReferenceArguments(**layouts, diagonal=p.raw.diagonal, is_capped=p.is_capped)
+    arguments.window = ENDLESS_WINDOW if p.raw.window is None else p.raw.window
+    arguments.id_bytes = tensors["documents"].dtype.itemsize if "documents" in tensors else 0
+    arguments.narrow_sinks = "sinks" in tensors and tensors["sinks"].dtype.itemsize == 2
+    program = attention_program(p, "reference", _ReferenceArguments)
+    blocks = min(out.batch_count * out.shape[-2], MAX_BLOCKS)
+    builder.launch(Launch(program, blocks, 128, arguments, (*pointers, *p.SCALARS)))
+
+
+def _reference_limit(p: Attention, card: Card) -> str | None:
+    return raw_layout_limit(p.raw and p.raw.tensors["out"])
 
 
 KERNELS = (
     Kernel[Attention]("softmax", served(Kind.SOFTMAX), by_rows(plan_softmax)),
     Kernel[Attention]("tiled", served(Kind.PROBS, Kind.ATTENTION), _tiled),
-    Kernel[Attention](
-        "reference",
-        served(Kind.SOFTMAX, Kind.PROBS, Kind.ATTENTION),
-        _reference,
-        lambda p, card: raw_layout_limit(p.raw and p.raw.tensors["out"]),
-    ),
+    Kernel[Attention]("reference", served(*Kind), _reference, _reference_limit),
 )

@@ -16,7 +16,7 @@ def _blocks(rows: int, builder: Builder) -> int:
 
 
 def repair_results(p: Attention, builder: Builder) -> None:
-    code = attention_program(p, "attention_repair", "repair", AttentionArguments, kThreads=32 * _WARPS)
+    code = attention_program(p, "repair", AttentionArguments, kThreads=32 * _WARPS)
     blocks = _blocks(p.batch_count * p.queries, builder)
     builder.launch_helper(code, blocks, 32 * _WARPS, AttentionArguments.of(p), attention_values(p))
 

@@ -67,7 +67,7 @@ def _row_bytes(p: Attention) -> tuple[int, int]:
 def _program(p: Attention, family: str, **members: int | bool) -> Program:
     kind = p.kind.name.lower()
     sizes = {"kHead": padded(p.head_size), "kValue": _value_width(p), "kPieces": piece_count(p)}
-    return attention_program(p, f"{kind}_{family}", f"{family}_{kind}", PackedArguments, **sizes, **members)
+    return attention_program(p, f"{family}_{kind}", PackedArguments, f"{kind}_{family}", **sizes, **members)
 
 
 def _arguments(p: Attention, prepared: Attention) -> tuple[ctypes.Structure, tuple[Value, ...]]:

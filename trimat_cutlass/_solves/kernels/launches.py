@@ -53,13 +53,8 @@ def launch(
             strides = map(Strides.of, (a, x, step.info))
             numbers = x.rows, step.before, _has_vectors(x)
             arguments = _FactorizationArguments(*[None] * 5, *strides, batch, *numbers)
-            values = (
-                a.pointer(batch),
-                x.pointer(batch, True),
-                step.info.pointer(batch, True),
-                signals,
-                handoff,
-            )
+            results = (each.pointer(batch, writes=True) for each in (x, step.info))
+            values = a.pointer(batch), *results, signals, handoff
         builder.launch(Launch(code, blocks, threads, arguments, values, shared_bytes, dependent_launch=True))
 
 

@@ -1,4 +1,4 @@
-"""`strips`: a block solves a few systems of a short triangle whole, by custom_kernels/solves/strips.cu."""
+"""`strips`: a block solves for a few right-hand sides whole, by custom_kernels/solves/strips.cu."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""`vector`: one or four systems at a time on CUDA cores, by custom_kernels/solves/vector.cu."""
+"""`vector`: one or four right-hand sides at a time on CUDA cores, by custom_kernels/solves/vector.cu."""
 
 import math
 from typing import NamedTuple
