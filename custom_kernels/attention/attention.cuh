@@ -28,7 +28,7 @@ struct Attention {
   const void* sinks;       // for each query, one more scaled score, which has no value
   const uint32* seeds;     // for each query, of its dropout
   // For each query, the unscaled score that weighs most, and the sum of the weights if that one weighs 1.
-  // Both are 0 for a query that sees nothing.
+  // They give its log-sum-exp (LSE). Both are 0 for a query that sees nothing.
   void* statistics;
   void* out;
   // Under a cap, the unscaled score is tanh(inner_scale * q . k), and `scale` is the cap.

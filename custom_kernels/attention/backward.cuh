@@ -41,8 +41,7 @@ struct Backward {
   Strides packed_strides[4];
   Strides grad_out_strides, grad_statistics_strides, grad_q_strides, grad_k_strides, grad_v_strides;
   int padded_queries;
-  uint32
-      summed_heads;  // by a block of keys. If they are not the whole group, each part has its own gradients.
+  uint32 summed_heads;  // by a block of keys. If not the whole group, each part has its own gradients.
   int vector_heads, vector_values;  // every row of these gradients is whole, aligned 16-byte vectors
 
   TRIMAT_INLINE RowPair* rows_of(BatchIndex i) const {

@@ -1,4 +1,4 @@
-// Adds up the float32 gradients of k and v that the parts of a group of heads have left, in their order.
+// The reduction of split-K over a GQA group: adds up the parts' float32 gradients of k and v, in their order.
 #include "arch/dependent_launch.cuh"
 #include "tile/batch.cuh"
 

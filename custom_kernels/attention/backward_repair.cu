@@ -1,5 +1,5 @@
 // A triangular product multiplies incoming gradients by zero for the keys that a window, a document or the
-// key mask hides. A warp takes each row of grad_v, and mends what NaN or Inf there has spoilt.
+// key mask hides. A warp takes each row of grad_v, and repairs what NaN or Inf there has spoilt.
 #include "arch/dependent_launch.cuh"
 #include "attention/recompute_gradients.cuh"
 

@@ -6,6 +6,7 @@
 //   scores = own first @ step's first.mT      slopes = own second @ step's second.mT
 // and turns them into the probabilities, and the gradient of the unscaled scores. Then it adds
 //   slopes @ step's first  to grad_q or grad_k      probabilities @ step's second  to grad_v.
+// In FlashAttention's notation, slopes are dP and then dS, and a row's mean is D.
 // A warp has 16 of the own rows. With keys, its slabs are transposed, and are left operands as they stand.
 #pragma once
 #include "attention/recompute_gradients.cuh"
@@ -222,7 +223,7 @@ struct BackwardWarp {
   }
 
   // For a warp whose check has failed.
-  static TRIMAT_INLINE void mend(const Backward& g, BatchTile tile, int warp) {
+  static TRIMAT_INLINE void repair(const Backward& g, BatchTile tile, int warp) {
     const RecomputeGradients<In, Out, kOptions> again(g, tile.batch, tile.index * kOwn + warp * kSlabRows,
                                                       kSlabRows);
     if constexpr (kOwnsQueries) {

@@ -1,5 +1,5 @@
-// Decoding splits the keys among blocks, and again among warps. These are the parts of a row, and their
-// merging.
+// Split-KV: decoding splits the KV cache among blocks, and again among warps. These are the partial results
+// of a row, and their merging.
 #pragma once
 #include "attention/recompute.cuh"
 
@@ -8,7 +8,7 @@ namespace trimat {
 struct Decode {
   void* parts;  // for each query, `splits` of them; null if that is 1
   Attention attention;
-  int splits;  // the most; it does not depend on the number of keys, so a growing cache keeps its plan
+  int splits;  // the most; it does not depend on the number of keys, so a growing KV cache keeps its plan
 };
 
 // An online softmax over some of the keys, and its weighted values.
@@ -106,7 +106,7 @@ struct DecodeJob {
   TRIMAT_INLINE void merge(const Decode& d, const Part<kValue, T>* parts) const {
     constexpr int kRuns = Part<kValue, T>::kRuns;
     const Attention& p = d.attention;
-    bool needs_mending = false;
+    bool needs_repair = false;
     __syncthreads();
     for (int i = threadIdx.x; i < min(p.queries - top, kRows) * kRuns; i += 32 * kWarps) {
       const int row = i / kRuns;
@@ -116,18 +116,18 @@ struct DecodeJob {
       if (d.parts) {
         merged.store_part(static_cast<Part<kValue, T>*>(d.parts)[query * d.splits + split]);
       } else {
-        needs_mending |= merged.template store_result<typename Config::Out>(p, batch, top + row);
+        needs_repair |= merged.template store_result<typename Config::Out>(p, batch, top + row);
       }
     }
     constexpr int kShare = ceil_div(kRows, kWarps);
-    if (d.parts || __builtin_expect(!__syncthreads_or(needs_mending), 1)) return;
+    if (d.parts || __builtin_expect(!__syncthreads_or(needs_repair), 1)) return;
     const int first = warp_index() * kShare;
-    if (first < kRows) mend<Config>(p, batch, top + first, kShare);
+    if (first < kRows) repair<Config>(p, batch, top + first, kShare);
   }
 
   // Inlined, it makes the main loop spill.
   template <class Config>
-  static __device__ __noinline__ void mend(const Attention& p, BatchIndex batch, int top, int rows) {
+  static __device__ __noinline__ void repair(const Attention& p, BatchIndex batch, int top, int rows) {
     Recompute<Config>(p, batch, top, rows).results();
   }
 };

@@ -1,4 +1,4 @@
-// Merges the splits of decoding. A block takes one query, and each slice of its threads some of the splits.
+// The reduction of split-KV. A block takes one query, and each slice of its threads some of the splits.
 #include "arch/dependent_launch.cuh"
 #include "attention/decode.cuh"
 
@@ -31,11 +31,11 @@ extern "C" __global__ void __launch_bounds__(trimat::kSlices* trimat::SplitPart:
   own.absorb<kAtOnce>(parts + slice, kSlices, ceil_div(splits - slice, kSlices));
   own.store_part(of_slices[slice]);
   __syncthreads();
-  bool needs_mending = false;
+  bool needs_repair = false;
   if (slice == 0) {
     all.absorb<kAtOnce>(of_slices, 1, kSlices);
-    needs_mending = all.store_result<Config::Out>(p, batch, row);
+    needs_repair = all.store_result<Config::Out>(p, batch, row);
   }
-  if (__builtin_expect(__syncthreads_or(needs_mending), 0) && threadIdx.x < 32)
+  if (__builtin_expect(__syncthreads_or(needs_repair), 0) && threadIdx.x < 32)
     Recompute<Config, 8>(p, batch, row, 1).results();
 }

@@ -1,4 +1,4 @@
-// Decoding in float32 and float64, on ordinary cores. A block takes a few queries and one split of the keys.
+// Decoding in float32 and float64, on CUDA cores. A block takes a few queries and one split of the keys.
 // Each of its warps takes an eighth of every tile, and each lane every 32nd column.
 #include "arch/dependent_launch.cuh"
 #include "arch/shared_memory.cuh"

@@ -1,5 +1,5 @@
 // A triangular product multiplies the values outside a window or a document by zero. A warp takes each of its
-// rows, and mends what NaN or Inf there has spoilt.
+// rows, and repairs what NaN or Inf there has spoilt.
 #include "arch/dependent_launch.cuh"
 #include "attention/recompute.cuh"
 

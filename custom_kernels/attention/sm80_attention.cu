@@ -1,5 +1,5 @@
-// Fused causal attention on Ampere's tensor cores. Values arrive while keys are multiplied, and the other way
-// round.
+// Fused causal attention on Ampere's tensor cores, by an online softmax as in FlashAttention-2. Values arrive
+// while keys are multiplied, and the other way round.
 #include "attention/sm80_tiles.cuh"
 
 namespace trimat::sm80 {
@@ -52,5 +52,5 @@ extern "C" __global__ void __launch_bounds__(trimat::sm80::Block::kThreads, trim
   join_row_sums(softmax.sum, fragment_lanes());
   FiniteCheck<float> check;
   Warp::store_results(p, block.batch, top, softmax, total, block.staging(), check);
-  if (check.fails()) Warp::mend(p, block.batch, block.query_tile, block.warp);
+  if (check.fails()) Warp::repair(p, block.batch, block.query_tile, block.warp);
 }

@@ -59,7 +59,9 @@ TRIMAT_INLINE void add_product(Warp::Gradient& total, const Warp::Scores& tile, 
 }
 
 // Out of line, it leaves the registers to the main loop.
-__device__ __noinline__ void mend(const Backward& g, BatchTile tile, int warp) { Warp::mend(g, tile, warp); }
+__device__ __noinline__ void repair(const Backward& g, BatchTile tile, int warp) {
+  Warp::repair(g, tile, warp);
+}
 
 }  // namespace trimat::sm80
 
@@ -107,5 +109,5 @@ extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads, trimat::sm8
   }
   FiniteCheck<float> check;
   warp.store(of_first, of_second, own, check);
-  if (check.fails()) mend(g, tile, warp_index());
+  if (check.fails()) repair(g, tile, warp_index());
 }

@@ -13,7 +13,7 @@ constexpr int kHead = Config::kHead, kValue = Config::kValue, kStages = Config::
 constexpr int kPanel = kLineBytes / sizeof(In), kHeadPanels = kHead / kPanel, kValuePanels = kValue / kPanel;
 constexpr int kPanelBytes = kKeyTile * kLineBytes, kStageBytes = (kHeadPanels + kValuePanels) * kPanelBytes;
 constexpr int kQueryBytes = kHeadPanels * kSlabRows * kLineBytes;
-// As many as may share an SM, and fit there without spills.
+// The highest occupancy that needs no spills.
 constexpr int kMinBlocksPerSM = kHead + kValue <= 256 && !(Config::kOptions & kDropout) ? 3 : 1;
 using Visible = Visibility<kSlabRows, kKeyTile, Config::kOptions>;
 using Softmax = SlabSoftmax<In, kWarpKeys, Config::kOptions>;
@@ -32,7 +32,7 @@ struct Block {
         tile, static_cast<const In*>(matrix) + strides.start(batch), strides.row, first, size, wanted);
   }
 
-  // Hidden keys become zeros without being read. They may be NaN, or most of a static cache.
+  // Hidden keys become zeros without being read. They may be NaN, or most of a static KV cache.
   TRIMAT_INLINE void copy_stage(uint32 stage, int tile) const {
     const int first = tile * kKeyTile;
     const Visible visible{p, batch};

@@ -31,5 +31,5 @@ extern "C" __global__ void __launch_bounds__(trimat::sm80::Block::kThreads, 1)
   };
   FiniteCheck<float> check;
   Warp::store_probabilities(p, block.batch, block.query_tile, block.warp, block.staging(), check, scores_of);
-  if (check.fails()) Warp::mend(p, block.batch, block.query_tile, block.warp);
+  if (check.fails()) Warp::repair(p, block.batch, block.query_tile, block.warp);
 }

@@ -1,6 +1,6 @@
-// Fused causal attention on Hopper. A consumer starts the scores of one tile together with the values of the
-// tile before, and computes the softmax while the values, and then the other consumer's products, are under
-// way.
+// Fused causal attention on Hopper, by an online softmax as in FlashAttention-3. A consumer starts the scores
+// of one tile together with the values of the tile before, and computes the softmax while the values, and
+// then the other consumer's products, are under way.
 #include "attention/sm90_pipeline.cuh"
 #include "attention/sm90_roles.cuh"
 
@@ -47,34 +47,13 @@ TRIMAT_INLINE void clear_hidden_values(const Attention& p, Pipeline::ValueStream
   });
 }
 
-// The running sum of weights @ values.
-struct WeightedValues {
-  Fragment<kValue> total{};
-  // Tensor cores truncate as they add, so float32 gives them one tile's sum and keeps the long sum to itself.
+struct WeightedValues : WeightedSum<Fragment<kValue>, Warp::Piece, kPieces, kKeyTile, Warp::kValuePanels> {
   Fragment<kValue> part;
-  Warp::Weights weights;
-
-  TRIMAT_INLINE void set_weights(const Scores& scores) {
-    weights.set(scores);
-#pragma unroll
-    for (int i = 0; i < kPieces * kKeyTile / kPieceStep; ++i) pin(weights.x[i % kPieces][i / kPieces]);
-    pin(total.x);
-  }
 
   TRIMAT_INLINE void start(const Attention& p, const Pipeline::ValueStream& values) {
     values.wait();
     if (Visible{p}.may_hide()) values.wait_until_prepared();
-    const auto first_values = SharedOperand<false, Pipeline::ValueStream::kPanelBytes>::at(values.panel(0));
-    begin_wgmma();
-    for_each_term<kPieces>([&](int weight_piece, int value_piece, bool first) {
-#pragma unroll
-      for (int step = 0; step < kKeyTile / kPieceStep; ++step) {
-        const auto b = first_values.step(value_piece * Warp::kValuePanels * kKeyTile / kPieceStep + step);
-        wgmma<Warp::Piece>(kPieces == 1 ? total.x : part.x, weights.x[weight_piece][step], b,
-                           kPieces == 1 || !first || step);
-      }
-    });
-    commit_wgmma();
+    WeightedSum::start(part, values.panel(0));
   }
 
   TRIMAT_INLINE void finish(Pipeline::ValueStream& values) {
@@ -140,7 +119,7 @@ TRIMAT_INLINE void consume(const Attention& p, Pipeline& pipeline, int warp) {
     Warp::store_results(p, batch, top, softmax, sum.total, pipeline.staging(warp), check);
   });
   turns.end();
-  if (check.fails()) Pipeline::mend(p, warp);
+  if (check.fails()) Pipeline::repair(p, warp);
 }
 
 }  // namespace trimat::sm90

@@ -214,34 +214,7 @@ struct OwnRows {
   }
 };
 
-// The running sum of weights @ one operand of the steps.
-struct Sum {
-  Warp::Gradient total{};
-  Warp::Weights weights;
-
-  TRIMAT_INLINE void set_weights(const Scores& tile) {
-    weights.set(tile);
-#pragma unroll
-    for (int i = 0; i < kPieces * kStep / kPieceStep; ++i) pin(weights.x[i % kPieces][i / kPieces]);
-    pin(total.x);
-  }
-
-  // Tensor cores truncate as they add, so float32 gives them one step's `part` and keeps the long sum to
-  // itself.
-  TRIMAT_INLINE void start(Warp::Gradient& part, uint32 operand) {
-    const auto first_b = SharedOperand<false, StepStream::kPanelBytes>::at(operand);
-    begin_wgmma();
-    for_each_term<kPieces>([&](int weight_piece, int operand_piece, bool first) {
-#pragma unroll
-      for (int step = 0; step < kStep / kPieceStep; ++step) {
-        const auto b = first_b.step(operand_piece * Warp::kPanels * kStep / kPieceStep + step);
-        wgmma<Piece>(kPieces == 1 ? total.x : part.x, weights.x[weight_piece][step], b,
-                     kPieces == 1 || !first || step);
-      }
-    });
-    commit_wgmma();
-  }
-
+struct Sum : WeightedSum<Warp::Gradient, Piece, kPieces, kStep, Warp::kPanels> {
   TRIMAT_INLINE void finish(Warp::Gradient& part) {
     pin(kPieces == 1 ? total.x : part.x);
     if (kPieces > 1) {
@@ -282,8 +255,8 @@ struct Sums {
 };
 
 // As in sm90_pipeline.cuh.
-__device__ __noinline__ void mend(const Backward& g, int warp) {
-  for_each_own_tile(g, [&](BatchTile tile) { Warp::mend(g, tile, warp); });
+__device__ __noinline__ void repair(const Backward& g, int warp) {
+  for_each_own_tile(g, [&](BatchTile tile) { Warp::repair(g, tile, warp); });
 }
 
 TRIMAT_INLINE void consume(const Backward& g, Pipeline& pipeline, int index) {
@@ -361,7 +334,7 @@ TRIMAT_INLINE void consume(const Backward& g, Pipeline& pipeline, int index) {
     warp.store(sums.of_first.total, sums.of_second.total, pipeline.staging(index), check);
   });
   turns.end();
-  if (check.fails()) mend(g, index);
+  if (check.fails()) repair(g, index);
 }
 
 }  // namespace trimat::sm90

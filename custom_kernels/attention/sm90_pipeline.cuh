@@ -1,5 +1,5 @@
-// The pipeline of attention on Hopper. Blocks are persistent. One thread of warpgroup 0 fetches tiles by TMA,
-// and each of the other two warpgroups multiplies them for 64 of a tile's 128 queries.
+// The warp-specialized pipeline of attention on Hopper. Blocks are persistent. One producer thread fetches
+// tiles by TMA, and each of two consumer warpgroups multiplies them for 64 of a tile's 128 queries.
 #pragma once
 #include "arch/dependent_launch.cuh"
 #include "arch/wgmma.cuh"
@@ -61,8 +61,9 @@ struct AttentionPipeline {
 
   // After all of a consumer's tiles. Within their loop, it would take registers from them. Inlined, it would
   // lie between the consumers' code and the producer's, which slows every start.
-  static __device__ __noinline__ void mend(const Attention& p, int warp) {
-    for_each_query_tile(p, [&](BatchIndex batch, int query_tile) { Warp::mend(p, batch, query_tile, warp); });
+  static __device__ __noinline__ void repair(const Attention& p, int warp) {
+    for_each_query_tile(p,
+                        [&](BatchIndex batch, int query_tile) { Warp::repair(p, batch, query_tile, warp); });
   }
 
   // A consumer's queries, wherever they are kept.

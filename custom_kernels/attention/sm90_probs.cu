@@ -50,6 +50,6 @@ extern "C" __global__ void __launch_bounds__(trimat::sm90::Pipeline::kThreads, 1
       Warp::store_probabilities(p, batch, query_tile, warp, pipeline.staging(warp), check, scores_of);
       queries.release();
     });
-    if (check.fails()) Pipeline::mend(p, warp);
+    if (check.fails()) Pipeline::repair(p, warp);
   }
 }

@@ -142,7 +142,7 @@ struct AttentionWarp {
             p.vector_out};
   }
 
-  // Once the sums are joined.
+  // The epilogue, once the sums are joined.
   template <class Values>
   static TRIMAT_INLINE void store_results(const Attention& p, BatchIndex batch, int top, Softmax& softmax,
                                           Values& total, uint32 staging, FiniteCheck<float>& check) {
@@ -152,7 +152,7 @@ struct AttentionWarp {
   }
 
   // For a warp whose check has failed.
-  static TRIMAT_INLINE void mend(const Attention& p, BatchIndex batch, int query_tile, int warp) {
+  static TRIMAT_INLINE void repair(const Attention& p, BatchIndex batch, int query_tile, int warp) {
     Recompute<Config> again(p, batch, first_query(query_tile, warp), kSlabRows);
     if constexpr (Config::kKind == kAttention) {
       again.results();

@@ -1,4 +1,4 @@
-// Substitution for very many triangles with a few systems each, which is bound by reading them.
+// Substitution for very many triangles with a few right-hand sides each, which is bound by reading them.
 // kSide lanes take a triangle square by square, with kColumns of its systems in shared memory. They wait for
 // no other warp, and convert as they read.
 #include "arch/dependent_launch.cuh"

@@ -1,6 +1,6 @@
 // A whole Cholesky factorization in one launch, with a job for each tile of the triangle.
-// Jobs start column by column, and subtract what is finished while they wait for the rest. So the tiles
-// of the next columns are nearly done when their diagonal is reached.
+// It is left-looking. Jobs start column by column, and subtract what is finished while they wait for the
+// rest. That gives look-ahead: the tiles of the next columns are nearly done when their diagonal is reached.
 #include "arch/dependent_launch.cuh"
 #include "solves/diagonal.cuh"
 

@@ -5,7 +5,7 @@
 
 namespace trimat {
 
-// tri(a) @ x = alpha * b. x may be b.
+// tri(a) @ x = alpha * b. Each right-hand side, a column of b, makes one system. x may be b.
 struct Substitution {
   const void* a;
   const void* b;  // null for the identity

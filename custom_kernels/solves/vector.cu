@@ -1,6 +1,6 @@
-// Substitution for one or a few systems at a time, which is bound by its critical path and by reading the
-// triangle. A warp owns 32 entries. It streams its rows of the triangle, and takes the earlier entries as
-// they appear.
+// Substitution for one or a few right-hand sides at a time, which is bound by its critical path and by
+// reading the triangle. A warp owns 32 entries. It streams its rows of the triangle, and takes the earlier
+// entries as they appear.
 #include "arch/dependent_launch.cuh"
 #include "solves/dataflow.cuh"
 #include "solves/corner.cuh"
@@ -18,12 +18,12 @@ struct alignas(kColumns > 1 ? 16 : sizeof(T)) Entry {
   T of[kColumns];
 };
 
-// An entry that tells by itself that it has arrived, so that passing it on needs no fence and no flag.
-struct Letter {
+// An entry with the flag in its data, as in handoff.cuh, so that passing it on needs no fence.
+struct FlaggedEntry {
   static constexpr int kWords = sizeof(Entry) / 4;
-  uint64 words[kWords];  // four bytes of the entry each, and a mark above them
+  uint64 words[kWords];  // four bytes of the entry each, and a flag above them
 
-  // The words of a warp's 32 letters take turns.
+  // The words of a warp's 32 entries take turns.
   static TRIMAT_INLINE void send(uint64* first, Entry entry) {
     uint32 bits[kWords];
     memcpy(bits, &entry, sizeof(entry));
@@ -52,7 +52,7 @@ struct Letter {
     return result;
   }
 };
-constexpr int kWarpWords = 32 * Letter::kWords;
+constexpr int kWarpWords = 32 * FlaggedEntry::kWords;
 
 // The lane's entry, from a square on the diagonal that has reciprocals there.
 template <class Square>
@@ -97,17 +97,17 @@ TRIMAT_INLINE Entry substitute_with_scales(Square square, Entry rest) {
 
 // The work of one more warp in each block: it brings the entries of the `blocks` before, 32 for each barrier.
 // It looks for all of a block's at once, since a look takes longer than a warp's substitution.
-TRIMAT_INLINE void bring_entries(const uint64* letters, int blocks, Entry* known) {
-  Letter seen[kWarps] = {};
-  for (int block = 0; block < blocks; ++block, letters += kWarps * kWarpWords) {
+TRIMAT_INLINE void bring_entries(const uint64* slots, int blocks, Entry* known) {
+  FlaggedEntry seen[kWarps] = {};
+  for (int block = 0; block < blocks; ++block, slots += kWarps * kWarpWords) {
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
       while (!seen[i].has_arrived()) {
 #pragma unroll
-        for (int j = i; j < kWarps; ++j) seen[j].look_at(letters + j * kWarpWords);
+        for (int j = i; j < kWarps; ++j) seen[j].look_at(slots + j * kWarpWords);
       }
       known[32 * i] = seen[i].entry();
-      if (block + 1 < blocks) seen[i].look_at(letters + (kWarps + i) * kWarpWords);
+      if (block + 1 < blocks) seen[i].look_at(slots + (kWarps + i) * kWarpWords);
       __syncwarp();
       sync_from_anywhere();
     }
@@ -141,9 +141,9 @@ extern "C" __global__ void __launch_bounds__(160, sizeof(trimat::solves::Entry) 
   const int own = step * warps + warp, top = 32 * own, rows = min(p.n - top, 32);
   const System<T> system(p, sequence / groups, Config::kReversed);
   // The last block of a sequence sends none.
-  uint64* const letters =
+  uint64* const slots =
       static_cast<uint64*>(p.handoff) + uint64(sequence) * (steps - 1) * kWarps * kWarpWords + lane;
-  if (warp == kWarps) return bring_entries(letters, step, known + lane);
+  if (warp == kWarps) return bring_entries(slots, step, known + lane);
 
   const auto exists = [&](int j) { return lane < rows && column + j < p.columns; };
   Entry rest;
@@ -189,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(160, sizeof(trimat::solves::Entry) 
   // Each path has its own end, so that the addresses are found under the substitution.
   const auto hand_on = [&](Entry x) {
     known[threadIdx.x] = x;
-    if (step + 1 < steps) Letter::send(letters + int64(own) * kWarpWords, x);
+    if (step + 1 < steps) FlaggedEntry::send(slots + int64(own) * kWarpWords, x);
     sync_from_anywhere();
     const View<T> target = system.x.from(opaque(column), opaque(top) + lane);  // found any earlier, it spills
 #pragma unroll

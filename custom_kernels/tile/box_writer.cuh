@@ -1,4 +1,4 @@
-// Stores a warpgroup's results by TMA, through a ring of chunks of 64 rows by 128 bytes.
+// For epilogues: stores a warpgroup's results by TMA, through a ring of chunks of 64 rows by 128 bytes.
 // A chunk is one or two square boxes, so it can go out as it is or transposed through one tensor map.
 #pragma once
 #include "tile/row_writer.cuh"

@@ -1,4 +1,4 @@
-// Accumulators that wait in local memory, and long sums that are carried there.
+// Accumulators that wait in local memory, and long sums that are carried there (two-level accumulation).
 #pragma once
 #include "tile/band.cuh"
 

@@ -1,4 +1,4 @@
-// Stores a slab straight from registers, with any strides.
+// For epilogues: stores a slab straight from registers, with any strides.
 #pragma once
 #include "arch/predicated.cuh"
 #include "tile/band.cuh"

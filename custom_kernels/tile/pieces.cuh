@@ -1,7 +1,7 @@
-// float32 on 16-bit tensor cores. A value is the sum of three bfloat16 pieces, each 2 ** -8 of the one
-// before, and a product is that of the six pairs of pieces that matter. Unlike TF32 pairs, pieces keep the
-// layouts of the 16-bit kernels, and their short products lose next to nothing when a tensor core truncates
-// its sum.
+// BF16x6: float32 on 16-bit tensor cores. A value is the sum of three bfloat16 pieces, each 2 ** -8 of the
+// one before, and a product is that of the six pairs of pieces that matter. Unlike TF32 pairs, pieces keep
+// the layouts of the 16-bit kernels, and their short products lose next to nothing when a tensor core
+// truncates its sum.
 #pragma once
 #include "tile/fragment.cuh"
 

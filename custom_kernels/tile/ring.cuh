@@ -1,4 +1,4 @@
-// A ring of stages in shared memory, which a producer fills by TMA and consumer warps read.
+// A multistage pipeline: a ring of stages in shared memory, which a producer fills by TMA and consumers read.
 // A stage is loaded, then perhaps prepared (decomposed or cleared) by other warps, and then consumed.
 #pragma once
 #include "arch/sm90.cuh"

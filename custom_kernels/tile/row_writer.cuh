@@ -1,4 +1,4 @@
-// Stores a warp's slab as aligned vectors of whole rows, wherever those rows start and end.
+// For epilogues: stores a warp's slab as aligned vectors of whole rows, wherever those rows start and end.
 // It needs no barrier between warps.
 #pragma once
 #include "arch/predicated.cuh"
