@@ -229,7 +229,7 @@ def test_the_sweep_times_the_candidates_that_could_win(monkeypatch):
     plan = SimpleNamespace(
         kernel="sm90", candidates=("sm90", "sm80", "cutlass_sm80", "tiled", "tri_naive", "torch")
     )
-    monkeypatch.setattr(Sample, "plans", lambda *args: [plan])
+    monkeypatch.setattr(Sample, "explain", lambda *args: [plan])
     runner = Runner(WallTimer(CPU), without=["cutlass_*"])
     small, large = (Case("", "trmm", "float32", (1, size, size), group="sweep") for size in (8, 4096))
     assert runner._kernels(small, small.sample()) == (
@@ -391,7 +391,7 @@ def test_programs_are_known_before_anything_runs():
 def test_every_row_can_be_planned_at_its_full_size(group):
     for case in groups.select([group], count=100)[0]:
         with matmul_precision(case.precision):
-            assert all(map(launches, case.sample().plans(H100, case.kernel))), case.call
+            assert all(map(launches, case.sample().explain(H100, case.kernel))), case.call
 
 
 @pytest.mark.parametrize("copied", [0, 2**20])
@@ -404,7 +404,7 @@ def test_extra_memory_is_the_peak_beyond_what_stays(monkeypatch, copied):
 
 
 def test_the_group_between_reaches_every_family_that_dispatch_chooses():
-    kernels = {case.sample().plans(H100, None)[0].kernel for case in groups.select(["between"])[0]}
+    kernels = {case.sample().explain(H100, None)[0].kernel for case in groups.select(["between"])[0]}
     families = {re.sub(r"_\d+x\d+", "", kernel) for kernel in kernels}
     assert families >= {"sm90", "sm90_scores", "sm80", "sm80_small", "vector"}
 

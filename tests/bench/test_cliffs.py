@@ -96,10 +96,10 @@ def test_the_worst_shapes_come_first():
 def test_a_failing_shape_does_not_end_the_run(on_cpu, small_shapes, monkeypatch, capsys):
     first = cliffs.cases(0, 1)[0]
 
-    def plans(self, *args, original=Sample.plans):
+    def explain(self, *args, original=Sample.explain):
         return 1 / 0 if self.counts == first.sample().counts else original(self, *args)
 
-    monkeypatch.setattr(Sample, "plans", plans)
+    monkeypatch.setattr(Sample, "explain", explain)
     assert bench.run(command("cliffs", "--count", 3)) == 1
     text = capsys.readouterr().out
     assert "Of 3 random shapes, 1 failed" in text and f"by zero; repeat it with `{first.command}`" in text

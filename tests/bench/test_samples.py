@@ -41,7 +41,7 @@ def test_the_call_its_peers_and_its_reference_agree(recipe, monkeypatch):
     for case in small_cases(recipe):
         row = Runner(WallTimer(CPU), budget_ms=0.001).run(case)
         assert not row.failures and "eager" in row.errors, (case.call, row.failures)
-        assert all(map(launches, case.sample().plans(H100, None))), case.call
+        assert all(map(launches, case.sample().explain(H100, None))), case.call
 
 
 @every_operation

@@ -65,7 +65,7 @@ class Runner:
             with contextlib.suppress(Exception), matmul_precision(case.precision):
                 sample = case.sample()
                 for kernel in self._kernels(case, sample, card)[1].values():
-                    programs += [x.program for plan in sample.plans(card, kernel) for x in launches(plan)]
+                    programs += [x.program for call in sample.explain(card, kernel) for x in launches(call)]
         return sorted(dict.fromkeys(programs), key=lambda program: not program.needs_cutlass)
 
     def rows(self, cases: Sequence[Case], rates: Rates) -> Iterator[Row]:
@@ -135,15 +135,15 @@ class Runner:
         self, case: Case, sample: Sample, card: Card | None = None
     ) -> tuple[str, dict[str, str | None]]:
         """The name of the row's kernel, and the `kernel=` of each kernel to time."""
-        plan = sample.plans(card, case.kernel)[0]
+        explained = sample.explain(card, case.kernel)[0]
         left_out = [*_NEVER_SWEPT, *self.without]
         if sample.useful_work()[0] > _TILED_MOST_OPERATIONS:
             left_out.append("tiled")
-        others = plan.candidates if case.group == "sweep" else ()
+        others = explained.candidates if case.group == "sweep" else ()
         # An engine's own name stands for one of its tiles, which is timed anyway.
         left_out += [name for name in others if fnmatch.filter(others, f"{name}_*x*")]
         kernels: dict[str, str | None] = {name: name for name in others if not _matches(name, left_out)}
-        return plan.kernel, {**kernels, plan.kernel: case.kernel}
+        return explained.kernel, {**kernels, explained.kernel: case.kernel}
 
     def _peers(self, case: Case, sample: Sample) -> dict[str, Contender]:
         if baseline := case.baseline:

@@ -44,17 +44,16 @@ def calls(precision: Precision) -> list[Call]:
     ]
 
 
-def _plans(call: Call, card: Card, kernel: str | None) -> list[Explanation]:
+def _explain(call: Call, card: Card, kernel: str | None) -> list[Explanation]:
     dtype, out_dtype, tf32 = call.precision
+    made = RECIPES[call.op].sample(call.sizes, dtype, call.variant, out_dtype=out_dtype)
     with matmul_precision("tf32" if tf32 else "float32"):
-        return (
-            RECIPES[call.op].sample(call.sizes, dtype, call.variant, out_dtype=out_dtype).plans(card, kernel)
-        )
+        return made.explain(card, kernel)
 
 
 @functools.cache
 def _candidates(call: Call, card: Card) -> tuple[str, ...]:
-    return _plans(call, card, "torch")[0].candidates  # This kernel takes no planning.
+    return _explain(call, card, "torch")[0].candidates  # This kernel takes no planning.
 
 
 def launches(among: Iterable[Call], card: Card, kernel: str | None = None) -> dict[Program, Launch]:
@@ -62,8 +61,8 @@ def launches(among: Iterable[Call], card: Card, kernel: str | None = None) -> di
     found: dict[Program, Launch] = {}
     for call in among:
         if kernel is None or kernel in _candidates(call, card):
-            for plan in _plans(call, card, kernel):
-                for launch in sample.launches(plan):
+            for explained in _explain(call, card, kernel):
+                for launch in sample.launches(explained):
                     if launch.shared_bytes >= found.get(launch.program, launch).shared_bytes:
                         found[launch.program] = launch
     return found

@@ -38,13 +38,12 @@ def _run(arguments: argparse.Namespace) -> int:
         out_dtype=options.DTYPES.get(arguments.out_dtype),
     )
     with matmul_precision("tf32" if arguments.tf32 else "float32"):
-        explained = sample.plans(card, arguments.kernel)[0]
+        explained = sample.explain(card, arguments.kernel)[0]
     if explained._choice is None or explained._choice.in_torch:
         raise ValueError(f"the kernel {explained.kernel} is plain PyTorch, and has no CUDA source")
-    plan = explained._choice.plan
-    text = (
-        compile_program(plan.main.program, arch, "ptx").code.decode() if arguments.ptx else explained.source
-    )
+    plan, text = explained._choice.plan, explained.source
+    if arguments.ptx:
+        text = compile_program(plan.main.program, arch, "ptx").code.decode()
 
     print(f"// Kernel {explained.kernel} for {arch}: {explained.reason}")
     for launch in plan.launches:

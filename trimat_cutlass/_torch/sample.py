@@ -103,7 +103,7 @@ class Sample:
             return Contender(functools.partial(forward, *self.args), self.references)
         return Contender(functools.partial(with_backward, forward, self.args, self.gradient), self.references)
 
-    def plans(self, card: Card | None, kernel: str | None) -> list[Explanation]:
+    def explain(self, card: Card | None, kernel: str | None) -> list[Explanation]:
         """Of the call, and then of its gradients. Without a card they are for the tensors' device."""
         calls = [functools.partial(self.function, *self.args, **self.options(kernel)), *self.gradient_calls]
         return [explain_call(*bind(call.func, call.args, call.keywords), card) for call in calls]
@@ -157,5 +157,5 @@ def option_name(flag: str) -> str:
     return f"--{flag.replace('_', '-')}"
 
 
-def launches(plan: Explanation) -> Sequence[Launch]:
-    return plan._choice.plan.launches if plan._choice else ()
+def launches(explained: Explanation) -> Sequence[Launch]:
+    return explained._choice.plan.launches if explained._choice else ()
