@@ -8,13 +8,7 @@ from ..._plan.kernel import MAX_BLOCKS, Kernel, ceil_div
 from ..._plan.matrix import VECTOR_BYTES
 from ..._plan.raw_layout import RawLayout, raw_layout_limit
 from ..._plan.structs import cuda_struct
-from ..problem import (
-    ENDLESS_WINDOW,
-    RESULTS,
-    Attention,
-    Kind,
-    served,
-)
+from ..problem import ENDLESS_WINDOW, RESULTS, Attention, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
 from .by_rows import by_rows
 from .documents import with_ranges
