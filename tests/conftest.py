@@ -42,8 +42,11 @@ def pytest_configure(config):
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     if config.getoption("--require-gpu") and not has_gpu():
         raise pytest.UsageError(f"--require-gpu {NEEDS_GPU}, and PyTorch {torch.__version__} finds none")
-    if has_gpu():  # xdist would hand one worker a whole run of long tests
+    # xdist would leave one worker with a whole run of long tests.
+    if has_gpu():
         config.option.maxschedchunk = 1
+    elif getattr(config.option, "dist", None) == "load":
+        config.option.dist = "worksteal"
 
 
 def pytest_collection_modifyitems(items):

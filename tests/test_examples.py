@@ -57,6 +57,7 @@ def test_the_gaussian_process_finds_the_noise_and_plots(monkeypatch, tmp_path, c
     assert (tmp_path / "gaussian_process.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.exhaustive("cpu")
 def test_both_muons_train_alike_and_a_wrong_one_fails(device, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(EXAMPLES)
     example, plot = runpy.run_path(EXAMPLES / "muon_training.py"), tmp_path / "losses.png"

@@ -58,6 +58,7 @@ def cases_of(kind, dtype):
         )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [*itertools.product((Kind.PROBS, Kind.ATTENTION), (FLOAT, DOUBLE)), (Kind.PROBS, torch.bfloat16)],

@@ -50,6 +50,7 @@ def test_derivatives_that_are_missing_raise():
         torch.func.jvp(tc.causal_probs, (q, k), (v, v))
 
 
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize("op", [tc.causal_softmax, tc.causal_probs, tc.causal_attention])
 def test_one_compiled_graph_serves_all_lengths(op):
     compiled = torch.compile(op, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -33,6 +33,7 @@ def test_a_script_keeps_its_arguments_streams_and_status(tmp_path):
     assert done.stderr.endswith("its last words\n\ntrimat run:\nNo calls were taken over or passed on.\n")
 
 
+@pytest.mark.exhaustive
 def test_a_modules_exception_is_shown_as_python_shows_it(tmp_path):
     (tmp_path / "program.py").write_text("import sys\nraise ValueError(sys.argv[1:])")
     done = trimat_run(tmp_path, "-m", "program", "--version")

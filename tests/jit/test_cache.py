@@ -88,6 +88,7 @@ def test_eight_ranks_race_and_one_is_killed_while_it_compiles(code):
     assert "compiling" not in finish(start("unprivileged"), code)
 
 
+@pytest.mark.exhaustive
 def test_a_process_killed_while_storing_leaves_no_entry(code):
     with start("killed-while-storing") as process:
         assert process.wait() == -signal.SIGKILL

@@ -118,6 +118,7 @@ def test_float64_keeps_its_range_in_orthogonalize(size, device):
     assert_each_within(orthogonalize(size * x, eps=0), exact_iteration(x), 2**-7)
 
 
+@pytest.mark.exhaustive
 def test_it_compiles_whole_and_again_for_other_coefficients():
     torch.compiler.reset()
     grads = torch.tensor([1e-18, 1]).view(2, 1, 1) * torch.randn(8, 24)

@@ -301,6 +301,7 @@ def test_the_plan_means_the_product(host_card, exhaustive, kernel, dtype):
     assert_all_right(cases, "cpu", functools.partial(launch, kernel, HOPPER))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=dtype_name)
 @pytest.mark.parametrize("kernel", ["dots", "direct"])
 def test_the_threads_of_a_kernel_for_ordinary_cores_compute_the_product(host_threads, kernel, dtype):
@@ -326,6 +327,7 @@ def test_the_threads_of_a_kernel_recompute_what_is_not_finite(host_card, kernel,
     assert_all_right(cases, "cpu", functools.partial(launch, kernel, HOPPER))
 
 
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize("structure", [DENSE, OPERAND, SYMMETRIC], ids=lambda x: x.name)
 def test_copies_and_partial_sums_share_one_workspace(host_card, structure):
     case = Case(

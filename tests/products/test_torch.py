@@ -33,6 +33,7 @@ def with_gradients(function, inputs):
     return result, *torch.autograd.grad(result, inputs, grad)
 
 
+@pytest.mark.sampled(at_most=4)
 @every_op
 def test_opcheck(op, shapes, options):
     operation, call = bind(op, make(shapes, requires_grad=True), options)

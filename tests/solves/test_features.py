@@ -109,7 +109,7 @@ def test_the_results_of_cholesky_ex_have_pytorch_s_names(target):
         assert result.L[0] == 2 and result.info.tolist() == [0, 1]
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_most=3)
 @every_function
 def test_one_compiled_graph_serves_every_size_and_out(target, op):
     torch.compiler.reset()

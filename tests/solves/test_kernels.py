@@ -79,6 +79,7 @@ def check(op, kernel, n, dtype, device, rng, widths=None):
         assert_same(out, out.mT, case)
 
 
+@pytest.mark.sampled("kernel", "op")
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 @pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.__name__)
 @pytest.mark.parametrize("kernel", ORDERS)

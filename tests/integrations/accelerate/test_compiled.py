@@ -110,6 +110,7 @@ def ran(function, *operands):
     return result, any(event.name.startswith("trimat_cutlass::") for event in profile.events())
 
 
+@pytest.mark.exhaustive("cpu")
 def test_compiled_code_and_inductors_caches_follow_the_switch(switched):
     def function(a, b):
         return a.tril() @ b
@@ -137,6 +138,7 @@ def changes_the_source_afterwards(s, x):
     return result
 
 
+@pytest.mark.exhaustive("cpu")
 @pytest.mark.parametrize("function", [masked, changes_the_source_afterwards])
 def test_the_gradient_is_that_of_the_triangle_as_it_was(function, switched):
     s, x = torch.ones(8, 8, device=switched), torch.ones(8, 2, device=switched, requires_grad=True)
@@ -148,6 +150,7 @@ def test_the_gradient_is_that_of_the_triangle_as_it_was(function, switched):
     assert handle.report().taken["compiled triangle @ dense"] == 1
 
 
+@pytest.mark.exhaustive("cpu")
 def test_so_it_is_of_an_operand_that_matmul_copies(switched):
     q = torch.ones(2, 3, 4, 5, device=switched, requires_grad=True)
     k = torch.ones(2, 4, 3, 5, device=switched)

@@ -135,6 +135,7 @@ threading.Thread(target=train).start()
 """
 
 
+@pytest.mark.exhaustive("cpu")
 def test_a_thread_may_outlive_the_main_one(device, tmp_path, monkeypatch):
     monkeypatch.setenv("TRIMAT_CACHE_DIR", str(tmp_path))  # so that it also compiles
     command = [sys.executable, "-c", OUTLIVING, device.type]
