@@ -146,7 +146,7 @@ def first_launches():
 @pytest.mark.parametrize("file", FILES)
 def test_a_program_of_every_file_compiles(file):
     assert file in first_launches(), "RARE_CALLS needs a call that launches it"
-    check([first_launches()[file]], HOPPER, tuned="repair" not in file)
+    check([first_launches()[file]], HOPPER, tuned=not re.search("repair|reference", file))
 
 
 @pytest.mark.exhaustive
