@@ -1,4 +1,4 @@
-"""The tensor-core kernels of attention, run thread by thread on the CPU."""
+"""The kernels of attention, run thread by thread on the CPU."""
 
 from dataclasses import replace
 
@@ -28,6 +28,24 @@ def test_both_passes(host_card, kernel, dtype, head, options):
     use_card(host_card, *{"sm90": (90, 2), "sm80": (80, 1)}[kernel])
     case = replace(Case(Kind.ATTENTION, dtype, 140, 140, head, head, batch=(1, 2), grouped=True), **options)
     assert gradient_faults(kernel, case, "cpu") == []
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kind"),
+    [
+        ("softmax", Kind.SOFTMAX),
+        ("sm90", Kind.PROBS),
+        ("sm80", Kind.PROBS),
+        ("tiled", Kind.ATTENTION),
+        ("reference", Kind.ATTENTION),
+    ],
+    ids=str,
+)
+def test_a_forward_pass(host_card, kernel, kind):
+    use_card(host_card, 90, 2)
+    base = Case(kind, BF16, 70, 140, batch=(1, 2), mask="random")
+    cases = [base, replace(base, queries=33, keys=20, diagonal=-1, output="odd")]
+    assert [fault for case in cases if (fault := fault_of(kernel, case, "cpu"))] == []
 
 
 @pytest.mark.parametrize("sm_count", [1, 5, 80])

@@ -49,7 +49,7 @@ def use_card(host_card, capability, sm_count):
     """Attention's own kernels run thread by thread. Products and copies keep their stand-ins."""
 
     def run(seen):
-        if seen.program.entry.startswith(("trimat_attention", "trimat_probs")):
+        if seen.program.entry.startswith(("trimat_attention", "trimat_probs", "trimat_softmax")):
             return run_threads(seen)
         return run_on_host(seen, host_card.driver.workspace)
 
