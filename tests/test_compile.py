@@ -2,7 +2,7 @@
 
 A kernel's file has up to hundreds of programs, and by default one of them is compiled for Hopper.
 `--exhaustive` takes one for each function, precision and tile, and other cards: the one with the most shared
-memory, and among equals a seeded random one. TRIMAT_COMPILE_ALL=1 then takes them all, which needs hours.
+memory, and among equals a seeded random one. TRIMAT_COMPILE_ALL=1 then takes them all.
 The solves have few programs, which tests/solves/test_dispatch.py sweeps.
 """
 
@@ -69,11 +69,26 @@ def calls(precision):
     return found
 
 
+def own_card(kernel):
+    return Card.typical(90 if needs_hopper(kernel) else 80)
+
+
+@functools.cache
+def telling_calls(kernel, precision):
+    """One for each program and size of shared memory, so that the others are not planned for every card."""
+    found = {}
+    for call in calls(precision):
+        for launch in catalogue.launches([call], own_card(kernel), kernel).values():
+            found.setdefault((launch.program, launch.shared_bytes), call)
+    return list(dict.fromkeys(found.values()))
+
+
 def groups(kernel, card):
     """The kernel's launches, grouped by function and precision, each group in a seeded random order."""
     found = collections.defaultdict(list)
     for precision in PRECISIONS:
-        for program, launch in catalogue.launches(calls(precision), card, kernel).items():
+        among = calls(precision) if EVERYTHING else telling_calls(kernel, precision)
+        for program, launch in catalogue.launches(among, card, kernel).items():
             found[program.entry, precision].append(launch)
     for launches in found.values():
         random.Random(kernel).shuffle(launches)
@@ -152,7 +167,7 @@ def test_a_program_of_every_file_compiles(file):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_family_compiles_for_its_own_architecture(kernel):
-    card = Card.typical(90 if needs_hopper(kernel) else 80)
+    card = own_card(kernel)
     found = groups(kernel, card).values()
     check(
         [x for group in found for x in (group if EVERYTHING else [hungriest(group)])], card, is_tuned(kernel)
