@@ -1,4 +1,4 @@
-"""`--exhaustive`, and the two marks by which a test leaves work to it. pyproject.toml describes them."""
+"""`--exhaustive`, and the two marks by which a test leaves work to it. CONTRIBUTING.md describes them."""
 
 import collections
 import itertools
@@ -53,7 +53,7 @@ def _default(items):
         if any(mark.args in ((), (_place(item),)) for mark in item.iter_markers("exhaustive")):
             continue
         mark = item.get_closest_marker("sampled")
-        if mark and mark.kwargs.get("on", "cpu") == _place(item):
+        if mark and _place(item) == "cpu":
             sampled[item.function, mark.args, mark.kwargs.get("at_most")].append(item)
         else:
             kept.add(item)
