@@ -89,6 +89,16 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture(params=["host_card", pytest.param("cuda", marks=pytest.mark.gpu)])
+def hopper(request):
+    if request.param == "host_card":
+        request.getfixturevalue("host_card")
+        return torch.device("cpu")
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

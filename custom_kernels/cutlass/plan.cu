@@ -1,7 +1,7 @@
 // Runs the main loop and the epilogue of `Plan`, an emitted TRMM or GEMM kernel, on one tile of a Product.
 // CUTLASS's own entry point has one batch stride, 65,535 batches, the main diagonal only, and short tiles
 // first.
-#include "products/parts.cuh"
+#include "products/split_k.cuh"
 #include "tile/carry.cuh"
 
 namespace trimat {
@@ -138,7 +138,7 @@ TRIMAT_INLINE bool has_suspects(Mma::FragmentC& sums) {
 }
 
 // Stores the tile without the plan.
-TRIMAT_INLINE void recompute(const PartedProduct& args, Tile tile) {
+TRIMAT_INLINE void recompute(const SplitProduct& args, Tile tile) {
   const Product& p = args.product;
   const Elements<In, Out, Widest<In>> matrix{p, tile.batch};
 #pragma unroll 1
@@ -202,7 +202,7 @@ TRIMAT_INLINE void store(const Product& p, Tile tile, int64 offset, const Mma::F
 }  // namespace trimat
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads)
-    trimat_cutlass(const __grid_constant__ trimat::PartedProduct args) {
+    trimat_cutlass(const __grid_constant__ trimat::SplitProduct args) {
   using namespace trimat;
   const Product& p = args.product;
   extern __shared__ __align__(128) char memory[];

@@ -2,13 +2,13 @@
 // and patches of different matrices share a block, so no tile is left partly empty. It takes any stride and
 // dtype.
 #include "arch/dependent_launch.cuh"
-#include "products/parts.cuh"
+#include "products/split_k.cuh"
 #include "tile/shuffle.cuh"
 
 namespace trimat {
 
 struct DotsArguments {
-  PartedProduct parted;
+  SplitProduct split_k;
   int log_lanes;  // 2**log_lanes threads share a patch
 };
 
@@ -67,10 +67,10 @@ TRIMAT_INLINE void accumulate(Sum (&sums)[kRows * kCols], const Lines<kRows>& ro
 extern "C" __global__ void __launch_bounds__(Config::kThreads)
     trimat_dots(const __grid_constant__ trimat::DotsArguments args) {
   using namespace trimat;
-  const Product& p = args.parted.product;
+  const Product& p = args.split_k.product;
   const int lanes = 1 << args.log_lanes, lane = threadIdx.x & (lanes - 1);
   const uint32 patch =
-      args.parted.block() * (Config::kThreads >> args.log_lanes) + (threadIdx.x >> args.log_lanes);
+      args.split_k.block() * (Config::kThreads >> args.log_lanes) + (threadIdx.x >> args.log_lanes);
   const uint32 across = ceil_div(p.n, kCols), down = ceil_div(p.m, kRows), strip = patch / across;
   const bool exists = strip / down < p.batch_count();
   const Elements<In, Config::Out, Sum> matrix{p, BatchIndex::of(exists ? strip / down : 0, p.batch)};
@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
                           p.a_strides.col, top, p.m);
   const Lines<kCols> cols(static_cast<const In*>(p.b) + p.b_strides.start(matrix.batch), p.b_strides.col,
                           p.b_strides.row, left, p.n);
-  const Range own = args.parted.own_k();
+  const Range own = args.split_k.own_k();
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -98,6 +98,6 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
 #pragma unroll
     for (int i = 1; i < kRows * kCols; ++i) sum = i == at ? sums[i] : sum;
     const int row = top + at / kCols, col = left + at % kCols;
-    if (row < p.m && col < p.n) matrix.store(row, col, sum, args.parted.own_offset());
+    if (row < p.m && col < p.n) matrix.store(row, col, sum, args.split_k.own_offset());
   }
 }

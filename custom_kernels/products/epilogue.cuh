@@ -90,7 +90,7 @@ TRIMAT_INLINE void store_slab(const Sum (&x)[kCount], const EngineArguments& arg
 
 // The partial sums of split tiles keep the order of the registers, so both sides move whole vectors.
 template <class Sum, int kTileM, int kTileN>
-struct Partials {
+struct PartialTiles {
   struct alignas(16) Piece {
     Sum x[4];
   };  // a lane's share of 16 rows by 8 columns
@@ -98,7 +98,7 @@ struct Partials {
 
   static TRIMAT_INLINE Piece* at(const EngineArguments& args, int partial, uint32 row, uint32 col) {
     const int piece = row % kTileM / 16 * (kTileN / 8) + col % kTileN / 8;
-    return static_cast<Piece*>(args.partials) + int64(partial) * kPerTile + piece * 32 +
+    return static_cast<Piece*>(args.partial_sums) + int64(partial) * kPerTile + piece * 32 +
            opaque(threadIdx.x) % 32;
   }
 
@@ -129,7 +129,7 @@ TRIMAT_INLINE void store_warp_tile(Sum (&sums)[kSlabs][kPerSlab], const EngineAr
     Sum x[kCount];
     take_scaled(x, reinterpret_cast<const Sum(&)[kAll]>(sums), piece, alpha);
     if (partial >= 0) {
-      Partials<Sum, kTileM, kTileN>::store(x, args, partial, row, col);
+      PartialTiles<Sum, kTileM, kTileN>::store(x, args, partial, row, col);
     } else if (p.stored().touches(row, col, 16, 2 * kCount)) {
       finish_slab<In, Out>(x, p, batch, row, col);
       store_slab<Out>(x, args, batch, row, col);

@@ -2,7 +2,7 @@
 // columns, and its warps share out k. b goes from memory straight into the fragments of d.mT = b.mT @ a.mT.
 #include "arch/dependent_launch.cuh"
 #include "arch/sm80.cuh"
-#include "products/parts.cuh"
+#include "products/split_k.cuh"
 
 namespace trimat {
 
@@ -36,7 +36,7 @@ struct Slice {
 }  // namespace trimat
 
 extern "C" __global__ void __launch_bounds__(32 * trimat::kMostWarps, 18 / trimat::kMostWarps)
-    trimat_few_rows(const __grid_constant__ trimat::PartedProduct args) {
+    trimat_few_rows(const __grid_constant__ trimat::SplitProduct args) {
   using namespace trimat;
   __shared__ float of_warps[kMostWarps][8][kCols + 1];
   const Product& p = args.product;
@@ -44,18 +44,18 @@ extern "C" __global__ void __launch_bounds__(32 * trimat::kMostWarps, 18 / trima
   const Elements<In, Config::Out, float> matrix{p, BatchIndex::of(args.block() / across, p.batch)};
   const int warps = blockDim.x / 32, warp = warp_index(), group = lane_index() / 4, member = lane_index() % 4;
   const int left = args.block() % across * kCols, own = left + 8 * group;
-  const Range part = args.own_k();
-  const int first = part.begin + 16 * warp + 4 * member, apart = 16 * warps;
+  const Range own_k = args.own_k();
+  const int first = own_k.begin + 16 * warp + 4 * member, apart = 16 * warps;
   const int64 a_step = p.a_strides.col, b_step = p.b_strides.row;
   auto row = static_cast<const uint16*>(p.a) + p.a_strides.start(matrix.batch) + p.a_strides.at(group, first);
   auto cols = static_cast<const In*>(p.b) + p.b_strides.start(matrix.batch) + first * b_step + own;
-  const int of_a = group < p.m ? part.end - first : 0, of_b = own < p.n ? part.end - first : 0;
+  const int of_a = group < p.m ? own_k.end - first : 0, of_b = own < p.n ? own_k.end - first : 0;
   wait_for_previous_kernel();
   let_next_kernel_start();
 
   float sums[4][4] = {};
 #pragma unroll 1
-  for (int done = 0; done + 16 * warp < part.end - part.begin;) {
+  for (int done = 0; done + 16 * warp < own_k.end - own_k.begin;) {
     Slice slices[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i, done += apart, row += apart * a_step, cols += apart * b_step)

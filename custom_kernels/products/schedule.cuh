@@ -134,11 +134,11 @@ struct Schedule {
     if constexpr (kTriangularB) all = all.within(blocks_of_cols<kBlockK>(p, job.col, kTileN));
     if constexpr (kSums) all = {0, (all.end - all.begin) * p.summed};
     if (job.partial < 0) return all;
-    // count * part / splits, which would overflow.
-    const uint32 part = job.partial % splits, count = all.end - all.begin;
+    // count * split / splits, which would overflow.
+    const uint32 split = job.partial % splits, count = all.end - all.begin;
     const uint32 each = count / splits, rest = count % splits;
-    return {all.begin + int(each * part + rest * part / splits),
-            all.begin + int(each * (part + 1) + rest * (part + 1) / splits)};
+    return {all.begin + int(each * split + rest * split / splits),
+            all.begin + int(each * (split + 1) + rest * (split + 1) / splits)};
   }
 
   // The matrices of a batch stand side by side, so the long rows of all of them come first.
@@ -202,7 +202,7 @@ struct Output {
 };
 
 struct EngineArguments {
-  void* partials;
+  void* partial_sums;
   Product product;
   Output output;
   Schedule schedule;

@@ -2,7 +2,7 @@
 // time, which costs little beside the multiplications, so one program serves every stride and triangle.
 #include "arch/dependent_launch.cuh"
 #include "arch/sm80.cuh"
-#include "products/parts.cuh"
+#include "products/split_k.cuh"
 
 namespace trimat::simt {
 
@@ -16,7 +16,7 @@ struct Operand {
 };
 
 struct Arguments {
-  PartedProduct parted;
+  SplitProduct split_k;
   Operand a, b;
   int group_rows;  // tiles run down this many rows before they move right, so that b stays in L2
   int run_length;  // of k, a power of two: a sum in registers joins its total after this many terms
@@ -148,8 +148,8 @@ struct Tile {
 
 // The longest rows of a triangle come first.
 TRIMAT_INLINE Tile tile_of_block(const Arguments& args) {
-  const Product& p = args.parted.product;
-  const uint32 down = ceil_div(p.m, kTile), across = ceil_div(p.n, kTile), block = args.parted.block();
+  const Product& p = args.split_k.product;
+  const uint32 down = ceil_div(p.m, kTile), across = ceil_div(p.n, kTile), block = args.split_k.block();
   const uint32 index = block % (down * across), first = index / across / args.group_rows * args.group_rows;
   const uint32 height = min(uint32(args.group_rows), down - first), within = index - first * across;
   const uint32 row = first + within % height;
@@ -159,9 +159,9 @@ TRIMAT_INLINE Tile tile_of_block(const Arguments& args) {
 
 // Leaves the tile's sums in `shared.totals`.
 TRIMAT_INLINE void accumulate(const Arguments& args, const Tile& tile, Shared& shared) {
-  const Product& p = args.parted.product;
+  const Product& p = args.split_k.product;
   const Range reached =
-      reached_k(args.a, tile.top).within(reached_k(args.b, tile.left).within(args.parted.own_k()));
+      reached_k(args.a, tile.top).within(reached_k(args.b, tile.left).within(args.split_k.own_k()));
   const Range unmasked = unmasked_k(args.a, tile.top).within(unmasked_k(args.b, tile.left).within(reached));
   const int begin = reached.begin / kBlockK * kBlockK, end = reached.end;
   Sums sums{};
@@ -248,7 +248,7 @@ struct Walk {
 
 // A masked zero may have met a value that an element does not see. Inlined, this makes the main loop spill.
 __device__ __noinline__ void recompute_nan(const Arguments& args, Tile tile, Shared& shared) {
-  const Product& p = args.parted.product;
+  const Product& p = args.split_k.product;
   const Elements<float, float, float> matrix{p, tile.batch};
   // It then spoils a whole column or row of the tile.
   const int own = threadIdx.x % kTile;
@@ -260,16 +260,16 @@ __device__ __noinline__ void recompute_nan(const Arguments& args, Tile tile, Sha
     float& total = shared.totals[i / kTile][i % kTile];
     if (row < p.m && col < p.n && is_nan(total))
       total =
-          matrix.plain_sum<Compensated<float>>(row, col, args.b.band.row(col).within(args.parted.own_k()));
+          matrix.plain_sum<Compensated<float>>(row, col, args.b.band.row(col).within(args.split_k.own_k()));
   }
   __syncthreads();
 }
 
 TRIMAT_INLINE void store(const Arguments& args, const Tile& tile, Shared& shared) {
   constexpr int kInFlight = 8;  // c may be d, so no load would pass a store by itself
-  const Product& p = args.parted.product;
+  const Product& p = args.split_k.product;
   const float* c = static_cast<const float*>(p.c) + p.c_strides.start(tile.batch);
-  float* d = static_cast<float*>(p.d) + p.d_strides.start(tile.batch) + args.parted.own_offset();
+  float* d = static_cast<float*>(p.d) + p.d_strides.start(tile.batch) + args.split_k.own_offset();
   const float alpha = p.alpha, beta = p.beta, fill = p.fill;
   const Walk walk(p, tile, shared, p.d_strides.row < p.d_strides.col && p.m > 1);
 #pragma unroll 1
@@ -310,7 +310,7 @@ extern "C" __global__ void __launch_bounds__(trimat::simt::kThreads, Config::kBl
   using namespace trimat::simt;
   extern __shared__ __align__(16) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Product& p = args.parted.product;
+  const Product& p = args.split_k.product;
   const Tile tile = tile_of_block(args);
   const bool computes = p.computed().touches(tile.top, tile.left, kTile, kTile);
   wait_for_previous_kernel();

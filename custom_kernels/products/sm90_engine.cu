@@ -241,7 +241,7 @@ TRIMAT_INLINE void consume(const EngineArguments& args, Pipeline pipeline, const
     if (strip.ways >= 0) {
       writer.write(sums, strip.ways, strip.batch, strip.row, strip.col);
     } else {
-      Partials<float, kTileM, kTileN>::store(sums, args, ~strip.ways, strip.row + 16 * warp, strip.col);
+      PartialTiles<float, kTileM, kTileN>::store(sums, args, ~strip.ways, strip.row + 16 * warp, strip.col);
     }
   });
   writer.boxes.drain();

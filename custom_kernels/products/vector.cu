@@ -2,12 +2,12 @@
 // added as a LongTotal in a fixed order. It takes any stride, and needs no tensor core.
 #include "arch/compensated.cuh"
 #include "arch/dependent_launch.cuh"
-#include "products/parts.cuh"
+#include "products/split_k.cuh"
 
 namespace trimat {
 
 struct VectorArguments {
-  PartedProduct parted;
+  SplitProduct split_k;
   int log_lanes;  // 2**log_lanes threads share a row
   int k_fastest;  // neighbouring threads take neighbouring k; otherwise neighbouring rows
 };
@@ -28,19 +28,19 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, trimat::kComplex<
     In x[kWidth];
   };
   __shared__ Total totals[kColumns][kThreads];
-  const Product& p = args.parted.product;
+  const Product& p = args.split_k.product;
 
   const int lanes = 1 << args.log_lanes, rows = kThreads >> args.log_lanes;
   const int lane = args.k_fastest ? threadIdx.x % lanes : threadIdx.x / rows;
   const uint32 across = ceil_div(p.n, kColumns), down = ceil_div(p.m, rows);
   // Backwards, so that the long rows of a lower triangle start first.
-  const uint32 block = p.upper() ? args.parted.block() : args.parted.blocks() - 1 - args.parted.block();
+  const uint32 block = p.upper() ? args.split_k.block() : args.split_k.blocks() - 1 - args.split_k.block();
   const Elements<In, Config::Out, Sum> matrix{p, BatchIndex::of(block / across / down, p.batch)};
   const int top = block / across % down * rows, col = block % across * kColumns;
   const int row = top + (args.k_fastest ? threadIdx.x / lanes : threadIdx.x % rows);
 
   // The range of k that this row reads. A unit diagonal is not part of it.
-  const Range own = args.parted.own_k();
+  const Range own = args.split_k.own_k();
   const int begin = max(max(int(p.k_begin(row)), own.begin), p.unit && p.a_band().low == 0 ? row + 1 : 0);
   const int end =
       row < p.m ? min(min(int(p.k_end(row)), own.end), p.unit && p.a_band().high == 0 ? row : p.k) : 0;
@@ -103,6 +103,6 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, trimat::kComplex<
   for (int j = 0; j < kColumns; ++j) {
     if (col + j >= p.n) break;
     if (p.unit && own.has(row)) total[j] = total[j] + convert<Total>(matrix.b(row, col + j));
-    matrix.store(row, col + j, settled(total[j]), args.parted.own_offset());
+    matrix.store(row, col + j, settled(total[j]), args.split_k.own_offset());
   }
 }

@@ -26,7 +26,7 @@ from trimat_cutlass._torch.operation import RESULT_OPTIONS, Expectation, KernelO
 class TwoSteps:
     POINTERS = ("a", "b", "y", "z")
     SCALARS = ("alpha",)
-    features = frozenset()
+    traits = frozenset()
 
     batch: tuple
     matrices: list
@@ -57,7 +57,7 @@ def plan(p, builder):
 
 
 BLOCKED = Kernel("blocked", frozenset(), plan)
-FAMILY = Family({"blocked": BLOCKED}, lambda p, card: (BLOCKED, "the only one"))
+FAMILY = Family({"blocked": BLOCKED}, lambda p, card: [("blocked", "the only one")])
 
 
 class TwoStepsOperation(KernelOperation):
@@ -135,7 +135,7 @@ def test_steps_over_blocks_are_one_plan(target, shapes):
 
 
 def test_steps_reuse_their_workspace(host_card, monkeypatch):
-    monkeypatch.setattr("trimat_cutlass._products.contest.is_open", lambda p: False)  # each step then copies
+    monkeypatch.setattr("trimat_cutlass._products.dispatch.MODELED", {"sm90": ""})  # each step then copies
     two_steps(*make([(301, 301), (301, 131)]))
     (work,) = host_card.planned
     assert len(work.workspace) >= 6

@@ -38,7 +38,9 @@ def first_map(**fields):
 
 FAULTS = {
     "overlaps 'packed 0' while both are in use": buffers(lambda slot, x: x._replace(offset=0)),
-    "of 'partials 2', which has 16": buffers(lambda slot, x: Buffer(x.offset, 16) if "part" in slot else x),
+    "of 'partial sums 2', which has 16": buffers(
+        lambda slot, x: Buffer(x.offset, 16) if "part" in slot else x
+    ),
     "is not aligned": buffers(lambda slot, x: x._replace(offset=x.offset + 8)),
     "there is no slot 'e'": value(4, {"slot": "e"}),
     "there is no slot 'c'": value(3, WORK.main.values[4]._replace(slot="c", writes=False)),

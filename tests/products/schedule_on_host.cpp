@@ -29,6 +29,9 @@ extern "C" void jobs_64x64(const trimat::EngineArguments* args, bool triangular_
 extern "C" void jobs_128x256(const trimat::EngineArguments* args, bool triangular_b, int* out) {
   (triangular_b ? list<128, 256, true> : list<128, 256, false>)(*args, out);
 }
+extern "C" void jobs_256x128(const trimat::EngineArguments* args, bool triangular_b, int* out) {
+  (triangular_b ? list<256, 128, true> : list<256, 128, false>)(*args, out);
+}
 
 // Writes each square of a triangular result as: matrix, row, col.
 extern "C" void squares_128(const trimat::EngineArguments* args, int* out) {

@@ -88,6 +88,7 @@ def assert_loadable(choice, card, case):
     validate(choice.plan, card, {slot: extent(x) for slot, x in tensors.items() if x is not None}, ["d"])
 
 
+@pytest.mark.sampled(at_most=2)
 @every_card
 def test_the_default_is_a_candidate_that_the_card_can_load(card):
     for case, problem in grid():
@@ -97,6 +98,7 @@ def test_the_default_is_a_candidate_that_the_card_can_load(card):
         assert_loadable(choice, card, case)
 
 
+@pytest.mark.sampled(at_most=2)
 @every_card
 def test_the_card_can_load_every_candidate_and_the_others_say_why_not(card):
     served = set()
@@ -133,7 +135,7 @@ def test_common_shapes_get_a_fast_kernel_and_little_workspace(card):
         tensors = tensors_of(case, "meta")
         operands = [tensors[name] for name in ("a" if case.structure is SYMMETRIC else "ab")]
         needs_none = case.dtype != torch.float32 and all(map(_has_aligned_lines, operands))
-        extra = sum(x.size for slot, x in choice.plan.workspace.items() if not slot.startswith("partials"))
+        extra = sum(x.size for slot, x in choice.plan.workspace.items() if not slot.startswith("partial"))
         assert extra <= (0 if needs_none else 3 * sum(x.nbytes for x in operands)), where
 
 
@@ -158,6 +160,7 @@ def test_one_query_on_many_short_keys_reads_them_as_vectors():
     assert tc.explain(tc.causal_scores, q, k, arch="sm_90").kernel == "dots"
 
 
+@pytest.mark.exhaustive
 def test_precompile_builds_what_common_shapes_need():
     card = Card.typical(90)
     built = catalogue.launches(catalogue.calls(catalogue.Precision(torch.bfloat16, torch.bfloat16)), card)

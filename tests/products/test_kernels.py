@@ -25,6 +25,7 @@ from tests.support.product_cases import (
     extreme_cases,
     general_cases,
     plan_cases,
+    symmetric_cases,
     tight_cases,
 )
 from tests.support.product_harness import find_fault, problem_of, tensors_of
@@ -37,7 +38,7 @@ from trimat_cutlass._torch.overlap import extent
 
 HOPPER = Card.typical(90)
 FEWEST_CASES = 8
-HELPERS = ("trimat_pack", "trimat_add_partials", "trimat_add_parts")
+HELPERS = ("trimat_pack", "trimat_split_k_reduce")
 SLOW_KERNELS = ("reference", "tiled", "tri_naive")
 
 
@@ -55,6 +56,8 @@ def served(kernel, cases, card):
 
 
 def cases_for(kernel, dtype, card):
+    if kernel.startswith("sm90_symmetric"):
+        return list(served(kernel, symmetric_cases(dtype), card))
     if not kernel.startswith("cutlass"):
         limit = 3e9 if kernel in SLOW_KERNELS else math.inf
         return [case for case in served(kernel, general_cases(dtype), card) if multiplications(case) < limit]
@@ -128,7 +131,8 @@ def assert_all_right(cases, device, prepare):
 
 
 def serves(kernel, dtype):
-    return (kernel, dtype) in PLANS or any(served(kernel, general_cases(dtype)[::4], HOPPER))
+    cases = symmetric_cases(dtype) if kernel.startswith("sm90_symmetric") else general_cases(dtype)[::4]
+    return (kernel, dtype) in PLANS or any(served(kernel, cases, HOPPER))
 
 
 # Slow compiles go first. The kernels that pick a tile go last, when the cache has their programs.
@@ -169,7 +173,7 @@ def test_tile_that_shares_its_name_matches_float64(exhaustive, monkeypatch, key,
 
 
 @pytest.mark.gpu
-def test_few_rows_in_parts_matches_float64():
+def test_few_rows_with_split_k_matches_float64():
     card, base = Card.of_device(torch.cuda.current_device()), Case(torch.bfloat16, DENSE, 3, 200, 1999)
     cases = [base, base._replace(m=8, k=7001, wide=True), base._replace(m=72, n=1, layouts="crr")]
     assert all(len(PRODUCTS.choose(problem(x), card, "few_rows").plan.launches) == 2 for x in cases)
@@ -304,7 +308,7 @@ def test_the_plan_means_the_product(host_card, exhaustive, kernel, dtype):
 @pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=dtype_name)
 @pytest.mark.parametrize("kernel", ["dots", "direct"])
-def test_the_threads_of_a_kernel_for_ordinary_cores_compute_the_product(host_threads, kernel, dtype):
+def test_the_threads_of_a_kernel_for_cuda_cores_compute_the_product(host_threads, kernel, dtype):
     cases = [case for case in general_cases(dtype) if multiplications(case) < 3e4 and case.m * case.n < 3e3]
     cases = list(served(kernel, cases, HOPPER))
     cases += served(
@@ -340,7 +344,7 @@ def test_copies_and_partial_sums_share_one_workspace(host_card, structure):
         diagonal=40000 * (structure is OPERAND),
     )
     work = PRODUCTS.choose(problem(case), HOPPER, "sm90").plan
-    assert [x.program.entry for x in work.launches] == ["trimat_pack", "trimat_sm90", "trimat_add_partials"]
+    assert [x.program.entry for x in work.launches] == ["trimat_pack", "trimat_sm90", "trimat_split_k_reduce"]
     assert_all_right([case], "cpu", functools.partial(launch, "sm90", HOPPER))
 
 

@@ -84,7 +84,7 @@ def test_float32_on_hopper_goes_by_the_card_s_name(monkeypatch, name, kernel):
 def test_simt_and_panels_are_the_default_only_where_they_win(capability):
     def default(dtype, size, **options):
         case = Case(dtype, OPERAND, size, size, size, **options)
-        return PRODUCTS.choose(problem(case), Card.typical(capability)).kernel
+        return PRODUCTS.choose(problem(case), Card.typical(capability)).kernel.partition("_")[0]
 
     assert (default(F32, 4096) == "simt") == (capability in (86, 89, 120))
     assert (default(BF16, 8192) == "panels") == (capability in (100, 103, 107, 110))
@@ -102,6 +102,7 @@ def _some(cases, count):
     return random.Random(0).sample(cases, count)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kernel", ["simt_128x128", "simt_64x64"])
 def test_the_threads_of_simt_compute_the_product(host_threads, kernel):
     cases = [case for case in general_cases(F32) if multiplications(case) < 2e7 and not case.tf32]
@@ -206,6 +207,7 @@ def test_a_long_sum_in_panels_does_not_drift():
     torch.testing.assert_close(found.double(), a[:8].double() @ a[:8].double().mT, rtol=1e-4, atol=0)
 
 
+@pytest.mark.exhaustive
 def test_the_kernel_that_mends_panels_is_precompiled():
     card, calls = Card.typical(100), catalogue.calls(catalogue.Precision(BF16, BF16))
     launches = catalogue.launches([call for call in calls if call.op == "trmm"][:4], card, "panels")

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from trimat_cutlass._jit.source import KERNEL_ROOT
 from trimat_cutlass._jit.spec import Card
 from trimat_cutlass._products.dispatch import KERNELS, PRODUCTS
-from trimat_cutlass._products.kernels.engine import engine_arguments
+from trimat_cutlass._products.kernels.arguments import engine_arguments
 from trimat_cutlass._products.kernels.schedule import squares_in_order
 from trimat_cutlass._products.problem import Structure, describe_product
 
@@ -111,7 +111,7 @@ def test_every_needed_block_is_computed_once(header, p, tile, sm_count):
 
 
 @seeded
-@given(products([Structure.OPERAND]), st.sampled_from(["64x64", "128x256"]))
+@given(products([Structure.OPERAND]), st.sampled_from(["64x64", "256x128"]))
 def test_a_triangle_that_becomes_b_has_every_needed_block_computed_once(header, p, tile):
     def aligned(x):
         return x._replace(dtype=torch.float32, row_stride=8192, batch_strides=(0, 0, 2**26))

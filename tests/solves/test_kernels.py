@@ -234,4 +234,4 @@ def test_forced_updates_are_cutlass_plans():
         args = (a, a) if op in (trsm, cholesky_solve) else (a,)
         launches = tc.explain(op, *args, kernel="cutlass_sm80", arch="sm_80")._choice.plan.launches
         products = {x.program.entry for x in launches if not x.program.entry.startswith("trimat_solve")}
-        assert products - {"trimat_add_parts", "trimat_move"} == {"trimat_cutlass"}
+        assert products - {"trimat_split_k_reduce", "trimat_move"} == {"trimat_cutlass"}

@@ -16,12 +16,11 @@ from trimat_cutlass._attention.kernels import plain as plain_attention
 from trimat_cutlass._attention.kernels.arguments import AttentionArguments
 from trimat_cutlass._plan import pack
 from trimat_cutlass._plan.kernel import CUDA_TYPES
-from trimat_cutlass._products.kernels import parts, simt
 from trimat_cutlass._products.kernels import plain as plain_products
-from trimat_cutlass._products.kernels.arguments import ProductArguments
-from trimat_cutlass._products.kernels.engine import EngineArguments
+from trimat_cutlass._products.kernels import simt, split_k
+from trimat_cutlass._products.kernels.arguments import EngineArguments, ProductArguments
+from trimat_cutlass._products.kernels.symmetric import SymmetricArguments
 from trimat_cutlass._products.problem import Structure
-from trimat_cutlass.optim._hopper import Symmetric
 
 NAN, INF = math.nan, math.inf
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -153,7 +152,7 @@ def _engine(seen, config, workspace):
             * (config.get("kSide", 0) ** 2 or config["kTileM"] * config["kTileN"])
             * max(config["In"].itemsize, 4)
         )
-        start = args.partials - workspace.data_ptr()
+        start = args.partial_sums - workspace.data_ptr()
         assert 0 <= start <= start + size <= workspace.numel(), "the partial sums outgrow the workspace"
         workspace[start : start + size] = 0xFF
     if "sm90" in seen.program.entry:
@@ -165,25 +164,27 @@ def _engine(seen, config, workspace):
     _product(seen, config, args.product, **mapped)
 
 
-def _in_parts(seen, config):
-    args, size = seen.parameter(0, parts.PartedArguments), config["In"].itemsize
-    for part in range(args.parts):
-        p, first = ProductArguments.from_buffer_copy(args.product), part * args.part_length
+def _in_splits(seen, config):
+    args, size = seen.parameter(0, split_k.SplitArguments), config["In"].itemsize
+    for part in range(args.splits):
+        p, first = ProductArguments.from_buffer_copy(args.product), part * args.split_length
         if part:
             p.a, p.b = p.a + first * p.a_strides.col * size, p.b + first * p.b_strides.row * size
-            p.d += part * args.part_stride * config["Out"].itemsize
-        p.k = min(args.part_length, p.k - first)
+            p.d += part * args.split_stride * config["Out"].itemsize
+        p.k = min(args.split_length, p.k - first)
         if seen.program.entry == "trimat_simt":  # whose b always has a band
             p.b_band = seen.parameter(0, simt._Arguments).b.band
             config = config | {"kTriangularB": True}
         _product(seen, config, p, first_k=first)
 
 
-def _add_parts(seen, config):
-    args, Out = seen.parameter(0, parts._AddArguments), config["Out"]
+def _split_k_reduce(seen, config):
+    if config["kTileM"]:  # the engine's stand-in has stored the whole result
+        return
+    args, Out = seen.parameter(0, EngineArguments), config["Out"]
     p, dtype = args.product, torch.promote_types(config["In"], torch.float32)
-    sizes = (args.parts, *p.batch, p.m, p.n)
-    total = at(args.sums, dtype, (math.prod(sizes),), (1,)).view(sizes)
+    sizes = (args.schedule.splits, *p.batch, p.m, p.n)
+    total = at(args.partial_sums, dtype, (math.prod(sizes),), (1,)).view(sizes)
     total = total.to(torch.promote_types(dtype, torch.float64)).sum(0)
     c = _matrices(p, "c", Out if p.c_has_result_type else config["In"], p.m, p.n)
     inside = (
@@ -365,9 +366,9 @@ def _attention_reference(seen, config):
     _Weights(p, _products(q, k), p.is_capped, *others).store(p, v, statistics, _raw(p, "out", config["Out"]))
 
 
-def _muon_symmetric(seen, config):
-    args = seen.parameter(0, Symmetric)
-    a, b, d = (_mapped(seen, index, torch.float16) for index in (1, 2, 3))
+def _symmetric(seen, config):
+    args = seen.parameter(0, SymmetricArguments)
+    a, b, d = (_mapped(seen, index, config["In"]) for index in (1, 2, 3))
     d.fill_(NAN)  # so that an aliased operand shows
     a, b = (x.double() if config["kAKMajor"] else x.double().mT for x in (a, b))
     value = args.engine.product.alpha * (a @ b.mT + (args.addend * a if args.addend else 0))
@@ -377,7 +378,7 @@ def _muon_symmetric(seen, config):
 @torch.no_grad()
 def run_on_host(seen, workspace):
     config, name = config_of(seen.program), seen.program.entry.removeprefix("trimat_")
-    if name == "move" or (name.startswith("muon") and "sm90" not in name):  # these need no stand-in
+    if name == "move" or name.startswith("muon"):  # these need no stand-in
         return run_threads(seen)
     if re.fullmatch("attention_(backward_)?(weights|repair)|mend_panels", name):
         return run_threads(seen)
@@ -385,20 +386,19 @@ def run_on_host(seen, workspace):
         return _engine(seen, config, workspace)
     own = {
         "pack": _pack,
-        "muon_sm90_symmetric": _muon_symmetric,
-        "vector": _in_parts,
-        "dots": _in_parts,
-        "few_rows": _in_parts,
-        "simt": _in_parts,
-        "cutlass": _in_parts,
-        "add_parts": _add_parts,
-        "add_partials": lambda *_: None,  # the engine's stand-in has stored the whole result
+        "sm90_symmetric": _symmetric,
+        "vector": _in_splits,
+        "dots": _in_splits,
+        "few_rows": _in_splits,
+        "simt": _in_splits,
+        "cutlass": _in_splits,
+        "split_k_reduce": _split_k_reduce,
         "reference": _product_reference,
         "attention_documents": _documents,
         "attention_decompose": _decompose,
         "attention_decode": _decode,
         "attention_plain_decode": _decode,
-        "attention_decode_merge": lambda *_: None,  # as with add_partials
+        "attention_decode_merge": lambda *_: None,  # the stand-in of decode has stored the whole result
         "attention_backward_rows": lambda *_: None,
         "attention_backward_parts": _group_parts,
         "attention_backward_sm90": _attention_backward,

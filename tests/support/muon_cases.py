@@ -5,7 +5,8 @@ from unittest import mock
 
 import torch
 
-from trimat_cutlass.optim import _fused, _hopper, orthogonalize
+from trimat_cutlass._products.kernels import symmetric
+from trimat_cutlass.optim import _fused, orthogonalize
 from trimat_cutlass.optim._rule import Rule, Weight
 from trimat_cutlass.optim._schedule import Schedule
 
@@ -47,9 +48,11 @@ def error(found, exact):
 def take_muon_steps(dtype, device="cuda"):
     """For compute-sanitizer: every tile, on whole and ragged vectors. No call is left for it to force."""
     rule = Rule(0.1, 0.1, 0.9, True, 1e-7, Schedule.of(2, QUINTIC), max, flattened=False)
-    for tile, shape in zip(_hopper.TILES, [(264, 400), (301, 197), (136, 136), (67, 131)], strict=True):
+    for tile, shape in zip(
+        symmetric.TILES["16-bit"], [(264, 400), (301, 197), (136, 136), (67, 131)], strict=True
+    ):
         weights = [Weight(*(torch.randn(shape, dtype=dtype).to(device) for _ in range(3))) for _ in range(2)]
-        with mock.patch.multiple(_hopper, TILES=(tile,), _LEAST_FILL=0):
+        with mock.patch.dict(symmetric.TILES, {"16-bit": (tile,)}):
             _fused.step(weights, _fused.layout_of(weights[0], flattened=False), rule, 1.0)
             orthogonalize(weights[0].grad, steps=7)
     return ()

@@ -294,3 +294,18 @@ def plan_cases(kernel, dtype):
     for plan in PLANS[kernel, dtype]:
         fixed = dict(plan)
         yield [draw(rng, dtype, family=family, **fixed) for family in fixed.pop("families", _ANY)]
+
+
+@functools.cache
+def symmetric_cases(dtype):
+    """Aligned ones, in the two layouts in which a and b.mT are alike."""
+    rng, cases = random.Random("symmetric"), []
+    sides = (8, 56, 72, 136, 192, 200, 264, 456, 1032)
+    for n, structure, layouts in itertools.product(sides, (SYMMETRIC, MIRRORED), ("rcr", "crr")):
+        batches = rng.choice(BATCHES[3:7] if structure is MIRRORED else BATCHES[3:6])
+        placements = tuple(rng.choices(("tight", "padded"), k=3))
+        k = rng.choice((8, 72, 520, 1096))
+        cases.append(
+            Case(dtype, structure, n, n, k, layouts, placements, batches, integers=rng.random() < 0.8)
+        )
+    return cases

@@ -1,52 +1,45 @@
-"""A card whose timings come from known costs, with noise."""
+"""A card whose timings come from known coefficients, with noise."""
 
 import itertools
 import math
 import random
 
-from trimat_cutlass._products.kernels.costs import is_cutlass, shipped_costs
-from trimat_cutlass._products.kernels.estimate import Demand, Speed
-from trimat_cutlass._tune.shapes import shapes
-from trimat_cutlass._tune.timings import Race, Timings
-from trimat_cutlass._tune.trials import entrants, entries, plan_trials
-
-SLOW_CUTLASS = Speed(5, 20, 20, 20)
+from trimat_cutlass._products.cost_model import microseconds
+from trimat_cutlass._products.profiles import shipped_profile
+from trimat_cutlass._tune.fit import Sample
+from trimat_cutlass._tune.shapes import products
+from trimat_cutlass._tune.timings import Timed
+from trimat_cutlass._tune.trials import candidates, plan_trials
 
 
 class MadeUpCard:
-    """Each cost is `scale` times the H100's, give or take a factor of `spread`."""
+    """Each row's launch, steps and jobs differ from the shipped ones by up to a factor of `spread`."""
 
-    def __init__(self, card, scale=1.0, spread=1.0, noise=0.02, cutlass=SLOW_CUTLASS):
-        self.card, self.noise, self.cutlass, self.rng = card, noise, cutlass, random.Random(0)
-        self.speeds = {
-            (name, row): costs._make(
-                x * (1 if field == "heat" else scale * spread ** self.rng.uniform(-1, 1))
-                for field, x in costs._asdict().items()
+    def __init__(self, card, spread=2.0, noise=0.02):
+        self.card, self.noise, self.rng = card, noise, random.Random(0)
+        varied = ("launch", "serial_step", "step", "job")
+        self.rows = {
+            (precision, name): row._replace(
+                **{x: getattr(row, x) * spread ** self.rng.uniform(-1, 1) for x in varied}
             )
-            for name, table in shipped_costs().items()
-            for row, costs in table.rows.items()
+            for precision, table in shipped_profile().tables.items()
+            for name, row in table.items()
         }
 
-    def true_times(self, shape, trials):
-        p = shape.product()
-        if shape.layouts:
-            found = entries(p, self.card)
-            return {trial: self.speeds[trial[:2]].of_own(found[trial.row][1]) for trial in trials}
-        paces = {
-            (x.table, x.row): x.pace(self.cutlass if is_cutlass(x.row) else self.speeds[x.table, x.row])
-            for x in entrants(p, self.card)
+    def true_times(self, p, keys):
+        found = candidates(p, self.card)
+        return {
+            key: sum(microseconds(x, self.rows[p.precision, x.row]) for x in found[key][1].features)
+            for key in keys
         }
-        return {trial: Demand(p).with_splits(paces[trial[:2]], trial.splits).microseconds for trial in trials}
 
-    def race(self, shape, trials):
-        # Besides the noise of each timing, the formulas miss something of each shape.
-        shared = self.rng.gauss(0, 3 * self.noise)
-        times = self.true_times(shape, trials)
-        return Race(
-            shape, {x: t * math.exp(shared + self.rng.gauss(0, self.noise)) for x, t in times.items()}
+    def timed(self, p):
+        # Besides the noise of each timing, the model misses something of each product.
+        shared, times = self.rng.gauss(0, 3 * self.noise), self.true_times(p, plan_trials(p, self.card))
+        return Timed(
+            p, {key: t * math.exp(shared + self.rng.gauss(0, self.noise)) for key, t in times.items()}
         )
 
-    def timings(self, precision, count, seed=0, draw=shapes):
-        drawn = itertools.islice(draw(precision, seed), count)
-        planned = [(shape, plan_trials(shape, self.card, shipped_costs())) for shape in drawn]
-        return Timings(self.card, "Made-up", [self.race(*pair) for pair in planned if pair[1]])
+    def samples(self, precision, count, seed=0):
+        drawn = map(self.timed, itertools.islice(products(precision, seed), count))
+        return [x for x in (Sample.of(timed, self.card) for timed in drawn) if x]

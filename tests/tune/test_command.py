@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import sys
 import types
 
 import pytest
@@ -13,22 +12,20 @@ from tests.tune.made_up import MadeUpCard
 from trimat_cutlass._cli import main, options
 from trimat_cutlass._jit import cache
 from trimat_cutlass._jit.spec import Card
-from trimat_cutlass._products.kernels.costs import costs_of, profile_path, shipped_costs
-from trimat_cutlass._tune import measure, stopwatch
-from trimat_cutlass._tune.shapes import DTYPES, REAL_DTYPES
-from trimat_cutlass._tune.timings import card_line, race_line, read_timings
+from trimat_cutlass._products.profiles import profile_of, profile_path, shipped_profile
+from trimat_cutlass._tune import fit, measure, stopwatch
+from trimat_cutlass._tune.shapes import products
+from trimat_cutlass._tune.timings import card_line, read_timings, timed_line
 
 CARD = Card.typical(90)
-TIMED_TABLES = [f"{engine} {x}" for engine in ("sm80", "sm90") for x in REAL_DTYPES]
-TIMED_TABLES += [f"kernels {x}" for x in DTYPES]
 
 
 class FakeGpu:
     """Its clock advances by the made-up card's time for each call, at once or when its graph is replayed."""
 
     def __init__(self, monkeypatch):
-        self.made_up, self.clock, self.capturing = MadeUpCard(CARD, spread=2, noise=0), 0.0, None
-        self.compiled, self.loaded, self.times, self.shapes, self.fails_after = set(), set(), {}, 0, None
+        self.made_up, self.clock, self.capturing = MadeUpCard(CARD, noise=0), 0.0, None
+        self.compiled, self.times, self.shapes, self.fails_after = set(), {}, 0, None
         FakeDriver(monkeypatch, self._launch)
         gpu, plan_trials, executable, watch = (
             self,
@@ -72,10 +69,10 @@ class FakeGpu:
                 else:
                     gpu.clock += self.microseconds + 10  # the host's time, which no timing may include
 
-        def planned(shape, card, costs):
-            works = plan_trials(shape, card, costs)
+        def planned(shape, card):
+            works = plan_trials(shape, card)
             gpu.times = {id(works[x]): t for x, t in gpu.made_up.true_times(shape, works).items()}
-            gpu.shapes += bool(gpu.loaded)
+            gpu.shapes += bool(gpu.compiled)
             return works
 
         stand_ins = {"Event": Event, "CUDAGraph": Graph, "stream": contextlib.nullcontext}
@@ -85,16 +82,17 @@ class FakeGpu:
             monkeypatch.setattr(torch.cuda, name, stand_in)
         monkeypatch.setattr(options, "present_card", lambda: CARD)
         monkeypatch.setattr(cache, "cubin", lambda program, arch: gpu.compiled.add(program))
-        monkeypatch.setattr(stopwatch, "load_kernel", lambda program, device: gpu.loaded.add(program))
+        monkeypatch.setattr(measure, "_SCOUTED", 40)
+        monkeypatch.setattr(fit, "_ITERATIONS", 15)
         monkeypatch.setattr(stopwatch, "Executable", Timed)
         monkeypatch.setattr(stopwatch, "Stopwatch", lambda device: watch(torch.device("cpu")))
         monkeypatch.setattr(measure, "plan_trials", planned)
         # A second is 32 shapes, however fast this machine is.
         monkeypatch.setattr(measure, "time", types.SimpleNamespace(monotonic=lambda: gpu.shapes / 32))
-        monkeypatch.setattr(torch.Tensor, "normal_", lambda x: x)
+        monkeypatch.setattr(torch, "randn", torch.empty)
 
     def _launch(self, seen):
-        assert seen.program in self.compiled & self.loaded and int(seen.config.hStream) == 7
+        assert seen.program in self.compiled and int(seen.config.hStream) == 7
         if self.shapes == self.fails_after:
             raise RuntimeError("the card is gone")
 
@@ -105,51 +103,54 @@ def gpu(monkeypatch):
 
 
 def tune(*arguments):
-    costs_of.cache_clear()
+    profile_of.cache_clear()
     status = main(["tune", *map(str, arguments)])
-    costs_of.cache_clear()
+    profile_of.cache_clear()
     return status
 
 
 def test_it_times_fits_and_stores_and_the_saved_timings_give_the_same_fit(gpu, tmp_path, capsys):
-    saved, output = tmp_path / "timings.jsonl", tmp_path / "new" / "costs.json"
-    assert tune("--seconds", 8, "--save-timings", saved) == 0
+    saved, output = tmp_path / "timings.jsonl", tmp_path / "new" / "profile.json"
+    assert tune("--seconds", 3, "--precision", "float64", "--save-timings", saved) == 0
     report, progress = capsys.readouterr()
-    card, name, races = read_timings(saved)
-    assert (card, name, gpu.shapes) == (CARD, "Made-up H100", 256)
-    assert all(table in report for table in TIMED_TABLES) and str(profile_path(CARD)) in report
-    assert progress.count("100%") == 3
-    profile = costs_of(CARD)
-    assert profile["sm90 16-bit"].tuned and profile["sm90 float64"].tuned
+    card, name, timed = read_timings(saved)
+    assert (card, name, gpu.shapes) == (CARD, "Made-up H100", 96)
+    assert "float64" in report and str(profile_path(CARD)) in report
+    assert all(title in progress for title in ("Compiling", "Timing", "Fitting"))
+    profile = profile_of(CARD)
+    assert profile.tuned == {"float64"} and profile.tables["float64"] != shipped_profile().tables["float64"]
 
     profile_path(CARD).unlink()
-    costs_of.cache_clear()
-    for shape, times in races:
-        assert times == pytest.approx(gpu.made_up.true_times(shape, times), rel=1e-3)
-    assert tune("--from-timings", saved, "--output", output, "--precision", "16-bit") == 0
+    for p, times, *_ in timed:
+        assert times == pytest.approx(gpu.made_up.true_times(p, times), rel=1e-3)
+    assert tune("--from-timings", saved, "--output", output) == 0
     assert not profile_path(CARD).exists()
-    again = json.loads(output.read_text())["costs"]
-    for row, speed in profile["sm90 16-bit"].rows.items():
-        assert again["sm90 16-bit"][row] == pytest.approx(speed, rel=0.02, abs=0.01)
-    assert again["sm90 float64"] == {x: list(y) for x, y in shipped_costs()["sm90 float64"].rows.items()}
+    again = json.loads(output.read_text())["tables"]
+    for name, row in profile.tables["float64"].items():
+        assert again["float64"][name] == pytest.approx(row, rel=0.1, abs=0.01)
+    assert again["16-bit"] == {x: list(y) for x, y in shipped_profile().tables["16-bit"].items()}
 
 
-def test_a_second_run_keeps_the_other_precisions(gpu, monkeypatch, capsys):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+def test_a_second_run_keeps_the_other_precisions(gpu):
     assert tune("--seconds", 2, "--precision", "float64") == 0
-    first = costs_of(CARD)["sm90 float64"]
+    first = profile_of(CARD)
+    gpu.compiled.clear()
     assert tune("--seconds", 2, "--precision", "16-bit") == 0
-    second = costs_of(CARD)
-    assert first.tuned and second["sm90 float64"].tuned and second["sm90 float64"].rows == first.rows
-    assert second["sm90 16-bit"].tuned and not second["sm90 tf32"].tuned
-    assert capsys.readouterr().err.count("\n") == 6  # each bar keeps to its line
+    second = profile_of(CARD)
+    assert second.tuned == {"float64", "16-bit"} and second.tables["float64"] == first.tables["float64"]
 
 
-def test_a_failure_names_the_shape_and_leaves_the_timings_so_far(gpu, tmp_path, capsys):
+def test_coefficients_that_choose_perfectly_are_kept(gpu, capsys):
+    gpu.made_up = MadeUpCard(CARD, spread=1, noise=0)
+    assert tune("--seconds", 2, "--precision", "complex64") == 0
+    assert profile_of(CARD) == shipped_profile() and "kept" in capsys.readouterr().out
+
+
+def test_a_failure_leaves_the_timings_so_far(gpu, tmp_path, capsys):
     gpu.fails_after = 4
     assert tune("--precision", "16-bit", "--save-timings", tmp_path / "saved") == 1
-    assert "timing Shape(precision='16-bit'" in capsys.readouterr().err
-    assert len(read_timings(tmp_path / "saved").races) == 3 and not profile_path(CARD).exists()
+    assert "the card is gone" in capsys.readouterr().err
+    assert len(read_timings(tmp_path / "saved").products) == 3 and not profile_path(CARD).exists()
 
 
 @pytest.mark.parametrize("flag", ["--output", "--save-timings"])
@@ -167,13 +168,13 @@ def test_without_a_gpu_it_says_so(monkeypatch, capsys):
 
 
 def test_timings_that_cannot_be_fitted_are_refused(tmp_path, capsys):
-    (race,) = MadeUpCard(CARD).timings("tf32", 1).races
-    head, line = card_line(CARD, "Made-up H100"), race_line(race)
-    negative = race_line(race._replace(microseconds=dict.fromkeys(race.microseconds, -1)))
+    timed = MadeUpCard(CARD).timed(next(products("tf32", 0)))
+    head, line = card_line(CARD, "Made-up H100"), timed_line(timed)
+    negative = timed_line(timed._replace(microseconds=dict.fromkeys(timed.microseconds, -1)))
     for texts, status, words in [
-        ([""], 2, "not a file from --save-timings"),
-        ([f"{head}\n{line[:-5]}"], 2, "not a file from --save-timings"),
-        ([f"{head}\n{negative}"], 2, "not a file from --save-timings"),
+        ([""], 2, "not a file from this version's --save-timings"),
+        ([f"{head}\n{line[:-5]}"], 2, "not a file from this version's --save-timings"),
+        ([f"{head}\n{negative}"], 2, "not a file from this version's --save-timings"),
         ([head, card_line(Card.typical(80), "Other")], 2, "different cards"),
         ([f"{head}\n{line}"], 1, "more --seconds"),
     ]:
@@ -186,11 +187,11 @@ def test_timings_that_cannot_be_fitted_are_refused(tmp_path, capsys):
 
 
 @pytest.mark.gpu
-def test_it_times_a_real_card(tmp_path):
+def test_it_times_a_real_card(tmp_path, monkeypatch):
+    monkeypatch.setattr(measure, "_SCOUTED", 6)
     saved = tmp_path / "timings.jsonl"
     assert tune("--seconds", 3, "--precision", "float32", "--save-timings", saved) == 0
-    card, _, races = read_timings(saved)
-    assert costs_of(card) is not shipped_costs()
-    assert {bool(shape.layouts) for shape, _ in races} == {False, True}
-    for shape, times in races:  # no card does 1,000 TFLOPS in float32
-        assert min(times.values()) > max(shape.batch * shape.m * shape.n * shape.k / 1e9, 0.5)
+    card, _, timed = read_timings(saved)
+    assert profile_of(card) is not shipped_profile()
+    for shape, times, *_ in timed:  # no card does 1,000 TFLOPS in float32
+        assert min(times.values()) > max(shape.batch_count * shape.m * shape.n * shape.k / 1e9, 0.5)

@@ -1,10 +1,12 @@
 """The heuristic that picks a kernel for softmax and attention, from the problem and the card alone."""
 
+from collections.abc import Iterator
+
 import torch
 
 from .._jit.spec import Card
 from .._plan.family import Family
-from .._plan.kernel import HALF_TYPES, Kernel, ceil_div
+from .._plan.kernel import HALF_TYPES, ceil_div
 from .kernels import backward, backward_blocks, decode, operands, plain, products, tensor_cores
 from .problem import Attention, Backward, Kind
 
@@ -22,26 +24,23 @@ _PADDING = "most of a fused kernel's tiles would be padding"
 _FEW_QUERIES, _MOST_KEYS_OF_FEW_QUERIES = 256, 2**18
 
 
-def _default(p: Attention, card: Card) -> tuple[Kernel[Attention], str]:
-    name, reason = _rule(p, card)
-    return KERNELS[name], reason
-
-
-def _rule(p: Attention, card: Card) -> tuple[str, str]:
+def _heuristic(p: Attention, card: Card) -> Iterator[tuple[str, str]]:
     if p.kind is Kind.SOFTMAX:
-        return "softmax", "it reads only the visible scores"
-    if (reason := _for_products(p, card)) and products.KERNEL.refusal(p, card) is None:
-        return "products", reason
-    if _is_decoding(p, card) and decode.KERNEL.refusal(p, card) is None:
-        return "decode", "few queries fill the card only by split-KV"
-    on_hopper = KERNELS["sm90"].refusal(p, card) is None and not _is_short(p)
-    name, instruction = ("sm90", "wgmma") if on_hopper else ("sm80", "mma.sync")
-    if refusal := KERNELS[name].refusal(p, card):
-        composes = products.KERNEL.refusal(p, card) is None
-        return "products" if composes else "tiled", f"{name} cannot serve this call: {refusal}"
-    if p.dtype != torch.float32:
-        return name, f"16-bit operands run on this card's tensor cores, by {instruction}"
-    return name, f"float32 runs on this card's tensor cores, by {instruction}, as sums of bfloat16 pieces"
+        yield "softmax", "it reads only the visible scores"
+    if reason := _for_products(p, card):
+        yield "products", reason
+    if _is_decoding(p, card):
+        yield "decode", "few queries fill the card only by split-KV"
+    for name, instruction in (("sm90", "wgmma"), ("sm80", "mma.sync"))[_is_short(p) :]:
+        if p.dtype == torch.float32:
+            yield (
+                name,
+                f"float32 runs on this card's tensor cores, by {instruction}, as sums of bfloat16 pieces",
+            )
+        else:
+            yield name, f"16-bit operands run on this card's tensor cores, by {instruction}"
+    for name in ("products", "tiled"):
+        yield name, f"sm80 cannot serve this call: {KERNELS['sm80'].refusal(p, card)}"
 
 
 def _for_products(p: Attention, card: Card) -> str | None:
@@ -80,17 +79,16 @@ def _is_decoding(p: Attention, card: Card) -> bool:
     return (p.has_kv_cache or is_first_token) and (p.queries <= decode.QUERY_TILE or leaves_card_idle)
 
 
-def _default_backward(g: Backward, card: Card) -> tuple[Kernel[Backward], str]:
-    p = g.forward
+def _backward_heuristic(g: Backward, card: Card) -> Iterator[tuple[str, str]]:
+    p, blocks = g.forward, backward_blocks.KERNEL.name
     if p.queries <= _FEW_QUERIES and p.seen_keys > _MOST_KEYS_OF_FEW_QUERIES:
-        return backward_blocks.KERNEL, "its products split the long sums of so few queries"
+        yield blocks, "its products split the long sums of so few queries"
     if _is_mostly_padding(p, card):
-        return backward_blocks.KERNEL, _PADDING
+        yield blocks, _PADDING
     for kernel in backward.KERNELS[_is_short(p) :]:
-        if (refusal := kernel.refusal(g, card)) is None:
-            return kernel, "it is fused, and runs on this card's tensor cores"
-    return backward_blocks.KERNEL, f"no fused kernel can serve this call: {refusal}"
+        yield kernel.name, "it is fused, and runs on this card's tensor cores"
+    yield blocks, f"no fused kernel can serve this call: {kernel.refusal(g, card)}"
 
 
-ATTENTION = Family(KERNELS, _default)
-BACKWARD = Family(BACKWARD_KERNELS, _default_backward)
+ATTENTION = Family(KERNELS, _heuristic)
+BACKWARD = Family(BACKWARD_KERNELS, _backward_heuristic)

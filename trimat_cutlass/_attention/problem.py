@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from .._jit.spec import Repeat
-from .._plan.kernel import HALF_TYPES, dtype_features, dtype_name
+from .._plan.kernel import HALF_TYPES, dtype_name, dtype_traits
 from .._plan.matrix import BATCH_RANK, Matrix, fit_batch, merge_batch, without_axis
 from .._plan.raw_layout import RawTensor
 from .form import Weighing
@@ -26,13 +26,13 @@ class Kind(enum.IntEnum):
     ATTENTION = 2  # out = softmax(scale * q @ k.mT) @ v
 
 
-KIND_FEATURES = {
+KIND_TRAITS = {
     Kind.SOFTMAX: "stored scores",
     Kind.PROBS: "probabilities of queries and keys",
     Kind.ATTENTION: "queries, keys and values",
 }
 KEY_MASK = "a key mask"
-OPTION_FEATURES = ("a window", "documents", "a soft cap", "sinks", "dropout")
+OPTION_TRAITS = ("a window", "documents", "a soft cap", "sinks", "dropout")
 ENDLESS_WINDOW = 2**62
 # With more keys, 16-bit decoding carries its sums in runs. That would slow the shortest calls by a tenth.
 LONG_KV_CACHE = 2**16
@@ -42,10 +42,10 @@ _PER_KEY = ("k", "v", "key_mask", "documents")
 
 
 def served(*kinds: Kind, float64: bool = True) -> frozenset[str]:
-    """The features of a kernel that takes these kinds with all their options."""
-    dtypes = dtype_features(*HALF_TYPES, torch.float32, *[torch.float64] * float64)
-    options = OPTION_FEATURES if Kind.ATTENTION in kinds else ()
-    return dtypes | {KEY_MASK, *options, *(KIND_FEATURES[kind] for kind in kinds)}
+    """The traits of a kernel that takes these kinds with all their options."""
+    dtypes = dtype_traits(*HALF_TYPES, torch.float32, *[torch.float64] * float64)
+    options = OPTION_TRAITS if Kind.ATTENTION in kinds else ()
+    return dtypes | {KEY_MASK, *options, *(KIND_TRAITS[kind] for kind in kinds)}
 
 
 class RawAttention(NamedTuple):
@@ -87,10 +87,10 @@ class Attention:
     raw: RawAttention | None = field(default=None, compare=False, repr=False)
 
     @property
-    def features(self) -> frozenset[str]:
+    def traits(self) -> frozenset[str]:
         options = self.window is not None, self.documents, self.is_capped, self.sinks, self.seeds
-        named = itertools.compress((KEY_MASK, *OPTION_FEATURES), (self.key_mask, *options))
-        return frozenset([KIND_FEATURES[self.kind], dtype_name(self.dtype), *named])
+        named = itertools.compress((KEY_MASK, *OPTION_TRAITS), (self.key_mask, *options))
+        return frozenset([KIND_TRAITS[self.kind], dtype_name(self.dtype), *named])
 
     @property
     def queries(self) -> int:
@@ -207,8 +207,8 @@ class Backward:
         return self.forward.repeats
 
     @property
-    def features(self) -> frozenset[str]:
-        return self.forward.features
+    def traits(self) -> frozenset[str]:
+        return self.forward.traits
 
 
 def describe_backward(

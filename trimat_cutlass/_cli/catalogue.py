@@ -11,6 +11,11 @@ from .._bench.families import RECIPES
 from .._jit.spec import Card, Launch, Program
 from .._torch import sample
 from .._torch.explanation import Explanation
+from ..optim import _hopper
+
+_STACKS = [
+    (n, *sides) for n in (1, 12, 48) for x in (256, 768, 2048) for sides in ((x, x), (x, 4 * x), (4 * x, x))
+]
 
 
 class Precision(NamedTuple):
@@ -54,6 +59,12 @@ def _explain(call: Call, card: Card, kernel: str | None) -> list[Explanation]:
 @functools.cache
 def _candidates(call: Call, card: Card) -> tuple[str, ...]:
     return _explain(call, card, "torch")[0].candidates  # This kernel takes no planning.
+
+
+def muon_programs(card: Card) -> list[Program]:
+    """Of the products in Hopper's plan for the iteration. Other cards take the public calls."""
+    plans = (_hopper.plan(card, shape, [(3.0, -3.0, 1.0)] * 3) for shape in _STACKS if card.capability == 90)
+    return [launch.program for plan in plans for launch in plan.launches]
 
 
 def launches(among: Iterable[Call], card: Card, kernel: str | None = None) -> dict[Program, Launch]:

@@ -52,6 +52,8 @@ def _jobs(arguments: argparse.Namespace) -> list[Job]:
         found = [
             (program, card.arch) for card in cards for program in catalogue.launches(calls, card, kernel)
         ]
+        if kernel is None and "float16" in arguments.dtype:
+            found += [(program, card.arch) for card in cards for program in catalogue.muon_programs(card)]
         if not found:
             raise ValueError(f"the kernel {kernel} serves none of these dtypes on these architectures")
         jobs += found

@@ -1,13 +1,14 @@
 """The kernels of one kind of problem, and the choice among them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
 from .._jit.source import full_source
 from .._jit.spec import Card, Plan
 from .builder import Builder
-from .kernel import Kernel, P, TorchKernel
+from .kernel import Candidate, Kernel, P, TorchKernel
+from .select import select
 
 OLDEST_CAPABILITY = 80
 
@@ -27,7 +28,10 @@ class Choice(NamedTuple):
 @dataclass(frozen=True)
 class Family(Generic[P]):
     kernels: Mapping[str, Kernel[P]]
-    default: Callable[[P, Card], tuple[Kernel[P], str]]  # the best kernel, and the reason
+    # The names of the kernels that may be the default, each with its reason. See `select`.
+    heuristic: Callable[[P, Card], Iterable[tuple[str, str]]]
+    # Each names kernels that must not be the default, though they could serve.
+    filters: Sequence[Callable[[P, Card], Iterable[str]]] = ()
 
     def check_name(self, name: str) -> None:
         if name not in self.kernels:
@@ -38,6 +42,9 @@ class Family(Generic[P]):
     def candidates(self, problem: P, card: Card) -> tuple[str, ...]:
         return tuple(name for name, kernel in self.kernels.items() if kernel.refusal(problem, card) is None)
 
+    def filtered(self, problem: P, card: Card) -> set[str]:
+        return {name for names in self.filters for name in names(problem, card)}
+
     def choose(self, problem: P, card: Card, forced: str | None = None) -> Choice:
         """Plans a whole call."""
         if card.capability < OLDEST_CAPABILITY:
@@ -46,23 +53,22 @@ class Family(Generic[P]):
                 f'one is sm_{card.capability}. Use a newer card, or pass kernel="torch" for plain PyTorch.'
             )
         builder = Builder(card, problem.POINTERS, problem.SCALARS, problem.repeats)
-        kernel, reason = self._pick(problem, card, forced)
-        kernel.plan(problem, builder)
-        return Choice(
-            kernel.name, reason, builder.finish(), kernel if isinstance(kernel, TorchKernel) else None
-        )
+        name, reason = self.add(problem, builder, forced)
+        kernel = self.kernels[name]
+        return Choice(name, reason, builder.finish(), kernel if isinstance(kernel, TorchKernel) else None)
 
     def add(self, problem: P, builder: Builder, forced: str | None = None) -> tuple[str, str]:
         """Plans one step of a call, by the kernel `forced` or else the default. Says which, and why."""
-        kernel, reason = self._pick(problem, builder.card, forced)
+        candidate, reason = self._pick(problem, builder.card, forced)
         with builder:
-            kernel.plan(problem, builder)
-        return kernel.name, reason
+            candidate.plan(problem, builder)
+        return candidate.name, reason
 
-    def _pick(self, problem: P, card: Card, forced: str | None) -> tuple[Kernel[P], str]:
+    def _pick(self, problem: P, card: Card, forced: str | None) -> tuple[Candidate, str]:
         if forced is None:
-            return self.default(problem, card)
+            filtered, listed = self.filtered(problem, card), self.heuristic(problem, card)
+            return select(((self.kernels[x], why) for x, why in listed if x not in filtered), problem, card)
         self.check_name(forced)
         if refusal := self.kernels[forced].refusal(problem, card):
             raise ValueError(f"kernel={forced!r} cannot serve this call: {refusal}")
-        return self.kernels[forced], f"forced by kernel={forced!r}"
+        return Candidate(forced, self.kernels[forced].plan), f"forced by kernel={forced!r}"

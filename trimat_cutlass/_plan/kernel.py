@@ -2,9 +2,9 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -36,25 +36,36 @@ class Problem(Protocol):
     def repeats(self) -> tuple[Repeat, ...]: ...
 
     @property
-    def features(self) -> frozenset[str]:
+    def traits(self) -> frozenset[str]:
         """All that a kernel must have to serve it, each in words that can follow "it does not take"."""
 
 
 P = TypeVar("P", bound=Problem)
 
 
-@dataclass
-class Kernel(Generic[P]):
-    """It serves only the features that it lists, so a new one is refused until the kernel has it."""
+class Candidate(NamedTuple):
+    """A kernel with one configuration, for one problem."""
 
     name: str
-    features: frozenset[str]
+    plan: Callable[[Any, Builder], None]
+    score: float = 0  # the least wins
+    features: tuple[Any, ...] = ()  # that a cost model scored
+
+
+@dataclass
+class Kernel(Generic[P]):
+    """It serves only the traits that it lists, so a new one is refused until the kernel has it."""
+
+    name: str
+    traits: frozenset[str]
     plan: Callable[[P, Builder], None]
     # Why the sizes, the layouts or the card rule it out, or None.
     limit: Callable[[P, Card], str | None] = lambda problem, card: None
+    # Its configurations, if a cost model scores them. It may skip those that cannot beat the given score.
+    candidates: Callable[[P, Card, Callable[[], float]], Iterable[Candidate]] | None = None
 
     def refusal(self, problem: P, card: Card) -> str | None:
-        if missing := problem.features - self.features:
+        if missing := problem.traits - self.traits:
             return f"it does not take {' or '.join(sorted(missing))}"
         return self.limit(problem, card)
 
@@ -76,18 +87,6 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-@functools.lru_cache(maxsize=None, typed=True)
-def config_struct(**members: torch.dtype | int | bool) -> str:
-    """The CUDA text of `struct Config`, which holds all that a kernel file needs at compile time."""
-    lines = [
-        f"  using {name} = {CUDA_TYPES[value]};\n"
-        if isinstance(value, torch.dtype)
-        else f"  static constexpr {type(value).__name__} {name} = {str(value).lower()};\n"
-        for name, value in members.items()
-    ]
-    return '#include "arch/numeric.cuh"\nstruct Config {\n' + "".join(lines) + "};\n"
-
-
 class Strides(ctypes.Structure):
     _fields_ = (("row", ctypes.c_int64), ("col", ctypes.c_int64), ("batch", ctypes.c_int64 * BATCH_RANK))
 
@@ -96,5 +95,5 @@ class Strides(ctypes.Structure):
         return cls(matrix.row_stride, matrix.col_stride, matrix.batch_strides) if matrix else cls()
 
 
-def dtype_features(*dtypes: torch.dtype) -> frozenset[str]:
+def dtype_traits(*dtypes: torch.dtype) -> frozenset[str]:
     return frozenset(map(dtype_name, dtypes))

@@ -6,15 +6,27 @@ import functools
 import torch
 
 from .._jit.spec import Program, layout_checks
-from .kernel import config_struct
+from .kernel import CUDA_TYPES
 
 
 def program(
     entry: str, file: str, label: str, arguments: type[ctypes.Structure], **config: torch.dtype | int | bool
 ) -> Program:
     """`entry` is the kernel's name after "trimat_", and `config` becomes `struct Config`."""
-    text = f'{config_struct(**config)}#include "{file}"\n{_checks(arguments)}'
+    text = f'{_config_struct(**config)}#include "{file}"\n{_checks(arguments)}'
     return Program(f"trimat_{entry}", label, text)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _config_struct(**members: torch.dtype | int | bool) -> str:
+    """The CUDA text of `struct Config`, which holds all that a kernel file needs at compile time."""
+    lines = [
+        f"  using {name} = {CUDA_TYPES[value]};\n"
+        if isinstance(value, torch.dtype)
+        else f"  static constexpr {type(value).__name__} {name} = {str(value).lower()};\n"
+        for name, value in members.items()
+    ]
+    return '#include "arch/numeric.cuh"\nstruct Config {\n' + "".join(lines) + "};\n"
 
 
 @functools.cache

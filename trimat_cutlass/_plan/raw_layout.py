@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._jit.spec import Pointer, layout_checks
+from .._jit.spec import Pointer
 
 # Dimensions of size 1 are left out, so more would take a result of over 2**40 elements.
 MAX_RANK = 40
@@ -51,9 +51,6 @@ class RawLayout(ctypes.Structure):
         axes = [axis for axis, size in enumerate(x.shape[:-2]) if size != 1]
         sizes, strides = (tuple(values[axis] for axis in axes) for values in (x.shape, x.strides))
         return cls(*x.shape[-2:], *x.strides[-2:], len(axes), sizes, strides)
-
-
-RAW_LAYOUT_CHECKS = layout_checks(RawLayout, "trimat::RawLayout")
 
 
 def raw_layout_limit(result: RawTensor | None) -> str | None:

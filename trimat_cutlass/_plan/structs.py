@@ -14,7 +14,10 @@ _TYPES: dict[str, Any] = {
     "int": ctypes.c_int32,
     "uint32": ctypes.c_uint32,
     "int64": ctypes.c_int64,
+    "float": ctypes.c_float,
     "double": ctypes.c_double,
+    "Structure": ctypes.c_int32,
+    "Band": ctypes.c_int32 * 2,
     "Strides": Strides,
 }
 

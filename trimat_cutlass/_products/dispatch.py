@@ -1,14 +1,11 @@
-"""Picks the kernel for a product: a pure function of the problem and the card."""
+"""The heuristic that picks a product's kernel: a pure function of the problem and the card."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
 
 import torch
 
 from .._jit.spec import Card
 from .._plan.family import Family
-from .._plan.kernel import Kernel
-from . import contest, other_cards
 from .kernels import (
     cutlass,
     direct,
@@ -22,74 +19,86 @@ from .kernels import (
     sm90,
     small,
     strided,
+    symmetric,
     trimat_steps,
     vector,
 )
-from .kernels.engine import Engine
-from .kernels.rivalry import least_time
-from .problem import Product, Structure
+from .kernels.tiling import is_long_sum
+from .problem import Product
+from .profiles import profile_of
 
-KERNELS = {
-    kernel.name: kernel
-    for family in (
-        sm90,
-        scores,
-        sm80,
-        small,
-        strided,
-        vector,
-        few_rows,
-        dots,
-        direct,
-        simt,
-        panels,
-        cutlass,
-        trimat_steps,
-        plain,
-    )
-    for kernel in family.KERNELS
+_MODULES = (sm90, scores, symmetric, sm80, small, strided, vector, few_rows, dots, direct, simt)
+KERNELS = {x.name: x for module in (*_MODULES, panels, cutlass, trimat_steps, plain) for x in module.KERNELS}
+
+# The quickest to score come first, so that the engines can skip the tiles that cannot win.
+MODELED = {
+    "direct": "a short sum needs no tiles",
+    "few_rows": "a few rows are bound by reading the other operand once",
+    "dots": "a small result would leave most of a tile empty",
+    "vector": "a few columns are bound by reading the matrix once",
+    "sm80_small": "small or thin matrices are not worth a pipeline",
+    "sm90_scores": "a large result of a short sum is bound by its stores",
+    "sm90": "TMA feeds Hopper's tensor cores with the least work on the side",
+    "sm90_symmetric": "it multiplies only up to the diagonal of a symmetric result",
+    "sm80": "mma.sync and cp.async reach the tensor cores of every card since Ampere",
+    "simt": "this card's CUDA cores beat 3xTF32",
+    "sm80_strided": "it needs no copy of the operands, and has the smallest tiles",
+    "cutlass_sm90": "CUTLASS's plan reaches Hopper's float64 tensor cores",
+    "cutlass_sm80": "CUTLASS's plan reaches the tensor cores",
 }
-
-_ENGINES: dict[str, Engine[Any]] = {"sm80": sm80.ENGINE, "sm90": sm90.ENGINE}
-
-_SHORT_K = 128
+_CUTLASS = ("cutlass_sm90", "cutlass_sm80")
 _BY_PROFILE = ", by this card's profile from `trimat tune`"
 
-
-def _default(p: Product, card: Card) -> tuple[Kernel[Product], str]:
-    rules = _rules(p, card)
-    if min(p.m, p.n) <= few_rows.ROWS and few_rows.beats_tiles(p, card):
-        return KERNELS["few_rows"], "a few rows are bound by reading the other operand once"
-    if contest.is_open(p) and (found := contest.winner(p, card)):
-        entrant, kernel = found
-        engine = _ENGINES.get(entrant.name)
-        rules = iter([*other_cards.rules(p, card), (entrant.name, entrant.reason)])
-        # An engine still has to beat what suits other cards, and CUTLASS's plan.
-        if not (engine and (any(other_cards.rules(p, card)) or engine.table(p, card).has_cutlass)):
-            reason = f"{entrant.reason}; it has the least estimated time"
-            return kernel, reason + _BY_PROFILE * contest.prices(p, card).tuned
-    name, reason = next(rule for rule in rules if KERNELS[rule[0]].refusal(p, card) is None)
-    if engine := _ENGINES.get(name):
-        kernel, reason = least_time(engine, reason, p, card)
-        return kernel, reason + _BY_PROFILE * engine.table(p, card).tuned
-    return KERNELS[name], reason
+_LONG_K, _VERY_LONG_K = 256, 2**14
+_FEW_COLUMNS = 4
+_SMALL_RESULT, _SMALL_OPERAND = 32 * 32, 2**20  # elements
+_PANELS_SIDE, _PANELS_MULTIPLICATIONS = 2048, 2**36  # below these, their copies and launches cost too much
+_WORTH_COMPILING_BYTES = 2**34  # multiplications times the element's bytes: about 100 µs on an H100
 
 
-def _rules(p: Product, card: Card) -> Iterator[tuple[str, str]]:
-    """For large products: kernels in order of preference. The first that can serve the problem gets it."""
-    if p.dtype.is_complex:
-        yield "cutlass_sm90", "CUTLASS's complex plan for Hopper's float64 tensor cores"
-        yield "cutlass_sm80", "CUTLASS's complex plan for tensor cores"
-    yield from other_cards.rules(p, card)
-    if p.structure is Structure.RESULT and scores.beats_engine(p):
-        yield "sm90_scores", "a triangular result of a short sum is bound by its stores"
-    if p.dtype == torch.float64:
-        if p.fills and p.k <= _SHORT_K < p.m:
-            yield "sm80", "a block for each tile spreads the stores of a short float64 sum best"
-        yield "sm90", "TMA feeds the float64 tensor cores with the least work on the side"
-    yield "sm90", contest.SM90.reason
-    yield "sm80", contest.SM80.reason
-    yield "tiled", "no tensor-core kernel can serve this call"
+def _heuristic(p: Product, card: Card) -> Iterator[tuple[str, str]]:
+    is_large = min(p.m, p.n, p.k) >= _PANELS_SIDE and _multiplications(p) >= _PANELS_MULTIPLICATIONS
+    if card.rates.slow_mma_sync and p.dtype.itemsize == 2 and is_large:  # never timed, so it is not scored
+        yield "panels", "this card's peak needs tcgen05, so PyTorch multiplies panels of rows"
+    how = "; it has the least estimated time" + _BY_PROFILE * (p.precision in profile_of(card).tuned)
+    yield from ((name, reason + how) for name, reason in MODELED.items())
+    yield "tiled", "no faster kernel can serve this call"
 
 
-PRODUCTS = Family(KERNELS, _default)
+def _multiplications(p: Product) -> int:
+    return p.batch_count * p.m * p.n * p.k
+
+
+def _less_accurate(p: Product, card: Card) -> Collection[str]:
+    """Than PyTorch, which adds up a long float32 sum with a small result as a tree."""
+    if p.dtype not in (torch.float32, torch.complex64) or p.tf32 or p.k < _LONG_K:
+        return ()
+    width, is_plain = vector.width(p), not (p.sums or p.triangular_b)
+    if is_plain and (width == 1 or (width <= _FEW_COLUMNS and p.batch_count * p.m * p.k <= _SMALL_OPERAND)):
+        return MODELED.keys() - {"dots", "vector"}
+    if is_plain and p.m * p.n <= _SMALL_RESULT and p.k < _VERY_LONG_K:
+        return MODELED.keys() - {"dots", "vector", "sm80_strided"}
+    return ("sm80_small",)  # it adds up all of k in one run
+
+
+def _drifting(p: Product, card: Card) -> Collection[str]:
+    """CUTLASS's real plans let the tensor cores, which truncate, add up all of k."""
+    return _CUTLASS if not p.dtype.is_complex and (p.precision == "float32" or is_long_sum(p)) else ()
+
+
+def _not_worth_compiling(p: Product, card: Card) -> Collection[str]:
+    """Each layout of a CUTLASS plan takes seconds. Complex products have nothing else as fast."""
+    is_short = _multiplications(p) * p.dtype.itemsize < _WORTH_COMPILING_BYTES
+    return _CUTLASS if is_short and not p.dtype.is_complex else ()
+
+
+def _for_other_cards(p: Product, card: Card) -> Collection[str]:
+    """`simt` was never timed on its cards, so published rates give it priority there."""
+    if card.rates.slow_tf32 and p.precision == "float32" and not p.sums:
+        return "sm90", "sm90_scores", "sm80"
+    if card.capability != 90 or p.dtype.is_complex:
+        return ("simt",)
+    return "simt", "cutlass_sm80", *["sm80"] * (p.dtype.itemsize < 8)  # Hopper's own are ahead
+
+
+PRODUCTS = Family(KERNELS, _heuristic, (_less_accurate, _drifting, _not_worth_compiling, _for_other_cards))

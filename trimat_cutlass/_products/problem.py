@@ -27,7 +27,7 @@ class Structure(enum.IntEnum):
     MIRRORED = 4  # the same for any b
 
 
-STRUCTURE_FEATURES = {
+STRUCTURE_TRAITS = {
     Structure.DENSE: "a dense product",
     Structure.OPERAND: "a triangular operand",
     Structure.RESULT: "a triangular result",
@@ -36,12 +36,34 @@ STRUCTURE_FEATURES = {
 }
 TRIANGULAR_B = "a second triangular operand"
 SUMMED_BATCH = "a batch that is added up"
+SHIFT = "a shift of the diagonal"
+
+L2_BYTES = 32 << 20  # what the cache can keep, in practice
 
 
-def structure_features(*structures: Structure, with_c: bool = False) -> frozenset[str]:
+def structure_traits(*structures: Structure, with_c: bool = False) -> frozenset[str]:
     """Each structure has an epilogue of its own, so adding `c` is a feature of each."""
-    names = [STRUCTURE_FEATURES[structure] for structure in structures]
+    names = [STRUCTURE_TRAITS[structure] for structure in structures]
     return frozenset(names + [f"c with {name}" for name in names if with_c])
+
+
+class Traffic(NamedTuple):
+    """The least megabytes that a launch moves, and what makes its stores slow."""
+
+    read: float
+    written: float
+    uncached: float = 0  # from 0, while L2 keeps it all, towards 1
+    unaligned: bool = False
+    straddling: bool = False  # the result's lines do not start on sectors
+    transposed: bool = False
+    mirrored: bool = False
+    adds: bool = False
+
+    @classmethod
+    def of(cls, read: float, written: float, *slowness: bool, more: float = 0) -> Traffic:
+        """From bytes. `more` also pass through L2."""
+        excess = max(read + written + more - L2_BYTES, 0)
+        return cls(read / 1e6, written / 1e6, excess / (excess + 0.6 * L2_BYTES), *slowness)
 
 
 class RawProduct(NamedTuple):
@@ -85,6 +107,7 @@ class Product:
     )
     scalars: tuple[Value, ...] = SCALARS  # a step may have constants, or the scalars of its own call
     may_cancel: bool = False  # whether sums of squares may be subtracted from each other, as in distances
+    shift: float = 0.0  # added to the diagonal of the result, before it is rounded
     raw: RawProduct | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -97,9 +120,29 @@ class Product:
             self.structure >= Structure.RESULT,
             self.structure >= Structure.SYMMETRIC,
         )
-        self.features = _features(
-            self.dtype, self.structure, self.c is not None, self.triangular_b, self.sums
+        self.traits = _traits(
+            self.dtype, self.structure, self.c is not None, self.triangular_b, self.sums, self.shift != 0
         )
+        self.precision = _precision(self.dtype, self.tf32)
+
+    @functools.cached_property
+    def traffic(self) -> Traffic:
+        d, adds = self.d, self.c is not None
+        read = self.stored_bytes(self.a) + (self.structure is not Structure.SYMMETRIC) * self.stored_bytes(
+            self.b
+        )
+        written = self.batch_count * self.m * self.n * d.dtype.itemsize / (1 if self.writes_all else 2)
+        pitch = max(d.row_stride, d.col_stride) * d.dtype.itemsize
+        slowness = not d.has_vector_lines, pitch > 128 and pitch % 32 > 0, not d.row_major, self.mirrors, adds
+        return Traffic.of(read, written, *slowness, more=written * (adds and self.c != d))
+
+    def count(self, operand: Matrix) -> int:
+        """Of its distinct matrices."""
+        return 1 if self.batch_count * self.summed == 1 else math.prod(operand.own_sizes(self.batch))
+
+    def stored_bytes(self, operand: Matrix) -> int:
+        is_triangle = self.structure is Structure.OPERAND if operand is self.a else self.triangular_b
+        return self.count(operand) * operand.rows * operand.cols * self.dtype.itemsize // (1 + is_triangle)
 
     @property
     def writes_all(self) -> bool:
@@ -144,14 +187,22 @@ class Product:
 
 
 @functools.cache
-def _features(
-    dtype: torch.dtype, structure: Structure, has_c: bool, triangular_b: bool, sums: bool
+def _traits(
+    dtype: torch.dtype, structure: Structure, has_c: bool, triangular_b: bool, sums: bool, shifts: bool
 ) -> frozenset[str]:
-    return structure_features(structure, with_c=has_c) | {
+    return structure_traits(structure, with_c=has_c) | {
         dtype_name(dtype),
         *[TRIANGULAR_B] * triangular_b,
         *[SUMMED_BATCH] * sums,
+        *[SHIFT] * shifts,
     }
+
+
+def _precision(dtype: torch.dtype, tf32: bool) -> str:
+    """The key of tables of tiles and of coefficients."""
+    if dtype.itemsize == 2:
+        return "16-bit"
+    return "tf32" if tf32 and not dtype.is_complex else dtype_name(dtype)
 
 
 def describe_product(

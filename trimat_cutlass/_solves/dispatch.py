@@ -5,14 +5,14 @@ The thresholds were timed on an H100.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 from .._jit.spec import Card
 from .._plan.builder import Builder
 from .._plan.family import Family
-from .._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, dtype_features
+from .._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, dtype_traits
 from .._plan.raw_layout import raw_layout_limit
 from .kernels import batched, reference, sm80, small, strips, vector, widening
 from .kernels.recursive import Method
@@ -137,7 +137,7 @@ def _cutlass_limit(p: Solve, card: Card) -> str | None:
     return "every matrix must have contiguous rows or contiguous columns"
 
 
-TYPES = dtype_features(*HALF_TYPES, torch.float32, torch.float64)
+TYPES = dtype_traits(*HALF_TYPES, torch.float32, torch.float64)
 
 
 _METHODS = {
@@ -152,8 +152,8 @@ _METHODS = {
 
 def _kernel(name: str, limit: Callable[[Solve, Card], str | None] = lambda p, card: None) -> Kernel[Solve]:
     method = _METHODS[name]
-    features = TYPES | {SUBSTITUTION, *[FACTORIZATION] * bool(method.factor)}
-    return Kernel(name, features, functools.partial(widening.plan, method), limit)
+    traits = TYPES | {SUBSTITUTION, *[FACTORIZATION] * bool(method.factor)}
+    return Kernel(name, traits, functools.partial(widening.plan, method), limit)
 
 
 KERNELS = {
@@ -199,13 +199,12 @@ def _best(step: Substitution | Factorization, card: Card) -> tuple[str, str]:
     return "sm80", "one launch of tiles that wait for each other has the shortest critical path"
 
 
-def _default(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
-    if _suits_batched(p, card) and not _batched_limit(p, card):
-        return KERNELS["batched"], "a warp for each triangle and its few right-hand sides waits for no other"
+def _heuristic(p: Solve, card: Card) -> Iterator[tuple[str, str]]:
+    if _suits_batched(p, card):
+        yield "batched", "a warp for each triangle and its few right-hand sides waits for no other"
     x = p.x._replace(dtype=p.working_dtype)
     step = Factorization(p.a, x, p.info, p.batch) if p.info else Substitution(p.a, p.b, x, p.batch)
-    name, reason = _best(step, card)
-    return KERNELS[name], reason
+    yield _best(step, card)
 
 
 def _substitute_by_best(step: Substitution, builder: Builder) -> None:
@@ -213,4 +212,4 @@ def _substitute_by_best(step: Substitution, builder: Builder) -> None:
 
 
 BY_BEST_STEPS = Method(_substitute_by_best, None, _recurses)
-SOLVES = Family(KERNELS, _default)
+SOLVES = Family(KERNELS, _heuristic)

@@ -26,10 +26,8 @@ _SMALL = Kernel("small", TYPES | {GRADIENT}, _plan_small, _small_limit)
 _BLOCKED = Kernel[Solve]("blocked", TYPES | {GRADIENT}, functools.partial(widening.plan, BY_BEST_STEPS))
 
 
-def _default(p: Solve, card: Card) -> tuple[Kernel[Solve], str]:
-    if _small_limit(p, card):
-        return _BLOCKED, "each of its steps gets the kernel that suits it"
-    return _SMALL, "a matrix this small fits in shared memory"
-
-
-GRADIENTS = Family({kernel.name: kernel for kernel in (_SMALL, _BLOCKED)}, _default)
+_RULES = (
+    ("small", "a matrix this small fits in shared memory"),
+    ("blocked", "each of its steps gets the kernel that suits it"),
+)
+GRADIENTS = Family({kernel.name: kernel for kernel in (_SMALL, _BLOCKED)}, lambda p, card: _RULES)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._jit.spec import Repeat, Value
-from .._plan.kernel import dtype_features
+from .._plan.kernel import dtype_traits
 from .._plan.matrix import Matrix, fit_batch, merge_batch
 from .._plan.raw_layout import RawTensor
 from .._products.problem import fold_batch_into_columns
@@ -68,9 +68,9 @@ class Solve:
     raw: RawSolve = field(repr=False)
 
     @property
-    def features(self) -> frozenset[str]:
+    def traits(self) -> frozenset[str]:
         step = GRADIENT if self.kind is Kind.GRADIENT else FACTORIZATION if self.info else SUBSTITUTION
-        return dtype_features(self.a.dtype) | {step}
+        return dtype_traits(self.a.dtype) | {step}
 
     @property
     def has_buffer(self) -> bool:

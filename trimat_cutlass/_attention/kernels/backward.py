@@ -225,8 +225,8 @@ def _sm80(whole: Backward, builder: Builder) -> None:
     add_parts(g, whole, builder)
 
 
-_FEATURES = served(Kind.ATTENTION, float64=False)
+_TRAITS = served(Kind.ATTENTION, float64=False)
 KERNELS = (
-    Kernel[Backward]("sm90", _FEATURES, _sm90, _sm90_limit),
-    Kernel[Backward]("sm80", _FEATURES, _sm80, _sm80_limit),
+    Kernel[Backward]("sm90", _TRAITS, _sm90, _sm90_limit),
+    Kernel[Backward]("sm80", _TRAITS, _sm80, _sm80_limit),
 )

@@ -15,7 +15,7 @@ from ..._plan.matrix import Matrix
 from ..._plan.move import move
 from ..._plan.structs import cuda_struct
 from ..._products.problem import Structure
-from ..problem import OPTION_FEATURES, Attention, Kind, served
+from ..problem import OPTION_TRAITS, Attention, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
 from .by_rows import by_rows
 from .documents import with_ranges
@@ -62,7 +62,7 @@ def _weights(p: Attention, block: Block, weights: Matrix, builder: Builder) -> N
     if weights.dtype in HALF_TYPES:
         scores = buffer(builder, torch.float32, p.batch, block.rows, block.keys)
     factors = block.of_queries(p.q), block.of_keys(p.k).transposed
-    has_options = not p.features.isdisjoint(OPTION_FEATURES)
+    has_options = not p.traits.isdisjoint(OPTION_TRAITS)
     multiply(p, builder, Structure.RESULT, factors, scores, diagonal, 1.0 if has_options else "scale")
     if has_options:
         _weigh_with_options(p, block, scores, weights, builder)

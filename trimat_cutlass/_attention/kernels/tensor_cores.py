@@ -169,8 +169,8 @@ def _sm90(p: Attention, builder: Builder) -> None:
     builder.launch(main)
 
 
-_FEATURES = served(Kind.PROBS, Kind.ATTENTION, float64=False)
+_TRAITS = served(Kind.PROBS, Kind.ATTENTION, float64=False)
 KERNELS = (
-    Kernel[Attention]("sm90", _FEATURES, by_rows(_sm90), hopper_limit),
-    Kernel[Attention]("sm80", _FEATURES, by_rows(_sm80), _sm80_limit),
+    Kernel[Attention]("sm90", _TRAITS, by_rows(_sm90), hopper_limit),
+    Kernel[Attention]("sm80", _TRAITS, by_rows(_sm80), _sm80_limit),
 )

@@ -1,48 +1,51 @@
 """`cutlass_sm80` and `cutlass_sm90`: which emitted TRMM or GEMM plan serves a product."""
 
-import functools
-from typing import NamedTuple
+from functools import partial
 
 import torch
 
 from ..._jit.spec import Card, Launch
 from ..._plan.builder import Builder
-from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div, dtype_features
+from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div, dtype_traits
 from ..._plan.matrix import VECTOR_BYTES
-from ..problem import Product, Structure, structure_features
+from ..cost_model import Features
+from ..problem import Product, Structure, structure_traits
+from . import split_k
 from .arguments import product_values
-from .cutlass_emit import Plan, Tile, Triangle, emit
-from .effort import Effort, work_share
-from .estimate import Pace, Speed
-from .parts import PartedArguments, launch_in_parts, reach
+from .cutlass_emit import Instance, TileDescription, Triangle, emit
+from .modeled import single_kernel
+from .split_k import SplitArguments
+from .tiling import work_share
 
 # CUTLASS's coordinates are 32-bit, and a size is added to a diagonal and rounded up to tiles.
 _MAX_SIZE = 2**29
-_PART = 64  # of k: whole steps of every tile
-_LONG_PART = 1024
+_SPLIT = 64  # of k: whole steps of every tile
+_LONG_SPLIT = 1024
 
 # All fit the 99 KB of shared memory that the smallest cards have. Wider complex tiles spill registers.
-_HALF_TILE = Tile((128, 128, 64), (2, 2, 1), (16, 8, 16), stages=3)
-_TF32_TILE = Tile((128, 128, 16), (2, 2, 1), (16, 8, 8), stages=5)
-_LARGE_HOPPER_TILE = Tile((128, 128, 16), (4, 2, 1), (16, 8, 4), stages=3)
+_HALF_TILE = TileDescription((128, 128, 64), (2, 2, 1), (16, 8, 16), stages=3)
+_TF32_TILE = TileDescription((128, 128, 16), (2, 2, 1), (16, 8, 8), stages=5)
+_LARGE_HOPPER_TILE = TileDescription((128, 128, 16), (4, 2, 1), (16, 8, 4), stages=3)
 _TILES = {
     (80, torch.float16): _HALF_TILE,
     (80, torch.bfloat16): _HALF_TILE,
-    (80, torch.float32): Tile((64, 64, 16), (2, 2, 1), (16, 8, 8), stages=4),
-    (80, torch.float64): Tile((64, 64, 16), (2, 2, 1), (8, 8, 4), stages=5),  # the classic instance
-    (80, torch.complex64): Tile((64, 32, 16), (2, 2, 1), (16, 8, 8), stages=4),
-    (80, torch.complex128): Tile((64, 32, 8), (2, 2, 1), (8, 8, 4), stages=4),
-    (90, torch.float64): Tile((64, 64, 16), (2, 2, 1), (16, 8, 4), stages=4),
-    (90, torch.complex128): Tile((64, 32, 8), (2, 2, 1), (16, 8, 4), stages=4),
+    (80, torch.float32): TileDescription((64, 64, 16), (2, 2, 1), (16, 8, 8), stages=4),
+    (80, torch.float64): TileDescription(
+        (64, 64, 16), (2, 2, 1), (8, 8, 4), stages=5
+    ),  # the classic instance
+    (80, torch.complex64): TileDescription((64, 32, 16), (2, 2, 1), (16, 8, 8), stages=4),
+    (80, torch.complex128): TileDescription((64, 32, 8), (2, 2, 1), (8, 8, 4), stages=4),
+    (90, torch.float64): TileDescription((64, 64, 16), (2, 2, 1), (16, 8, 4), stages=4),
+    (90, torch.complex128): TileDescription((64, 32, 8), (2, 2, 1), (16, 8, 4), stages=4),
 }
 
 
-def _blocks(p: Product, tile: Tile) -> int:
+def _blocks(p: Product, tile: TileDescription) -> int:
     d = p.d.transposed if _column_major(p)[2] else p.d  # as CUTLASS sees it
     return p.batch_count * ceil_div(d.rows, tile.block[0]) * ceil_div(d.cols, tile.block[1])
 
 
-def _tile(arch: int, p: Product, card: Card) -> Tile:
+def _tile(arch: int, p: Product, card: Card) -> TileDescription:
     if p.tf32 and p.dtype == torch.float32:
         return _TF32_TILE
     # Large tiles pay once they fill the card twice, and waste little along the diagonal and the edges.
@@ -78,22 +81,23 @@ def _limit(arch: int, p: Product, card: Card) -> str | None:
     return None
 
 
-def _parts(arch: int, p: Product, card: Card) -> int:
-    units, blocks = card.sm_count, _blocks(p, _tile(arch, p, card))
+def _splits(tile: TileDescription, p: Product, card: Card) -> tuple[int, int]:
+    """Their count and their length."""
+    units, blocks, reach = card.sm_count, _blocks(p, tile), split_k.reach(p)
     # With more waves, the last one counts for less.
-    evening_out = min(6 * units // blocks, reach(p) // _LONG_PART)
-    return max(2 * units // blocks, evening_out) if reach(p) >= 4 * _PART else 1
+    evening_out = min(6 * units // blocks, reach // _LONG_SPLIT)
+    return split_k.cut(p, max(2 * units // blocks, evening_out) if reach >= 4 * _SPLIT else 1, _SPLIT)
 
 
 def _plan(arch: int, p: Product, builder: Builder) -> None:
     card = builder.card
-    launch_in_parts(p, builder, _parts(arch, p, card), _PART, functools.partial(_launch, arch, card))
+    split_k.launch(p, builder, *_splits(_tile(arch, p, card), p, card), partial(_launch, arch, card))
 
 
-def _launch(arch: int, card: Card, p: Product, arguments: PartedArguments) -> Launch:
+def _launch(arch: int, card: Card, p: Product, arguments: SplitArguments) -> Launch:
     # Plans for 8- and 16-byte types load single elements.
     vectors = p.dtype.itemsize <= 4 and _whole_vectors(p)
-    plan = Plan(
+    instance = Instance(
         arch,
         p.dtype,
         p.d.dtype,
@@ -103,56 +107,32 @@ def _launch(arch: int, card: Card, p: Product, arguments: PartedArguments) -> La
         _column_major(p),
         alignment=VECTOR_BYTES // p.dtype.itemsize if vectors else 1,
     )
-    blocks = _blocks(p, plan.tile)
-    return Launch(emit(plan), blocks, plan.threads, arguments, product_values(p), plan.shared_bytes)
+    blocks = _blocks(p, instance.tile)
+    return Launch(
+        emit(instance), blocks, instance.threads, arguments, product_values(p), instance.shared_bytes
+    )
+
+
+def _features(arch: int, p: Product, card: Card) -> tuple[Features, ...]:
+    """Plans that differ only in layout or triangle share a row of coefficients."""
+    tile = _tile(arch, p, card)
+    (rows, cols, depth), (splits, length) = tile.block, _splits(tile, p, card)
+    jobs, steps = ceil_div(_blocks(p, tile) * splits, card.sm_count), ceil_div(length, depth)
+    row, share = f"cutlass_sm{arch} {rows}x{cols}", work_share(p, rows)
+    slowness = p.structure is Structure.OPERAND, p.dtype.itemsize == 4 and not _whole_vectors(p)
+    main = Features(row, p.traffic, steps, jobs, jobs * steps * share, *slowness, neighbors=min(jobs - 1, 1))
+    return main, *split_k.features(p, card, splits)
 
 
 def _kernel(arch: int) -> Kernel[Product]:
-    features = (
-        dtype_features(*(dtype for own_arch, dtype in _TILES if own_arch == arch))
-        | structure_features(Structure.DENSE, with_c=True)
-        | structure_features(Structure.OPERAND)
+    traits = (
+        dtype_traits(*(dtype for own_arch, dtype in _TILES if own_arch == arch))
+        | structure_traits(Structure.DENSE, with_c=True)
+        | structure_traits(Structure.OPERAND)
     )
-    return Kernel(
-        f"cutlass_sm{arch}", features, functools.partial(_plan, arch), functools.partial(_limit, arch)
+    return single_kernel(
+        f"cutlass_sm{arch}", traits, partial(_plan, arch), partial(_limit, arch), partial(_features, arch)
     )
 
 
 KERNELS = (_kernel(90), _kernel(80))
-
-
-def enter(p: Product, card: Card) -> tuple[Kernel[Product], Effort] | None:
-    for arch, kernel in zip((90, 80), KERNELS, strict=True):
-        if kernel.refusal(p, card) is None:
-            tile = _tile(arch, p, card)
-            parts = max(min(_parts(arch, p, card), p.k // _PART), 1)
-            blocks, chain = _blocks(p, tile) * parts, ceil_div(p.k, tile.block[2] * parts)
-            steps = max(blocks, card.sm_count) * chain * work_share(p, tile.block[0])
-            return kernel, Effort(chain, blocks, steps, adds_parts=parts > 1)
-    return None
-
-
-class Rival(NamedTuple):
-    """A plan as the estimate sees it. Plans that differ only in layout or triangle share a row of costs."""
-
-    kernel: Kernel[Product]
-    row: str
-    tile: Tile
-
-    def pace(self, card: Card, speed: Speed) -> Pace:
-        # The fitted costs take in how many blocks share an SM.
-        rows, cols, _ = self.tile.block
-        units = card.sm_count
-        return Pace(rows, cols, self.tile.stages, speed, units, units, persistent=False)
-
-
-def rival(p: Product, card: Card) -> Rival | None:
-    """The plan for this call, if it is of the kind that `trimat tune` times: unsplit, with full loads."""
-    for arch, kernel in zip((90, 80), KERNELS, strict=True):
-        if kernel.refusal(p, card) is None:
-            if _parts(arch, p, card) > 1 or not (p.dtype.itemsize > 4 or _whole_vectors(p)):
-                return None
-            tile = _tile(arch, p, card)
-            operation = "trmm" if p.structure is Structure.OPERAND else "gemm"
-            return Rival(kernel, "{} {} {}x{}".format(kernel.name, operation, *tile.block), tile)
-    return None

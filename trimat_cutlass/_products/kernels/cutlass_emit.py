@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._jit.spec import Program
-from ..._plan.kernel import HALF_TYPES, config_struct, dtype_name
-from .parts import PARTED_CHECKS
+from ..._plan.kernel import HALF_TYPES, dtype_name
+from ..._plan.program import program
+from .split_k import SplitArguments
 
 _ELEMENTS = {
     torch.float16: "f16",
@@ -20,7 +21,7 @@ _ELEMENTS = {
 }
 
 
-class Tile(NamedTuple):
+class TileDescription(NamedTuple):
     block: tuple[int, int, int]
     warps: tuple[int, int, int]
     instruction: tuple[int, int, int]
@@ -32,14 +33,14 @@ class Triangle(NamedTuple):
     unit: bool
 
 
-class Plan(NamedTuple):
+class Instance(NamedTuple):
     """All that is compiled in. A plan without a triangle is a GEMM, and its result is row-major."""
 
     arch: int
     dtype: torch.dtype
     out_dtype: torch.dtype
     tf32: bool
-    tile: Tile
+    tile: TileDescription
     triangle: Triangle | None
     column_major: tuple[bool, ...]  # of a, b and d
     alignment: int  # elements in one load
@@ -55,9 +56,15 @@ class Plan(NamedTuple):
 
 
 @functools.cache
-def emit(plan: Plan) -> Program:
+def emit(plan: Instance) -> Program:
     name, instance = _emit_trmm(plan, plan.triangle) if plan.triangle else _emit_gemm(plan)
-    config = config_struct(
+    types = f"{'TF32' if plan.tf32 else dtype_name(plan.dtype)} to {dtype_name(plan.out_dtype)}"
+    layouts = "/".join("column" if flag else "row" for flag in plan.column_major)
+    own = program(
+        "cutlass",
+        "cutlass/plan.cu",
+        f"{types}, {layouts}-major, {name}",
+        SplitArguments,
         In=plan.dtype,
         Out=plan.out_dtype,
         kTriangular=plan.triangle is not None,
@@ -67,14 +74,10 @@ def emit(plan: Plan) -> Program:
         kThreads=plan.threads,
         kSharedBytes=plan.shared_bytes,
     )
-    text = f'#include "cutlass/prelude.cuh"\n{instance}{config}#include "cutlass/plan.cu"\n'
-    types = f"{'TF32' if plan.tf32 else dtype_name(plan.dtype)} to {dtype_name(plan.out_dtype)}"
-    layouts = "/".join("column" if flag else "row" for flag in plan.column_major)
-    label = f"{types}, {layouts}-major, {name}"
-    return Program("trimat_cutlass", label, text + PARTED_CHECKS, needs_cutlass=True)
+    return own._replace(text=f'#include "cutlass/prelude.cuh"\n{instance}{own.text}', needs_cutlass=True)
 
 
-def _emit_trmm(plan: Plan, triangle: Triangle) -> tuple[str, str]:
+def _emit_trmm(plan: Instance, triangle: Triangle) -> tuple[str, str]:
     from cutlass_library import library, trmm_operation
 
     a, b, d = (_tensor(plan.dtype, flag, plan.alignment) for flag in plan.column_major)
@@ -92,7 +95,7 @@ def _emit_trmm(plan: Plan, triangle: Triangle) -> tuple[str, str]:
     )
 
 
-def _emit_gemm(plan: Plan) -> tuple[str, str]:
+def _emit_gemm(plan: Instance) -> tuple[str, str]:
     from cutlass_library import gemm_operation, library
 
     # The emitter swaps and transposes its operands. Describing d.mT = b.mT @ a.mT undoes that.
@@ -119,7 +122,7 @@ def _tensor(dtype: torch.dtype, column_major: bool, alignment: int) -> Any:
     return library.TensorDescription(_element(dtype), layout, alignment)
 
 
-def _tile_description(plan: Plan) -> Any:
+def _tile_description(plan: Instance) -> Any:
     from cutlass_library import library
 
     real = plan.dtype.to_real()

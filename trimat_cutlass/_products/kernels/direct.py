@@ -1,33 +1,24 @@
-"""`direct`: short sums on ordinary cores, by custom_kernels/products/direct.cu."""
+"""`direct`: short sums on CUDA cores, by custom_kernels/products/direct.cu."""
 
-import ctypes
 from typing import NamedTuple
 
-from ..._jit.spec import Card, Launch, Program, layout_checks
+from ..._jit.spec import Card, Launch
 from ..._plan.builder import Builder
-from ..._plan.kernel import LINE_BYTES, Kernel, ceil_div, config_struct, dtype_name
+from ..._plan.kernel import LINE_BYTES, ceil_div
 from ..._plan.matrix import Matrix
+from ..._plan.structs import cuda_struct
+from ..cost_model import Features
 from ..problem import TRIANGULAR_B, Product, Structure
-from .arguments import PRODUCT_LAYOUT_CHECKS, ProductArguments, product_values
-from .effort import Effort, in_whole_waves
-from .features import COMPLEX_TYPES, GENERAL_EPILOGUE, REAL_TYPES
+from .arguments import ProductArguments, product_program, product_values
+from .modeled import single_kernel
+from .traits import COMPLEX_TYPES, GENERAL_EPILOGUE, REAL_TYPES
 
 MAX_K = 64  # it adds float32 up in one chain
 _THREADS = 128
 _RESULTS = 4  # of a thread along one side
 _WARP_LINES = 4 * 32  # from here on, a warp can take four runs of neighbours
-_SLOW_STORE_STEPS = 8  # of k, which take as long as a result with c or a mirror image
 _MAX_THREADS = 2**31 - 2**20
-
-
-class _Arguments(ctypes.Structure):
-    _fields_ = (
-        ("product", ProductArguments),
-        *((name, ctypes.c_uint32) for name in ("slow_threads", "fast_threads", "turned")),
-    )
-
-
-_CHECKS = PRODUCT_LAYOUT_CHECKS + layout_checks(_Arguments, "trimat::DirectArguments")
+_Arguments = cuda_struct("products/direct.cu", "DirectArguments", ProductArguments)
 
 
 class Layout(NamedTuple):
@@ -59,11 +50,9 @@ def _limit(p: Product, card: Card) -> str | None:
 
 def _plan(p: Product, builder: Builder) -> None:
     turned, slow, fast, slow_threads, fast_threads = layout(p, builder.card)
-    config = config_struct(In=p.dtype, Out=p.d.dtype, kTriangularB=p.triangular_b, kSlow=slow, kFast=fast)
-    label = f"{dtype_name(p.dtype)} to {dtype_name(p.d.dtype)} by {slow}x{fast}"
-    label += ", triangular b" * p.triangular_b
+    config = {"kTriangularB": p.triangular_b, "kSlow": slow, "kFast": fast}
     launch = Launch(
-        Program("trimat_direct", label, config + '#include "products/direct.cu"\n' + _CHECKS),
+        product_program("direct", p, _Arguments, f" by {slow}x{fast}", config),
         ceil_div(p.batch_count * slow_threads * fast_threads, _THREADS),
         _THREADS,
         _Arguments(ProductArguments.of(p), slow_threads, fast_threads, turned),
@@ -73,32 +62,37 @@ def _plan(p: Product, builder: Builder) -> None:
     builder.launch(launch)
 
 
-_FEATURES = REAL_TYPES | COMPLEX_TYPES | GENERAL_EPILOGUE | {TRIANGULAR_B}
-KERNELS = (Kernel[Product]("direct", _FEATURES, _plan, _limit),)
-
-
-def enter(p: Product, card: Card) -> tuple[Kernel[Product], Effort] | None:
-    if KERNELS[0].refusal(p, card):
-        return None
+def _features(p: Product, card: Card) -> tuple[Features, ...]:
     turned, slow, fast, slow_threads, fast_threads = layout(p, card)
-    warps = in_whole_waves(p.batch_count * slow_threads * fast_threads / 32, card)
+    blocks = ceil_div(p.batch_count * slow_threads * fast_threads, _THREADS * card.sm_count)
     of_fast, of_slow = (p.a, p.b.transposed) if turned else (p.b.transposed, p.a)
-    lanes = min(fast_threads, 32)
-    scattered = fast * _cache_lines(of_fast, lanes) * (32 / lanes if slow_threads == 1 else 1)
-    scattered += slow * _cache_lines(of_slow, 32 / lanes)
-    has_slow_stores = p.c is not None or p.structure is Structure.MIRRORED
-    steps = (slow + 1) * (fast + 1) + (slow + fast) * (p.structure is Structure.OPERAND)
-    effort = Effort(
-        chain=p.k + _SLOW_STORE_STEPS * slow * fast * has_slow_stores,
-        jobs=warps * (slow * fast + 4),
-        steps=warps * p.k * steps,
-        scattered=warps * p.k * scattered,
-        stores_slowly=p.structure is Structure.MIRRORED,
+    lanes, loads = (
+        min(fast_threads, 32),
+        (slow + 1) * (fast + 1) + (slow + fast) * (p.structure is Structure.OPERAND),
     )
-    return KERNELS[0], effort
+    scattered = (
+        fast * _cache_lines(of_fast, lanes) * (32 / lanes if slow_threads == 1 else 1) / loads,
+        slow * _cache_lines(of_slow, 32 / lanes) / loads,
+    )
+    return (
+        Features(
+            "direct",
+            p.traffic,
+            p.k,
+            blocks * (slow * fast + 4),
+            blocks * p.k * loads,
+            *scattered,
+            masked=p.structure is not Structure.DENSE,
+            results=slow * fast,
+        ),
+    )
 
 
 def _cache_lines(operand: Matrix, rows: float) -> float:
     """Those that one load touches, from this many rows. They may be rows of several matrices."""
     pitch = (operand.row_stride or max(operand.batch_strides)) * operand.dtype.itemsize
     return max(rows * min(pitch / LINE_BYTES, 1), 1)
+
+
+_TRAITS = REAL_TYPES | COMPLEX_TYPES | GENERAL_EPILOGUE | {TRIANGULAR_B}
+KERNELS = (single_kernel("direct", _TRAITS, _plan, _limit, _features),)

@@ -10,19 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._jit.spec import Card, Launch, Plan, Program
+from ..._jit.spec import Card, Launch, Plan
 from ..._plan.builder import Builder
-from ..._plan.kernel import MAX_BLOCKS, TorchKernel, ceil_div, config_struct, dtype_name
+from ..._plan.kernel import LONGEST_RUN, MAX_BLOCKS, TorchKernel, ceil_div
 from ..._plan.matrix import Matrix
 from ..._torch import call_cache
-from ..problem import TRIANGULAR_B, Product, Structure, structure_features
-from .arguments import PRODUCT_LAYOUT_CHECKS, ProductArguments, product_values
-from .features import REAL_TYPES
+from ..problem import TRIANGULAR_B, Product, Structure, structure_traits
+from .arguments import ProductArguments, product_program, product_values
+from .traits import REAL_TYPES
 
 _MOST_PANELS = 8
 _PANEL_MULTIPLICATIONS = 2**35  # about 50 µs on a B200, in which the host can launch the next panel
 _ALIGNMENT = 128  # of a panel's edges, since cuBLAS is slow on rows that start or end oddly
-_LONGEST_RUN = 8192  # of 16-bit terms, as in tile/carry.cuh: cuBLAS lets the tensor cores add them all
 _MEND_THREADS, _SLAB = 128, (16, 128)  # as in products/mend_panels.cu
 
 
@@ -60,7 +59,7 @@ def _sums(a: Tensor, b: Tensor, by_columns: bool = False) -> Tensor:
     a, b = a.flatten(0, -3), b.flatten(0, -3)
     if dtype == a.dtype:
         return torch.bmm(a, b).view(shape)
-    runs = zip(a.split(_LONGEST_RUN, 2), b.split(_LONGEST_RUN, 1), strict=True)
+    runs = zip(a.split(LONGEST_RUN, 2), b.split(LONGEST_RUN, 1), strict=True)
     return functools.reduce(Tensor.add_, (torch.bmm(*run, out_dtype=dtype) for run in runs)).view(shape)
 
 
@@ -115,12 +114,10 @@ def _mend(p: Product, builder: Builder) -> None:
     """A panel's masked zeros spread NaN and Inf to elements that do not see them."""
     if p.structure is not Structure.OPERAND:
         return
-    config = config_struct(In=p.dtype, Out=p.d.dtype, kTriangularB=p.triangular_b, kThreads=_MEND_THREADS)
-    text = f'{config}#include "products/mend_panels.cu"\n{PRODUCT_LAYOUT_CHECKS}'
-    label = f"{dtype_name(p.dtype)} to {dtype_name(p.d.dtype)}{', two triangles' * p.triangular_b}"
+    config = {"kTriangularB": p.triangular_b, "kThreads": _MEND_THREADS}
     slabs = p.batch_count * ceil_div(p.m, _SLAB[0]) * ceil_div(p.n, _SLAB[1])
     blocks = min(ceil_div(slabs, _MEND_THREADS // 32), MAX_BLOCKS)
-    program = Program("trimat_mend_panels", label, text)
+    program = product_program("mend_panels", p, ProductArguments, "", config)
     builder.launch(Launch(program, blocks, _MEND_THREADS, ProductArguments.of(p), product_values(p)))
 
 
@@ -164,12 +161,12 @@ def _multiply(p: Product, tensors: Mapping[str, Tensor], scalars: Sequence[float
             )
 
 
-_FEATURES = (
+_TRAITS = (
     REAL_TYPES
-    | structure_features(
+    | structure_traits(
         Structure.DENSE, Structure.RESULT, Structure.SYMMETRIC, Structure.MIRRORED, with_c=True
     )
-    | structure_features(Structure.OPERAND)
+    | structure_traits(Structure.OPERAND)
     | {TRIANGULAR_B}
 )
-KERNELS = (TorchKernel[Product]("panels", _FEATURES, _mend, _limit, compute=_compute),)
+KERNELS = (TorchKernel[Product]("panels", _TRAITS, _mend, _limit, compute=_compute),)

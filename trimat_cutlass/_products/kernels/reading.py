@@ -4,11 +4,13 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..._jit.spec import Card
 from ..._plan.builder import Builder
-from ..._plan.kernel import ceil_div
+from ..._plan.kernel import LINE_BYTES, ceil_div
 from ..._plan.matrix import Matrix
 from ..._plan.pack import TILE, is_readable, pack
-from ..problem import Product, Structure
+from ..cost_model import Features
+from ..problem import Product, Structure, Traffic
 
 
 class Reading(NamedTuple):
@@ -18,35 +20,29 @@ class Reading(NamedTuple):
     k_major: tuple[bool, bool] = (False, False)  # whether the lines of a and of b must run along k
 
 
-class Copies(NamedTuple):
-    size: int = 0  # in bytes
-    tiles: int = 0
-
-
 def tf32_reading(p: Product) -> Reading:
     """TF32 wgmma needs a K-major b. It takes `a` in any layout, through registers."""
     a, b = p.a, p.b.transposed
     can_turn = p.structure is Structure.DENSE or (
         p.structure is Structure.OPERAND and not (p.triangular_b or p.sums)
     )
-    copies_less = a.vector_rows or not a.has_vector_lines or stored_bytes(p, a) < stored_bytes(p, b)
+    copies_less = a.vector_rows or not a.has_vector_lines or p.stored_bytes(a) < p.stored_bytes(b)
     if can_turn and copies_less and b.has_vector_lines and not b.vector_rows:
         return Reading(turned=True, k_major=(True, False))
     return Reading(k_major=(p.structure is Structure.SYMMETRIC or not a.has_vector_lines, True))
 
 
-def stored_bytes(p: Product, operand: Matrix) -> int:
-    is_triangle = p.structure is Structure.OPERAND if operand is p.a else p.triangular_b
-    return _count(p, operand) * operand.rows * operand.cols * p.dtype.itemsize // (1 + is_triangle)
-
-
-def copies(p: Product, reading: Reading) -> Copies:
-    size = tiles = 0
-    for x, k_major in zip(_operands(p), reading.k_major, strict=False):
-        if not is_readable(x, k_major):
-            size += stored_bytes(p, x)
-            tiles += _count(p, x) * ceil_div(x.rows, TILE) * ceil_div(x.cols, TILE)
-    return Copies(size, tiles)
+def copy_features(p: Product, card: Card, reading: Reading) -> tuple[Features, ...]:
+    """Of the launch that copies the operands, if there is one."""
+    copied = [
+        x for x, k_major in zip(_operands(p), reading.k_major, strict=False) if not is_readable(x, k_major)
+    ]
+    if not copied:
+        return ()
+    size = sum(map(p.stored_bytes, copied))
+    tiles = sum(p.count(x) * ceil_div(x.rows, TILE) * ceil_div(x.cols, TILE) for x in copied) / card.sm_count
+    turns = any(reading.k_major) and not all(x.row_major for x in copied)
+    return (Features("pack", Traffic.of(size, size)._replace(transposed=turns), 0, tiles, 0),)
 
 
 def with_readable_operands(p: Product, builder: Builder, reading: Reading) -> Product:
@@ -61,7 +57,28 @@ def _operands(p: Product) -> list[Matrix]:
     return [p.a] if p.structure is Structure.SYMMETRIC else [p.a, p.b.transposed]
 
 
-def _count(p: Product, operand: Matrix) -> int:
-    if p.batch_count * p.summed == 1:
-        return 1
-    return math.prod(operand.own_sizes(p.batch))
+def runs_along_k(operand: Matrix) -> bool:
+    """For `a`, or `b` transposed."""
+    return operand.rows == 1 or operand.col_stride <= operand.row_stride
+
+
+def straddling(p: Product) -> tuple[float, float]:
+    """The share of a step's lines that lie in two cache lines, in a and in b. A packed copy has none."""
+
+    def share(operand: Matrix) -> float:
+        pitch = max(operand.row_stride, operand.col_stride) * p.dtype.itemsize
+        is_whole = pitch <= 2 * LINE_BYTES or pitch % LINE_BYTES == 0 or not operand.has_vector_lines
+        return 0 if is_whole else 1 - math.gcd(pitch, LINE_BYTES) / LINE_BYTES
+
+    return share(p.a), share(p.b)
+
+
+def scattering(p: Product) -> tuple[float, float]:
+    """For kernels that load single elements: how scattered their loads of a and of b are."""
+
+    def of(operand: Matrix) -> float:
+        if not (operand.row_major or operand.transposed.row_major):
+            return 16  # each element comes with a sector of its own
+        return runs_along_k(operand)
+
+    return of(p.a), of(p.b.transposed)

@@ -1,12 +1,9 @@
 """Lays a product's tiles out over the card. See products/schedule.cuh."""
 
-import ctypes
-from typing import NamedTuple
-
 from ..._plan.kernel import ceil_div
-from ..problem import Product, Structure
-from .estimate import L2_BYTES, Estimate, Pace, a_exceeds_cache
-from .tiling import halved_squares, halves_squares, staircase, triangle_of_squares
+from ..problem import L2_BYTES, Product, Structure
+from .arguments import Schedule
+from .tiling import Grid, halved_squares, halves_squares, staircase, triangle_of_squares
 
 # What stays in L2 between two waves of tiles.
 _CACHED_BYTES = L2_BYTES // 2
@@ -18,34 +15,19 @@ _SHORT_BAND = 4
 _FEW_MATRICES = 4
 
 
-class Schedule(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_uint32) for name in ("jobs", "whole_tiles", "splits")),
-        *((name, ctypes.c_uint32) for name in ("rows", "cols", "band", "reversed", "per_matrix")),
-        ("reach", ctypes.c_int32),
-    )
-
-
-class Arrangement(NamedTuple):
-    schedule: Schedule
-    workers: int  # for a persistent kernel
-    split_tiles: int
-    streams_a: bool
-
-
-def arrange(p: Product, pace: Pace, estimate: Estimate) -> Arrangement:
-    if halves_squares(p, pace.rows, pace.cols):
-        return _arrange_halved_squares(p, pace)
-    rows, cols = ceil_div(p.m, pace.rows), ceil_div(p.n, pace.cols)
+def arrange(p: Product, grid: Grid, splits: int, split_tiles: int) -> tuple[Schedule, int, bool]:
+    """With the workers of a persistent kernel, and whether `a` should pass through L2 without staying."""
+    if halves_squares(p, grid.rows, grid.cols):
+        return _halved_squares_in_order(p, grid), grid.workers, False
+    rows, cols = ceil_div(p.m, grid.rows), ceil_div(p.n, grid.cols)
     reach, per_matrix = 0, rows * cols
     if p.triangular_result:
-        assert pace.rows == pace.cols
-        reach, per_matrix = triangle_of_squares(p, pace.rows)
+        assert grid.rows == grid.cols
+        reach, per_matrix = triangle_of_squares(p, grid.rows)
     tiles = per_matrix * p.batch_count
-    band, workers = _band_and_workers(p, pace, rows, cols)
-    if p.triangular_b and pace.rows == pace.cols and p.batch_count <= _FEW_MATRICES and rows < 2**15:
-        band, workers, reach = 0, pace.workers, p.upper == p.b_upper
-    _, splits, split_tiles = estimate
+    band, workers = _band_and_workers(p, grid, rows, cols)
+    if p.triangular_b and grid.rows == grid.cols and p.batch_count <= _FEW_MATRICES and rows < 2**15:
+        band, workers, reach = 0, grid.workers, p.upper == p.b_upper
     schedule = Schedule(
         jobs=tiles + split_tiles * (splits - 1),
         whole_tiles=tiles - split_tiles,
@@ -57,8 +39,8 @@ def arrange(p: Product, pace: Pace, estimate: Estimate) -> Arrangement:
         per_matrix=per_matrix,
         reach=reach,
     )
-    streams_a = cols == 1 and not p.triangular_result and a_exceeds_cache(p) and not _shares_a(p)
-    return Arrangement(schedule, workers, split_tiles, streams_a)
+    streams_a = cols == 1 and not p.triangular_result and p.stored_bytes(p.a) > L2_BYTES and not _shares_a(p)
+    return schedule, workers, streams_a
 
 
 def _shares_a(p: Product) -> bool:
@@ -73,34 +55,33 @@ def squares_in_order(p: Product, side: int) -> Schedule:
     return Schedule(jobs, jobs, 1, rows, cols, band=1, reversed=p.upper, per_matrix=per_matrix, reach=reach)
 
 
-def _arrange_halved_squares(p: Product, pace: Pace) -> Arrangement:
-    side, jobs = ceil_div(p.n, pace.cols), sum(halved_squares(p, pace.cols))
-    band = min(_BAND_ROWS // pace.cols, side)
-    schedule = Schedule(jobs, jobs, 1, side, side, band, per_matrix=staircase(side, side))
-    return Arrangement(schedule, pace.workers, 0, streams_a=False)
+def _halved_squares_in_order(p: Product, grid: Grid) -> Schedule:
+    side, jobs = ceil_div(p.n, grid.cols), sum(halved_squares(p, grid.cols))
+    band = min(_BAND_ROWS // grid.cols, side)
+    return Schedule(jobs, jobs, 1, side, side, band, per_matrix=staircase(side, side))
 
 
-def _band_and_workers(p: Product, pace: Pace, rows: int, cols: int) -> tuple[int, int]:
+def _band_and_workers(p: Product, grid: Grid, rows: int, cols: int) -> tuple[int, int]:
     b_bytes = p.k * p.n * p.dtype.itemsize
-    tall = max(_BAND_ROWS // pace.rows, 1)
+    tall = max(_BAND_ROWS // grid.rows, 1)
     if p.triangular_result:
-        return (1 if b_bytes <= _CACHED_BYTES else min(tall, rows)), pace.workers
+        return (1 if b_bytes <= _CACHED_BYTES else min(tall, rows)), grid.workers
     if p.structure is Structure.DENSE:
-        return min(tall, rows), pace.workers
-    if not pace.persistent:
-        return min(_SHORT_BAND, rows), pace.workers
+        return min(tall, rows), grid.workers
+    if not grid.persistent:
+        return min(_SHORT_BAND, rows), grid.workers
     # Between two rows of tiles, all of b must outlast a wave's worth of a.
     reread_bytes = b_bytes * p.batch_count * (2 if p.batch_count > 1 else 1)
     if reread_bytes <= _CACHED_BYTES:
-        return 1, pace.workers  # strictly the longest tiles first
-    waves = rows * cols * p.batch_count // pace.workers
+        return 1, grid.workers  # strictly the longest tiles first
+    waves = rows * cols * p.batch_count // grid.workers
     # If two waves hold whole columns of a band, each worker's two tiles add up to the same length.
-    if p.batch_count > 1 and waves > 1 and rows <= min(2 * tall, pace.workers // 4):
+    if p.batch_count > 1 and waves > 1 and rows <= min(2 * tall, grid.workers // 4):
         step = rows if rows % 2 else rows // 2
-        workers = pace.workers // step * step
-        if pace.workers == pace.units:  # workers that would shorten no wave only compete for memory
+        workers = grid.workers // step * step
+        if grid.workers == grid.units:  # workers that would shorten no wave only compete for memory
             tiles = rows * cols * p.batch_count
             workers = ceil_div(tiles, ceil_div(tiles, workers) * step) * step
         return rows, workers
     # Lengths differ within a band, and it takes many waves to even that out.
-    return max(min(waves // 4, tall, rows), 1), pace.workers
+    return max(min(waves // 4, tall, rows), 1), grid.workers

@@ -6,43 +6,30 @@ from typing import NamedTuple
 
 import torch
 
-from ..._jit.spec import Card, Launch, Program, layout_checks
+from ..._jit.spec import Card, Launch
 from ..._plan.builder import Builder
-from ..._plan.kernel import HALF_TYPES, LINE_BYTES, Kernel, ceil_div, config_struct, dtype_features
-from ..problem import Product, Structure, structure_features
+from ..._plan.kernel import HALF_TYPES, LINE_BYTES, ceil_div, dtype_traits
+from ..._plan.program import program
+from ..._plan.structs import cuda_struct
+from ..cost_model import Features
+from ..problem import L2_BYTES, Product, Structure, structure_traits
 from . import sm90
-from .arguments import product_values
-from .effort import Effort, work_share
-from .engine import (
-    LAYOUT_CHECKS,
-    EngineArguments,
-    Operands,
-    engine_arguments,
-    operand_maps,
-    precision,
-    size_refusal,
-)
-from .estimate import L2_BYTES
-from .reading import Reading, copies, with_readable_operands
+from .arguments import EngineArguments, engine_arguments, product_values
+from .engine import Operands, operand_maps, size_refusal
+from .modeled import single_kernel
+from .reading import Reading, copy_features, with_readable_operands
 from .schedule import squares_in_order
+from .tiling import work_share
 
 _BURST_BYTES = 1 << 20  # of operands; three times that where `fill` keeps memory busier with writes
 _BURST_ASKERS = 32
 _RESERVED_SHARED_BYTES = 1024  # of each block
+_Arguments = cuda_struct("products/sm90_scores.cu", "sm90::ScoresArguments", EngineArguments)
 
 
-class _Arguments(ctypes.Structure):
-    _fields_ = (
-        ("engine", EngineArguments),
-        ("streams", ctypes.c_int32),
-        *((f"burst_{name}", ctypes.c_uint32) for name in ("matrices", "askers", "lead")),
-    )
+class Passes(NamedTuple):
+    """A tile, which a block computes in passes over its columns."""
 
-
-_CHECKS = LAYOUT_CHECKS + layout_checks(_Arguments, "trimat::sm90::ScoresArguments")
-
-
-class Tile(NamedTuple):
     rows: int
     cols: int
     pass_cols: int
@@ -51,21 +38,13 @@ class Tile(NamedTuple):
 
 
 class _Tiles(NamedTuple):
-    usual: Tile
-    wide: Tile  # for unaligned rows, where memory pays for every piece's ends
+    usual: Passes
+    wide: Passes  # for unaligned rows, where memory pays for every piece's ends
 
 
-_TO_16_BITS = _Tiles(Tile(64, 128, 128, 256, 4), Tile(64, 256, 256, 512, 2))
-_TO_32_BITS = _Tiles(Tile(64, 128, 64, 256, 4), Tile(64, 128, 128, 512, 4))
-_3XTF32 = _Tiles(Tile(128, 128, 64, 128, 2), Tile(128, 128, 64, 256, 2))
-
-
-def beats_engine(p: Product) -> bool:
-    """The engine loads the next tile's operands early, which counts once k is long or the result small."""
-    longest = (32 if precision(p) == "float32" else 64) * (2 if p.fills or p.d.dtype != p.dtype else 1)
-    if p.fills or p.d.dtype.itemsize == 2:
-        return p.k <= longest and _written_bytes(p) >= L2_BYTES // (2 if p.fills else 4)
-    return p.k <= longest and _written_bytes(p) > L2_BYTES
+_TO_16_BITS = _Tiles(Passes(64, 128, 128, 256, 4), Passes(64, 256, 256, 512, 2))
+_TO_32_BITS = _Tiles(Passes(64, 128, 64, 256, 4), Passes(64, 128, 128, 512, 4))
+_3XTF32 = _Tiles(Passes(128, 128, 64, 128, 2), Passes(128, 128, 64, 256, 2))
 
 
 def _written_bytes(p: Product) -> int:
@@ -76,18 +55,18 @@ def _outgrows_cache(p: Product) -> bool:
     return _written_bytes(p) > L2_BYTES * 3 // 4
 
 
-def _tile(p: Product, card: Card) -> Tile:
-    is_3xtf32 = precision(p) == "float32"
+def _tile(p: Product, card: Card) -> Passes:
+    is_3xtf32 = p.precision == "float32"
     usual, wide = _3XTF32 if is_3xtf32 else _TO_16_BITS if p.d.dtype.itemsize == 2 else _TO_32_BITS
     has_room = _shared_bytes(p, wide) * (1 if is_3xtf32 else 2) <= card.shared_bytes
     return wide if not p.d.vector_rows and _outgrows_cache(p) and has_room else usual
 
 
-def _block_bytes(p: Product, tile: Tile) -> int:
-    return (tile.rows + tile.cols * (2 if precision(p) == "float32" else 1)) * LINE_BYTES
+def _block_bytes(p: Product, tile: Passes) -> int:
+    return (tile.rows + tile.cols * (2 if p.precision == "float32" else 1)) * LINE_BYTES
 
 
-def _shared_bytes(p: Product, tile: Tile) -> int:
+def _shared_bytes(p: Product, tile: Passes) -> int:
     blocks = ceil_div(p.k * p.dtype.itemsize, LINE_BYTES)
     return tile.rows * tile.row_bytes + blocks * _block_bytes(p, tile) + 8
 
@@ -95,7 +74,7 @@ def _shared_bytes(p: Product, tile: Tile) -> int:
 def _limit(p: Product, card: Card) -> str | None:
     if not p.d.row_major:
         return "it stores contiguous rows"
-    if p.mirrors and precision(p) == "float32":
+    if p.mirrors and p.precision == "float32":
         return "it computes both halves of a symmetric result, which would differ in float32"
     if reason := sm90.limit(p, card) or size_refusal(p):
         return reason
@@ -104,7 +83,7 @@ def _limit(p: Product, card: Card) -> str | None:
     return None
 
 
-def _resident_blocks(p: Product, card: Card, tile: Tile) -> tuple[int, int]:
+def _resident_blocks(p: Product, card: Card, tile: Passes) -> tuple[int, int]:
     """The blocks on an SM, and the shared memory that each asks for."""
     room, needed = card.shared_bytes + _RESERVED_SHARED_BYTES, _shared_bytes(p, tile)
     blocks = min(room // (needed + _RESERVED_SHARED_BYTES), tile.blocks_per_sm)
@@ -115,7 +94,7 @@ def _resident_blocks(p: Product, card: Card, tile: Tile) -> tuple[int, int]:
     return blocks, room // blocks - _RESERVED_SHARED_BYTES
 
 
-def _arguments(p: Product, tile: Tile, lead: int) -> _Arguments:
+def _arguments(p: Product, tile: Passes, lead: int) -> ctypes.Structure:
     schedule = squares_in_order(p, tile.cols)
     burst_bytes, matrix_bytes = _BURST_BYTES * (3 if p.fills else 1), (p.m + p.n) * p.k * p.dtype.itemsize
     matrices = max(burst_bytes // matrix_bytes, 1)
@@ -132,8 +111,13 @@ def _plan(p: Product, builder: Builder) -> None:
     p = with_readable_operands(p, builder, Reading(k_major=(p.tf32, p.tf32)))
     if p.mirrors:  # its halves are the same products in the same order
         p = replace(p, structure=Structure.DENSE)
-    config = config_struct(
-        **Operands.of(p).config(),
+    operands = Operands.of(p)
+    compiled = program(
+        "sm90_scores",
+        "products/sm90_scores.cu",
+        f"{operands.label(tile.rows, tile.cols)}, {tile.row_bytes}-byte rows",
+        _Arguments,
+        **operands.config(),
         kTileM=tile.rows,
         kTileN=tile.cols,
         kPassN=tile.pass_cols,
@@ -144,11 +128,7 @@ def _plan(p: Product, builder: Builder) -> None:
     resident, shared_bytes = _resident_blocks(p, card, tile)
     arguments = _arguments(p, tile, lead=resident * card.sm_count)
     launch = Launch(
-        Program(
-            "trimat_sm90_scores",
-            f"{Operands.of(p).label(tile)}, {tile.row_bytes}-byte rows",
-            config + '#include "products/sm90_scores.cu"\n' + _CHECKS,
-        ),
+        compiled,
         max(arguments.engine.schedule.jobs * tile.cols // tile.rows, 1),
         2 * tile.rows,
         arguments,
@@ -160,18 +140,20 @@ def _plan(p: Product, builder: Builder) -> None:
     builder.launch(launch)
 
 
-_FEATURES = dtype_features(*HALF_TYPES, torch.float32) | structure_features(
+def _features(p: Product, card: Card) -> tuple[Features, ...]:
+    tile, steps = _tile(p, card), ceil_div(p.k * p.dtype.itemsize, LINE_BYTES)
+    tiles = (
+        p.batch_count * ceil_div(p.m, tile.rows) * ceil_div(p.n, tile.cols) * tile.cols / 128 / card.sm_count
+    )
+    computed = tiles * (work_share(p, tile.cols) if p.structure is Structure.RESULT else 1)
+    alone = 1 / _resident_blocks(p, card, tile)[0]  # nothing hides the loads of a block that has its SM alone
+    main = Features(
+        "sm90_scores", p.traffic, steps, tiles if p.fills else computed, computed * steps, alone, p.fills
+    )
+    return main, *copy_features(p, card, Reading(k_major=(p.tf32, p.tf32)))
+
+
+_TRAITS = dtype_traits(*HALF_TYPES, torch.float32) | structure_traits(
     Structure.DENSE, Structure.RESULT, Structure.SYMMETRIC
 )
-KERNELS = (Kernel[Product]("sm90_scores", _FEATURES, _plan, _limit),)
-
-
-def enter(p: Product, card: Card) -> tuple[Kernel[Product], Effort] | None:
-    if KERNELS[0].refusal(p, card):
-        return None
-    tile, blocks = _tile(p, card), ceil_div(p.k * p.dtype.itemsize, LINE_BYTES)
-    tiles = p.batch_count * ceil_div(p.m, tile.rows) * ceil_div(p.n, tile.cols) * tile.cols / 128
-    computed = tiles * (work_share(p, tile.cols) if p.structure is Structure.RESULT else 1)
-    alone = computed * blocks / _resident_blocks(p, card, tile)[0]
-    needed = copies(p, Reading(k_major=(p.tf32, p.tf32)))
-    return KERNELS[0], Effort(blocks, tiles if p.fills else computed, computed * blocks, alone, copies=needed)
+KERNELS = (single_kernel("sm90_scores", _TRAITS, _plan, _limit, _features),)

@@ -1,117 +1,62 @@
 """`sm90`: the TMA engine of custom_kernels/products/sm90_engine.cu (wgmma) and float64.cu (mma.sync)."""
 
+import ctypes
 import functools
 import math
-from typing import NamedTuple
 
 from ..._jit.spec import Card, Launch, Program, TensorMap, Value
-from ..._plan.kernel import LINE_BYTES, config_struct
-from ..._plan.matrix import Matrix
+from ..._plan.kernel import LINE_BYTES
+from ..._plan.program import program
 from ..._plan.tma import tensor_map
-from ..problem import Product, Structure
-from .engine import (
-    LAYOUT_CHECKS,
-    Engine,
-    EngineArguments,
-    Operands,
-    operand_maps,
-    output_lines,
-    precision,
-)
-from .estimate import Pace, Speed, comes_from_memory
-from .reading import Reading, tf32_reading
-from .schedule import Arrangement
-from .tiling import can_tile, halves_squares
+from ..problem import L2_BYTES, Product, Structure
+from .arguments import EngineArguments, output_lines
+from .engine import Engine, Operands, operand_maps
+from .reading import Reading, straddling, tf32_reading
+from .tiling import Tile
 
 _WARPGROUP = 128
 _CHUNK_BYTES = 64 * LINE_BYTES
 _BARRIER_BYTES = 512
 _SMALL_TRIANGLE = 512
 _EARLY_BLOCKS = 6
-_MICROSECONDS_PER_CACHE_LINE = 0.00125  # that one SM's TMA touches
 _SHORT_K_BYTES = 4 * LINE_BYTES
-
-
-def _straddling(p: Product, operand: Matrix) -> float:
-    """The share of a block's lines that lie in two cache lines. A packed copy has none."""
-    pitch = max(operand.row_stride, operand.col_stride) * p.dtype.itemsize
-    if pitch <= 2 * LINE_BYTES or not operand.has_vector_lines:
-        return 0
-    return 1 - math.gcd(pitch, LINE_BYTES) / LINE_BYTES
-
-
-class Tile(NamedTuple):
-    rows: int
-    cols: int
-    stages: int
-    store_slots: int
-    cluster_blocks: int = 1
-    blocks_per_sm: int = 1
-    warp: tuple[int, int] | None = None  # the rows and columns of a warp, if it multiplies by mma.sync
-
-    @property
-    def block_rows(self) -> int:
-        return self.rows // self.cluster_blocks
-
-    @property
-    def warp_shape(self) -> tuple[int, int]:
-        return self.warp or (16, self.cols)
-
-    def covers(self, p: Product) -> bool:
-        return can_tile(p, self.rows, self.cols) or halves_squares(p, self.rows, self.cols)
-
-    def pace(self, card: Card, speed: Speed, straddling: tuple[float, float]) -> Pace:
-        units = max(card.sm_count // self.cluster_blocks, 1)
-        workers = units * self.blocks_per_sm
-        extra_lines = self.rows * straddling[0] + self.cols * straddling[1]
-        if extra_lines and not self.warp:  # float64 showed no such bound
-            loading = (
-                (self.rows + self.cols + extra_lines) / self.cluster_blocks * _MICROSECONDS_PER_CACHE_LINE
-            )
-            speed = speed._replace(
-                block_alone=max(speed.block_alone, loading), block=max(speed.block, loading)
-            )
-        return Pace(self.rows, self.cols, self.stages, speed, units, workers, persistent=True)
-
 
 TILES = {
     "16-bit": (
-        Tile(256, 256, 4, 2, cluster_blocks=2),
-        Tile(256, 128, 6, 2, cluster_blocks=2),
-        Tile(128, 256, 4, 2),
-        Tile(128, 192, 4, 4),
-        Tile(128, 128, 5, 4),
-        Tile(128, 128, 8, 2, cluster_blocks=2),
-        Tile(128, 64, 7, 2),
-        Tile(64, 128, 4, 2, blocks_per_sm=2),
-        Tile(64, 64, 12, 2),
-        Tile(64, 64, 5, 2, blocks_per_sm=2),
+        Tile(256, 256, 4, cluster_blocks=2),
+        Tile(128, 256, 4),
+        Tile(128, 192, 4, store_slots=4),
+        Tile(128, 128, 5, store_slots=4),
+        Tile(128, 128, 8, cluster_blocks=2),
+        Tile(128, 64, 7),
+        Tile(64, 128, 4, 2),
+        Tile(64, 64, 12),
+        Tile(64, 64, 5, 2),
     ),
     "tf32": (
-        Tile(256, 256, 4, 2, cluster_blocks=2),
-        Tile(256, 128, 6, 2, cluster_blocks=2),
-        Tile(128, 256, 4, 2),
-        Tile(128, 128, 5, 4),
-        Tile(128, 64, 7, 2),
-        Tile(64, 64, 12, 2),
-        Tile(64, 64, 5, 2, blocks_per_sm=2),
+        Tile(256, 256, 4, cluster_blocks=2),
+        Tile(256, 128, 6, cluster_blocks=2),
+        Tile(128, 128, 5, store_slots=4),
+        Tile(128, 64, 7),
+        Tile(64, 64, 12),
+        Tile(64, 64, 5, 2),
     ),
     "float32": (
-        Tile(128, 128, 4, 2),
-        Tile(128, 64, 5, 2),
-        Tile(64, 64, 4, 2, blocks_per_sm=2),
+        Tile(128, 128, 4),
+        Tile(128, 64, 5),
+        Tile(64, 64, 4, 2),
     ),
     "float64": (
-        Tile(128, 128, 7, 0, warp=(64, 32)),
-        Tile(128, 64, 8, 0, warp=(32, 32)),
-        Tile(64, 64, 12, 0, warp=(32, 16)),
-        Tile(64, 64, 6, 0, blocks_per_sm=2, warp=(32, 32)),
-        Tile(32, 64, 12, 0, warp=(16, 16)),
-        Tile(32, 32, 12, 0, blocks_per_sm=2, warp=(16, 16)),
+        Tile(128, 128, 7, store_slots=0, warp=(64, 32)),
+        Tile(128, 64, 8, store_slots=0, warp=(32, 32)),
+        Tile(64, 64, 12, store_slots=0, warp=(32, 16)),
+        Tile(64, 64, 6, 2, store_slots=0, warp=(32, 32)),
+        Tile(32, 64, 12, store_slots=0, warp=(16, 16)),
+        Tile(32, 32, 12, 2, store_slots=0, warp=(16, 16)),
     ),
 }
 
-# Registers of a (producer, decomposer, consumer) thread, by (warpgroups, blocks an SM).
+# Registers of a (producer, decomposer, consumer) thread, by (warpgroups, blocks per SM).
 _REGISTERS = {(3, 1): (56, 56, 224), (2, 2): (56, 56, 200), (4, 1): (40, 56, 208), (3, 2): (40, 56, 144)}
 
 
@@ -123,6 +68,12 @@ def limit(p: Product, card: Card) -> str | None:
     if p.k == 0:
         return "TMA cannot describe an empty operand"
     return None
+
+
+def comes_from_memory(p: Product) -> bool:
+    """Whether the call moves more than L2 can have kept."""
+    rows = 0 if p.structure is Structure.SYMMETRIC else p.m / 2
+    return p.batch_count * (p.summed * p.k * (rows + p.n) + p.m * p.n) * p.dtype.itemsize > 1.5 * L2_BYTES
 
 
 def _fitted_to_short_k(p: Product, tile: Tile) -> tuple[Tile, bool]:
@@ -154,46 +105,60 @@ def _tensor_maps(p: Product, tile: Tile, trims: bool) -> tuple[TensorMap, ...]:
 
 
 def _launch(
-    p: Product,
-    card: Card,
-    tile: Tile,
-    arrangement: Arrangement,
-    arguments: EngineArguments,
-    values: tuple[Value, ...],
+    p: Product, tile: Tile, workers: int, arguments: EngineArguments, values: tuple[Value, ...]
 ) -> Launch:
     tile, stores_rows = _fitted_to_short_k(p, tile)
     from_memory = comes_from_memory(p) and not p.sums
     trims = from_memory and _can_trim_triangle(p, tile)
     # Even unused, the check for spoiled sums would slow the shortest ones.
-    checks = (
-        not stores_rows or p.structure is Structure.OPERAND or p.triangular_b or precision(p) == "float32"
+    checks = not stores_rows or p.structure is Structure.OPERAND or p.triangular_b or p.precision == "float32"
+    details = ", rows" * stores_rows + ", unchecked" * (not checks)
+    compiled, threads, shared_bytes = pipeline(
+        "float64" if tile.warp else "engine",
+        Operands.of(p),
+        tile,
+        details,
+        EngineArguments,
+        trims,
+        kChecks=checks,
+        kStoresRows=stores_rows,
     )
-    program, threads, shared_bytes = _program(Operands.of(p), tile, stores_rows, trims, checks)
     arguments.early_blocks = max(tile.stages, _EARLY_BLOCKS) if from_memory else 0
-    workers = arrangement.workers if p.fills else max(min(arrangement.workers, arrangement.schedule.jobs), 1)
+    workers = workers if p.fills else max(min(workers, arguments.schedule.jobs), 1)
     blocks, maps = workers * tile.cluster_blocks, _tensor_maps(p, tile, trims)
-    return Launch(program, blocks, threads, arguments, values, shared_bytes, maps, True, tile.cluster_blocks)
+    return Launch(compiled, blocks, threads, arguments, values, shared_bytes, maps, True, tile.cluster_blocks)
 
 
 @functools.cache
-def _program(
-    operands: Operands, tile: Tile, stores_rows: bool, trims: bool, checks: bool
+def pipeline(
+    consumer_name: str,
+    operands: Operands,
+    tile: Tile,
+    details: str,
+    arguments: type[ctypes.Structure],
+    trims: bool = False,
+    **config: bool,
 ) -> tuple[Program, int, int]:
-    """With its threads and its shared memory."""
-    is_3xtf32 = operands.is_3xtf32
+    """A program on the warp-specialized frame of sm90_pipeline.cuh, with its threads and shared memory."""
+    decomposers = operands.is_3xtf32
     consumers = tile.block_rows * tile.cols // math.prod(tile.warp_shape) // 4
-    warpgroups = 1 + is_3xtf32 + consumers
-    stage_bytes = (tile.block_rows + tile.cols * (1 + is_3xtf32)) * LINE_BYTES
+    warpgroups = 1 + decomposers + consumers
+    stage_bytes = (tile.block_rows + tile.cols * (1 + decomposers)) * LINE_BYTES
     shared_bytes = tile.stages * stage_bytes + consumers * tile.store_slots * _CHUNK_BYTES + _BARRIER_BYTES
     # Two warpgroups with a whole SM would start with more registers than they ask for.
     register_sharers = 2 if warpgroups == 2 else tile.blocks_per_sm
     producer, decomposer, consumer = _REGISTERS[warpgroups, register_sharers]
-    if (
-        tile.warp and warpgroups == 3
-    ):  # float64's producer masks nothing, and its consumers are short of registers
+    if tile.warp and warpgroups == 3:  # float64's producer masks nothing, and its consumers need more
         producer, consumer = 40, 232
-    config = config_struct(
+    elif consumers == 3:
+        consumer = 152
+    compiled = program(
+        "sm90_symmetric" if consumer_name == "symmetric" else "sm90",
+        f"products/sm90_{consumer_name}.cu",
+        f"{operands.label(tile.rows, tile.cols)}, {tile.stages} stages{', trimmed' * trims}{details}",
+        arguments,
         **operands.config(),
+        **config,
         kTileM=tile.rows,
         kTileN=tile.cols,
         kWarpM=tile.warp_shape[0],
@@ -202,10 +167,8 @@ def _program(
         kConsumers=consumers,
         kStages=tile.stages,
         kTrimsA=trims,
-        kChecks=checks,
         kMostTrimmedBlocks=_SMALL_TRIANGLE // 64,
         kStagingBytes=tile.store_slots * _CHUNK_BYTES,
-        kStoresRows=stores_rows,
         kSharedBytes=shared_bytes,
         kThreads=warpgroups * _WARPGROUP,
         kBlocksPerSM=register_sharers,
@@ -213,18 +176,11 @@ def _program(
         kDecomposerRegisters=decomposer,
         kConsumerRegisters=consumer,
     )
-    label = f"{operands.label(tile)}, {tile.stages} stages{', rows' * stores_rows}{', trimmed' * trims}"
-    label += ", unchecked" * (not checks)
-    text = config + f'#include "products/sm90_{"float64" if tile.warp else "engine"}.cu"\n' + LAYOUT_CHECKS
-    return Program("trimat_sm90", label, text), warpgroups * _WARPGROUP, shared_bytes
+    return compiled, warpgroups * _WARPGROUP, shared_bytes
 
 
-ENGINE = Engine(
-    "sm90",
-    TILES,
-    _launch,
-    limit,
-    reading=lambda p: tf32_reading(p) if p.tf32 else Reading(),
-    straddling=lambda p: (_straddling(p, p.a), _straddling(p, p.b.transposed)),
-)
-KERNELS = ENGINE.kernels
+def _reading(p: Product) -> Reading:
+    return tf32_reading(p) if p.tf32 else Reading()
+
+
+KERNELS = Engine("sm90", TILES, _launch, straddling, limit, _reading, persistent=True).kernels()

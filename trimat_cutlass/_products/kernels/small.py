@@ -3,19 +3,30 @@
 import ctypes
 import functools
 import itertools
+from collections.abc import Callable, Iterator
 
 import torch
 
-from ..._jit.spec import Card, Launch, Program, layout_checks
+from ..._jit.spec import Card, Launch, Program
 from ..._plan.builder import Builder
-from ..._plan.kernel import LINE_BYTES, Kernel, ceil_div, config_struct, dtype_name
+from ..._plan.kernel import LINE_BYTES, Candidate, ceil_div
 from ..._plan.matrix import VECTOR_BYTES, Matrix
+from ..._plan.structs import cuda_struct
+from ..cost_model import Features
 from ..problem import TRIANGULAR_B, Product, Structure
-from .arguments import ProductArguments, product_values
-from .effort import Effort, in_whole_waves, runs_along_k, work_share
-from .engine import LAYOUT_CHECKS, engine_arguments, extras, precision, size_refusal
-from .features import COMPLEX_TYPES, GENERAL_EPILOGUE, REAL_TYPES
-from .schedule import Schedule
+from .arguments import (
+    EngineArguments,
+    ProductArguments,
+    Schedule,
+    engine_arguments,
+    product_program,
+    product_values,
+)
+from .engine import size_refusal
+from .modeled import modeled_kernel, scored
+from .reading import scattering
+from .tiling import work_share
+from .traits import COMPLEX_TYPES, GENERAL_EPILOGUE, REAL_TYPES
 
 _TILE = 16
 TILES = ((16, 16), (32, 32), (16, 64))  # of a warp
@@ -24,17 +35,7 @@ _WARPS = 4
 _MAX_K = 512
 _COMPACT_SIDE = 64
 _COMPACT_SHARED_BYTES = 64 << 10
-
-
-class _CompactArguments(ctypes.Structure):
-    _fields_ = (
-        ("product", ProductArguments),
-        *((name, ctypes.c_int32) for name in ("a_bytes", "b_bytes", "d_bytes")),
-        *((name, ctypes.c_int32) for name in ("b_offset", "d_offset", "matrix_bytes")),
-    )
-
-
-_COMPACT_CHECKS = LAYOUT_CHECKS + layout_checks(_CompactArguments, "trimat::sm80::CompactArguments")
+_CompactArguments = cuda_struct("products/sm80_compact.cu", "sm80::CompactArguments", ProductArguments)
 
 
 def _limit(p: Product, card: Card) -> str | None:
@@ -43,52 +44,39 @@ def _limit(p: Product, card: Card) -> str | None:
     return size_refusal(p)
 
 
-def _plan(tile: tuple[int, int] | None, p: Product, builder: Builder) -> None:
-    card = builder.card
-    builder.launch(
-        _compact_launch(p, card)
-        if tile is None and is_compact(p, card)
-        else _direct_launch(p, card, tile or TILES[0])
-    )
+def _program(
+    p: Product, name: str, arguments: type[ctypes.Structure], rows: int, cols: int, stores_rows: bool = False
+) -> Program:
+    config = {
+        "kTriangularB": p.triangular_b,
+        "k3xTF32": p.dtype in (torch.float32, torch.complex64) and not p.tf32,
+        "kThreads": 32 * _WARPS,
+        "kRows": rows,
+        "kCols": cols,
+        "kStoresRows": stores_rows,
+    }
+    return product_program(name, p, arguments, f", {rows}x{cols}" + ", rows" * stores_rows, config)
 
 
-def _program(p: Product, name: str, checks: str, rows: int, cols: int, stores_rows: bool = False) -> Program:
-    config = config_struct(
-        In=p.dtype,
-        Out=p.d.dtype,
-        kTriangularB=p.triangular_b,
-        k3xTF32=p.dtype in (torch.float32, torch.complex64) and not p.tf32,
-        kThreads=32 * _WARPS,
-        kRows=rows,
-        kCols=cols,
-        kStoresRows=stores_rows,
-    )
-    label = f"{rows}x{cols} {'tf32' if p.tf32 else dtype_name(p.dtype)} to {dtype_name(p.d.dtype)}"
-    label += extras(p.triangular_b) + ", rows" * stores_rows
-    return Program(f"trimat_sm80_{name}", label, config + f'#include "products/sm80_{name}.cu"\n' + checks)
-
-
-def stores_rows(p: Product, tile: tuple[int, int]) -> bool:
-    return tile == (16, 64) and p.d.dtype.itemsize <= 4 and p.d.row_major and not p.mirrors
-
-
-def _direct_launch(p: Product, card: Card, tile: tuple[int, int]) -> Launch:
+def _plan(tile: tuple[int, int], p: Product, builder: Builder) -> None:
     rows, cols = ceil_div(p.m, tile[0]), ceil_div(p.n, tile[1])
     schedule = Schedule(jobs=p.batch_count * rows * cols, rows=rows, cols=cols)
-    return Launch(
-        _program(p, "small", LAYOUT_CHECKS, *tile, stores_rows(p, tile)),
+    stores_rows = tile == (16, 64) and p.d.dtype.itemsize <= 4 and p.d.row_major and not p.mirrors
+    launch = Launch(
+        _program(p, "sm80_small", EngineArguments, *tile, stores_rows),
         ceil_div(schedule.jobs, _WARPS),
         32 * _WARPS,
         engine_arguments(p, schedule),
         (None, *product_values(p)),
         dependent_launch=True,
     )
+    builder.launch(launch)
 
 
 def is_compact(p: Product, card: Card) -> bool:
     """Whether the matrices are enough to fill the card, and can go through shared memory as they lie."""
     # A symmetric result is computed whole, and with c or 3xTF32 its halves would differ.
-    mirrors_itself = p.c is None and precision(p) != "float32"
+    mirrors_itself = p.c is None and p.precision != "float32"
     writes_all = {Structure.RESULT: p.fills, Structure.SYMMETRIC: mirrors_itself}.get(
         p.structure, not p.mirrors
     )
@@ -121,12 +109,12 @@ def _room(x: Matrix) -> int:
     return (ceil_div(_bytes(x), VECTOR_BYTES) + 1) * VECTOR_BYTES
 
 
-def _compact_launch(p: Product, card: Card) -> Launch:
+def _plan_compact(p: Product, builder: Builder) -> None:
     offsets = list(itertools.accumulate(map(_room, (p.a, p.b, p.d))))
-    warps = ceil_div(p.m, _TILE)
+    warps, cols = ceil_div(p.m, _TILE), next(cols for cols in (16, 32, 64) if cols >= p.n)
     matrices = _WARPS // warps
-    return Launch(
-        _program(p, "compact", _COMPACT_CHECKS, _TILE, next(cols for cols in (16, 32, 64) if cols >= p.n)),
+    launch = Launch(
+        _program(p, "sm80_compact", _CompactArguments, _TILE, cols),
         ceil_div(p.batch_count, matrices),
         32 * warps * matrices,
         _CompactArguments(ProductArguments.of(p), *map(_bytes, (p.a, p.b, p.d)), *offsets),
@@ -134,44 +122,47 @@ def _compact_launch(p: Product, card: Card) -> Launch:
         matrices * offsets[-1],
         dependent_launch=True,
     )
+    builder.launch(launch)
+
+
+def _candidates(
+    only: tuple[int, int] | None, p: Product, card: Card, to_beat: Callable[[], float]
+) -> Iterator[Candidate]:
+    spans, (of_a, of_b) = ceil_div(p.k, _TILE), scattering(p)
+    for rows, cols in [only] if only else TILES[: 1 if p.dtype.is_complex else None]:
+        if only or not (rows > _TILE >= p.m or cols > _TILE >= p.n):
+            name, share = f"sm80_small_{rows}x{cols}", work_share(p, max(rows, cols))
+            blocks = ceil_div(
+                p.batch_count * ceil_div(p.m, rows) * ceil_div(p.n, cols), _WARPS * card.sm_count
+            )
+            jobs = blocks * (share if p.triangular_result and not p.fills else 1)
+            scattered = min(p.m / rows, 1) * of_a, min(p.n / cols, 1) * of_b
+            features = Features(
+                name,
+                p.traffic,
+                spans,
+                jobs,
+                blocks * spans * share,
+                *scattered,
+                results=min(p.m / rows, 1) * min(p.n / cols, 1),
+                masked=p.structure is not Structure.DENSE,
+            )
+            yield scored(name, functools.partial(_plan, (rows, cols)), p, card, features)
+    if not only and is_compact(p, card):
+        warps, across = p.batch_count * ceil_div(p.m, _TILE) / card.sm_count, ceil_div(p.n, _TILE)
+        features = Features("sm80_small, compact", p.traffic, spans, warps, warps * spans * across, 1 / spans)
+        yield scored("sm80_small", _plan_compact, p, card, features)
 
 
 KERNELS = tuple(
-    Kernel[Product](
+    modeled_kernel(
         "sm80_small_{}x{}".format(*tile) if tile else "sm80_small",
         REAL_TYPES
         | GENERAL_EPILOGUE
         | {TRIANGULAR_B}
         | (COMPLEX_TYPES if tile in (None, TILES[0]) else frozenset()),
-        functools.partial(_plan, tile),
+        functools.partial(_candidates, tile),
         _limit,
     )
     for tile in (None, *TILES)
 )
-
-
-def enter(tile: tuple[int, int], p: Product, card: Card) -> tuple[Kernel[Product], Effort] | None:
-    (rows, cols), kernel = tile, KERNELS[1 + TILES.index(tile)]
-    if (rows > _TILE >= p.m) or (cols > _TILE >= p.n) or kernel.refusal(p, card):
-        return None
-    warps = in_whole_waves(p.batch_count * ceil_div(p.m, rows) * ceil_div(p.n, cols), card)
-    spans = ceil_div(p.k, _TILE)
-    steps = warps * spans * work_share(p, max(tile))
-    lines = min(rows, p.m) * _scattering(p.a) + min(cols, p.n) * _scattering(p.b.transposed)
-    jobs = warps * (work_share(p, max(tile)) if p.triangular_result and not p.fills else 1)
-    return kernel, Effort(spans, jobs, steps, steps * lines / _TILE, stores_slowly=not p.d.row_major)
-
-
-def _scattering(operand: Matrix) -> int:
-    if not (operand.row_major or operand.transposed.row_major):
-        return 16  # each element comes with a sector of its own
-    return runs_along_k(operand)
-
-
-def enter_compact(p: Product, card: Card) -> tuple[Kernel[Product], Effort] | None:
-    if not is_compact(p, card) or KERNELS[0].refusal(p, card):
-        return None
-    warps, spans = p.batch_count * ceil_div(p.m, _TILE), ceil_div(p.k, _TILE)
-    return KERNELS[0], Effort(
-        spans, warps, warps * spans * ceil_div(p.n, _TILE), warps * ceil_div(p.n, _TILE)
-    )

@@ -1,9 +1,49 @@
 """Which tiles a product's result has."""
 
+from typing import NamedTuple
+
 from ..._plan.kernel import ceil_div
 from ..problem import Product, Structure
 
 _RUN = 12288  # kEngineRun of tile/carry.cuh
+
+
+class Tile(NamedTuple):
+    """One configuration of an engine."""
+
+    rows: int
+    cols: int
+    stages: int
+    blocks_per_sm: int = 1  # as far as registers go
+    cluster_blocks: int = 1
+    store_slots: int = 2  # chunks of shared memory that a warpgroup stores through
+    warp: tuple[int, int] | None = None  # the rows and columns of a warp, if it multiplies by mma.sync
+
+    @property
+    def block_rows(self) -> int:
+        return self.rows // self.cluster_blocks
+
+    @property
+    def warp_shape(self) -> tuple[int, int]:
+        return self.warp or (16, self.cols)
+
+
+class Grid(NamedTuple):
+    """A tile as it lies on the result, and its occupancy on a card."""
+
+    name: str  # of its kernel
+    row: str  # of its coefficients
+    tile: Tile
+    rows: int
+    cols: int
+    units: int  # SMs, or clusters of them
+    workers: int  # tiles in progress at once
+    persistent: bool
+    splits_k: bool
+
+    @property
+    def turned(self) -> "Grid":
+        return self._replace(rows=self.cols, cols=self.rows)
 
 
 def is_long_sum(p: Product) -> bool:
@@ -12,7 +52,7 @@ def is_long_sum(p: Product) -> bool:
 
 
 def can_tile(p: Product, rows: int, cols: int) -> bool:
-    return rows == cols or not p.triangular_result
+    return rows == cols or not p.triangular_result or halves_squares(p, rows, cols)
 
 
 def halves_squares(p: Product, rows: int, cols: int) -> bool:
@@ -23,6 +63,13 @@ def halves_squares(p: Product, rows: int, cols: int) -> bool:
         and p.dtype.itemsize < 8
         and not is_long_sum(p)
     )
+
+
+def work_share(p: Product, side: int) -> float:
+    """Of a dense product's steps, those that tiles of this side take."""
+    if p.structure is Structure.DENSE:
+        return 1
+    return min(0.5 + 0.5 * side / p.m, 1) ** (1 + p.triangular_b)
 
 
 def tile_count(p: Product, rows: int, cols: int) -> int:

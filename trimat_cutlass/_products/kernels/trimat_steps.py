@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from ..._jit.spec import Card, Launch, Program
+from ..._jit.spec import Card, Launch
 from ..._plan.builder import Builder
-from ..._plan.kernel import MAX_BLOCKS, Kernel, ceil_div, config_struct, dtype_features
-from ..problem import Product, Structure, structure_features
-from .arguments import PRODUCT_LAYOUT_CHECKS, ProductArguments, product_values
+from ..._plan.kernel import MAX_BLOCKS, Kernel, ceil_div, dtype_traits
+from ..._plan.program import program
+from ..problem import Product, Structure, structure_traits
+from .arguments import ProductArguments, product_values
 
 _THREADS = 256
 _BLOCK = 128
@@ -32,13 +33,13 @@ def _plan(name: str, p: Product, builder: Builder) -> None:
     if p.structure is Structure.DENSE:
         p = replace(p, structure=Structure.RESULT, diagonal=p.n)
     aligned = _LOADS_VECTORS[name] and p.a.vector_rows and p.b.transposed.vector_rows and p.k % 4 == 0
-    text = config_struct(kAligned=aligned) + f'#include "products/steps/{name}.cu"\n' + PRODUCT_LAYOUT_CHECKS
-    program = Program(f"trimat_{name}", f"float32, {16 if aligned else 4}-byte loads", text)
-    builder.launch(Launch(program, _blocks(p), _THREADS, ProductArguments.of(p), product_values(p)))
+    label = f"float32, {16 if aligned else 4}-byte loads"
+    compiled = program(name, f"products/steps/{name}.cu", label, ProductArguments, kAligned=aligned)
+    builder.launch(Launch(compiled, _blocks(p), _THREADS, ProductArguments.of(p), product_values(p)))
 
 
 # Scores of which none is hidden, as for a single query, arrive as a dense product.
-_FEATURES = dtype_features(torch.float32) | structure_features(Structure.RESULT, Structure.DENSE)
+_TRAITS = dtype_traits(torch.float32) | structure_traits(Structure.RESULT, Structure.DENSE)
 KERNELS = tuple(
-    Kernel[Product](name, _FEATURES, functools.partial(_plan, name), _limit) for name in _LOADS_VECTORS
+    Kernel[Product](name, _TRAITS, functools.partial(_plan, name), _limit) for name in _LOADS_VECTORS
 )

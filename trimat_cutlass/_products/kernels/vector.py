@@ -1,16 +1,19 @@
-"""`vector`: products with a few columns or rows, on ordinary cores."""
+"""`vector`: products with a few columns or rows, on CUDA cores."""
 
-import ctypes
-
-from ..._jit.spec import Card, Launch, Program, layout_checks
+from ..._jit.spec import Card, Launch
 from ..._plan.builder import Builder
-from ..._plan.kernel import LINE_BYTES, MAX_BLOCKS, Kernel, ceil_div, config_struct, dtype_name
+from ..._plan.kernel import LINE_BYTES, MAX_BLOCKS, ceil_div
 from ..._plan.matrix import VECTOR_BYTES
+from ..._plan.structs import cuda_struct
+from ..cost_model import Features
 from ..problem import Product, Structure
-from .arguments import product_values
-from .effort import Effort, runs_along_k, work_share
-from .features import COMPLEX_TYPES, GENERAL_EPILOGUE, REAL_TYPES
-from .parts import PARTED_CHECKS, PartedArguments, compensates, launch_in_parts, reach
+from . import split_k
+from .arguments import product_program, product_values
+from .modeled import single_kernel
+from .reading import runs_along_k
+from .split_k import SplitArguments
+from .tiling import work_share
+from .traits import COMPLEX_TYPES, GENERAL_EPILOGUE, REAL_TYPES
 
 _THREADS = 256
 _COLUMNS = 4  # that one thread adds up
@@ -18,13 +21,7 @@ _MAX_WIDTH = 64
 _SECTOR_BYTES = 32  # the least that a read fetches
 _TURN = 8  # loads of a thread that are in flight at once
 _LONG_TURNS = 8  # which take longer than a second launch
-
-
-class _Arguments(ctypes.Structure):
-    _fields_ = (("parted", PartedArguments), ("log_lanes", ctypes.c_int32), ("k_fastest", ctypes.c_int32))
-
-
-_CHECKS = PARTED_CHECKS + layout_checks(_Arguments, "trimat::VectorArguments")
+_Arguments = cuda_struct("products/vector.cu", "VectorArguments", SplitArguments)
 
 
 def width(p: Product) -> int:
@@ -75,59 +72,61 @@ def _lanes(p: Product, card: Card, k_fastest: bool, load_width: int) -> int:
 
 
 def _layout(p: Product, card: Card) -> tuple[int, int, int, int]:
-    """The elements of a load, the threads of a row, the terms that they take at once, and the parts of k."""
+    """The elements of a load, the threads of a row, the terms that they take at once, and the splits of k."""
     load_width = _load_width(p)
     lanes = _lanes(p, card, runs_along_k(p.a), load_width)
     turn = lanes * load_width * _TURN
-    is_long = reach(p) >= _LONG_TURNS * turn
+    is_long = split_k.reach(p) >= _LONG_TURNS * turn
     return load_width, lanes, turn, max(3 * card.sm_count // _blocks(p, lanes), 1) if is_long else 1
 
 
 def _plan(p: Product, builder: Builder) -> None:
     p, card = upright(p), builder.card
-    load_width, lanes, turn, parts = _layout(p, card)
-    columns = 1 if p.n == 1 else _COLUMNS
+    load_width, lanes, turn, splits = _layout(p, card)
+    columns, compensated = 1 if p.n == 1 else _COLUMNS, split_k.compensates(card, p.dtype)
 
-    def launch_of(p: Product, parted: PartedArguments) -> Launch:
-        config = config_struct(
-            In=p.dtype,
-            Out=p.d.dtype,
-            kThreads=_THREADS,
-            kColumns=columns,
-            kWidth=load_width,
-            kCompensated=compensates(card, p.dtype),
-        )
-        label = f"{dtype_name(p.dtype)} to {dtype_name(p.d.dtype)} by {columns}x{load_width}"
+    def launch_of(p: Product, split: SplitArguments) -> Launch:
+        config = {
+            "kThreads": _THREADS,
+            "kColumns": columns,
+            "kWidth": load_width,
+            "kCompensated": compensated,
+        }
         return Launch(
-            Program("trimat_vector", label, config + '#include "products/vector.cu"\n' + _CHECKS),
+            product_program("vector", p, _Arguments, f" by {columns}x{load_width}", config),
             _blocks(p, lanes),
             _THREADS,
-            _Arguments(parted, lanes.bit_length() - 1, runs_along_k(p.a)),
+            _Arguments(split, lanes.bit_length() - 1, runs_along_k(p.a)),
             product_values(p),
             dependent_launch=True,
         )
 
-    launch_in_parts(p, builder, parts, turn, launch_of)
+    split_k.launch(p, builder, *split_k.cut(p, splits, turn), launch_of)
 
 
-KERNELS = (Kernel[Product]("vector", REAL_TYPES | COMPLEX_TYPES | GENERAL_EPILOGUE, _plan, _limit),)
-
-
-def enter(p: Product, card: Card) -> tuple[Kernel[Product], Effort] | None:
-    if width(p) > _MAX_WIDTH or KERNELS[0].refusal(p := upright(p), card):
-        return None
-    load_width, lanes, turn, parts = _layout(p, card)
-    columns, parts = min(p.n, _COLUMNS), min(parts, max(ceil_div(p.k, turn), 1))
-    blocks, turns = _blocks(p, lanes) * parts, ceil_div(p.k, turn * parts)
-    steps = blocks * turns * (1 + columns) * (work_share(p, 1) if p.structure is Structure.OPERAND else 1)
-    b_lines = (
-        min(p.b.row_stride * p.dtype.itemsize * min(lanes, 32) / LINE_BYTES, 32) if runs_along_k(p.a) else 0
+def _features(p: Product, card: Card) -> tuple[Features, ...]:
+    traffic, p = p.traffic, upright(p)
+    load_width, lanes, turn, splits = _layout(p, card)
+    (splits, length), columns = split_k.cut(p, splits, turn), min(p.n, _COLUMNS)
+    blocks, turns = (
+        ceil_div(_blocks(p, lanes) * splits, card.sm_count),
+        ceil_div(length, turn) * (1 + columns),
     )
-    effort = Effort(
-        turns * (1 + columns),
-        blocks * (lanes.bit_length() + 2 * columns),
-        steps * load_width**0.5,
-        steps * b_lines,
-        parts > 1,
+    steps = blocks * turns * load_width**0.5 * (work_share(p, 1) if p.structure is Structure.OPERAND else 1)
+    b_lines = min(p.b.row_stride * p.dtype.itemsize * min(lanes, 32) / LINE_BYTES, 32) * runs_along_k(p.a)
+    jobs = blocks * (lanes.bit_length() + 2 * columns)
+    main = Features(
+        "vector",
+        traffic,
+        turns,
+        jobs,
+        steps,
+        runs_along_k(p.a),
+        b_lines / load_width**0.5,
+        masked=p.structure is not Structure.DENSE,
+        results=columns,
     )
-    return KERNELS[0], effort
+    return main, *split_k.features(p, card, splits)
+
+
+KERNELS = (single_kernel("vector", REAL_TYPES | COMPLEX_TYPES | GENERAL_EPILOGUE, _plan, _limit, _features),)

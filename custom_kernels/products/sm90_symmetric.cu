@@ -1,4 +1,4 @@
-// d = alpha * (a @ b + addend * a) + diagonal * I in float16, on the Hopper engine's pipeline, for matrices
+// d = alpha * (a @ b + addend * a) + diagonal * I in 16 bits, on the Hopper engine's pipeline, for matrices
 // that make d symmetric. Its lower triangle is computed and stored to both sides.
 //
 // Beyond the engine, it takes the addend from the blocks of a as they pass through shared memory, and each
@@ -7,18 +7,18 @@
 #include "products/sm90_pipeline.cuh"
 #include "tile/box_writer.cuh"
 
-namespace trimat::optim {
+namespace trimat::sm90 {
 
-using namespace sm90;
+using In = Config::In;
 using Pipeline = ProductPipeline<Config>;
 using TileA = Pipeline::TileA;
-using Boxes = BoxWriter<Half, Config::kStagingBytes / kChunkBytes>;
+using Boxes = BoxWriter<In, Config::kStagingBytes / kChunkBytes>;
 constexpr int kSide = 64;  // of a square of the result, and of a consumer's part of a block of a
 constexpr int kPerSquare = Boxes::kCount, kSquares = Config::kTileN / kSide;
 static_assert(Pipeline::kBlockK == kSide && Boxes::kSide == kSide &&
               Pipeline::kBlockM == kSide * Config::kConsumers);
 
-struct Symmetric {
+struct SymmetricArguments {
   EngineArguments engine;
   float addend, diagonal;
 };
@@ -30,7 +30,7 @@ struct Strip {
 };
 
 struct Consumer {
-  const Symmetric& args;
+  const SymmetricArguments& args;
   Pipeline pipeline;
   int index;
   Boxes boxes;
@@ -67,7 +67,7 @@ struct Consumer {
         pipeline.ring().wait_until_loaded(at);
         begin_wgmma();
 #pragma unroll
-        for (int step = 0; step < TileA::kSteps; ++step) wgmma<Half>(sums, a.step(step), b.step(step), true);
+        for (int step = 0; step < TileA::kSteps; ++step) wgmma<In>(sums, a.step(step), b.step(step), true);
         commit_wgmma();
         wait_for_wgmma<1>();
         if (block > 0) pipeline.ring().release(previous);
@@ -96,7 +96,7 @@ struct Consumer {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         // Written in C++, the sums would move to other registers, and ptxas would serialise the products.
-        const float x = convert<float>(Half{uint16(pairs[i / 2] >> i % 2 * 16)});
+        const float x = convert<float>(In{uint16(pairs[i / 2] >> i % 2 * 16)});
         asm volatile("fma.rn.f32 %0, %1, %2, %0;" : "+f"(sums[8 * step + i]) : "f"(args.addend), "f"(x));
       }
     }
@@ -124,14 +124,14 @@ struct Consumer {
 
   TRIMAT_INLINE void stage_mirrored(const float (&x)[kPerSquare]) const {
     for_each_in_slab<kPerSquare>(16 * boxes.warp, 0, [&](int i, int row, int col) {
-      const Half value = convert<Half>(row == col ? x[i] + args.diagonal : x[i]);
+      const In value = convert<In>(row == col ? x[i] + args.diagonal : x[i]);
       store_shared_if(col <= row, boxes.chunk_address() + HopperSwizzle::offset(row, 2 * col), value);
       store_shared_if(col < row, boxes.chunk_address() + HopperSwizzle::offset(col, 2 * row), value);
     });
   }
 };
 
-TRIMAT_INLINE void consume(const Symmetric& args, Pipeline pipeline, const TensorMap& d, int index,
+TRIMAT_INLINE void consume(const SymmetricArguments& args, Pipeline pipeline, const TensorMap& d, int index,
                            int warp) {
   const Product& p = args.engine.product;
   const auto plan = [&](const Job& job, Range) {
@@ -144,15 +144,15 @@ TRIMAT_INLINE void consume(const Symmetric& args, Pipeline pipeline, const Tenso
   consumer.boxes.drain();
 }
 
-}  // namespace trimat::optim
+}  // namespace trimat::sm90
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSM)
-    trimat_muon_sm90_symmetric(const __grid_constant__ trimat::optim::Symmetric args,
-                               const __grid_constant__ trimat::sm90::TensorMap a,
-                               const __grid_constant__ trimat::sm90::TensorMap b,
-                               const __grid_constant__ trimat::sm90::TensorMap d) {
+    trimat_sm90_symmetric(const __grid_constant__ trimat::sm90::SymmetricArguments args,
+                          const __grid_constant__ trimat::sm90::TensorMap a,
+                          const __grid_constant__ trimat::sm90::TensorMap b,
+                          const __grid_constant__ trimat::sm90::TensorMap d) {
   using namespace trimat;
-  using namespace trimat::optim;
+  using namespace trimat::sm90;
   if (threadIdx.x == 64) prefetch(d);
   const Pipeline pipeline = Pipeline::start_block(a, b);
   const int warpgroup = warp_index() / 4, warp = warp_index() % 4;

@@ -1,0 +1,130 @@
+"""What only steps of a plan ask of `sm90_symmetric`: the addend and the shift of the diagonal."""
+
+import ctypes
+import re
+
+import pytest
+import torch
+
+from tests.support.host_card import execute
+from tests.support.host_kernels import config_of
+from trimat_cutlass._jit.source import KERNEL_ROOT
+from trimat_cutlass._jit.spec import Card, Launch, Pointer, Program
+from trimat_cutlass._jit.toolchain import compile_program
+from trimat_cutlass._plan.builder import Builder
+from trimat_cutlass._plan.matrix import Matrix
+from trimat_cutlass._products.dispatch import PRODUCTS
+from trimat_cutlass._products.kernels import symmetric
+from trimat_cutlass._products.problem import Product, Structure
+from trimat_cutlass._torch import call_cache
+
+ALPHA = 0.25
+each_tile = pytest.mark.parametrize("tile", symmetric.TILES["16-bit"], ids=lambda tile: str(tile.rows))
+
+
+def work_of(card, tile, a, b, d, addend=0.0, diagonal=0.0):
+    left, right, result = (Matrix.of(slot, x[None, None]) for slot, x in zip("abd", (a, b, d), strict=True))
+    scalars, c = (ALPHA, 0.0, ALPHA * addend, 0.0, 0.0), left if addend else None
+    p = Product(Structure.MIRRORED, left, right, c, result, (1, 1, len(d)), scalars=scalars, shift=diagonal)
+    builder = Builder(card, ("a", "b", "d"), ())
+    PRODUCTS.add(p, builder, f"sm90_symmetric_{tile.rows}x{tile.cols}")
+    return builder.finish()
+
+
+def check_product(tile, a, b, addend=0.0, diagonal=0.0):
+    """Small integers make every sum exact, so the result must be the reference's, bit for bit."""
+    count, n, _ = a.shape
+    guarded = torch.full((count + 2, n, n), torch.nan, dtype=torch.float16, device=a.device)
+    d = guarded[1:-1]
+    execute(work_of(call_cache.card_of(a.device), tile, a, b, d, addend, diagonal), {"a": a, "b": b, "d": d})
+    exact = ALPHA * (a.double() @ b.double() + (addend * a.double() if addend else 0))
+    exact = exact.tril() + exact.tril(-1).mT + diagonal * torch.eye(n, device=a.device)
+    torch.testing.assert_close(d, exact.half(), rtol=0, atol=0)
+    assert guarded[0].isnan().all() and guarded[-1].isnan().all()
+
+
+def integers(*shape, device):
+    return torch.randint(-3, 4, (2, *shape), device=device, dtype=torch.float16)
+
+
+def sizes_around(tile, device):
+    """Counts and sides. On the GPU, some give each block more tiles than it plans at once."""
+    sides = [8, 56, 72, tile.rows, tile.rows + 8, 2 * tile.rows - 56]
+    many = [(3, 1032), (2, 3136), (100, 2 * tile.rows + 8), (9000, 24)] if device.type == "cuda" else []
+    return [(1 + index % 3, side) for index, side in enumerate(sides)] + many
+
+
+@each_tile
+def test_the_addend_and_the_diagonal(tile, hopper):
+    for count, n in sizes_around(tile, hopper):
+        a, b = integers(count, n, n, device=hopper)
+        check_product(tile, a, b.mT, addend=-2.5, diagonal=7.0)
+
+
+# The kernel needs wgmma and TMA, so the host runs a stand-in. This puts its own code for a square on the
+# diagonal between plain loads and stores.
+DIAGONAL_SQUARE = """
+#include "arch/shared_memory.cuh"
+#include "tile/fragment.cuh"
+using namespace trimat;
+using In = Half;
+struct Arguments { const float* sums; Half* square; float diagonal; };
+extern __shared__ __align__(16) char memory[];
+constexpr int kPerSquare = 32;
+struct Consumer {
+  Arguments args;
+  struct { int warp; uint32 chunk_address() const { return shared_address(memory); } } boxes;
+  METHOD
+};
+void diagonal_square(Arguments args) {
+  const int warp = threadIdx.x / 32;
+  float x[kPerSquare];
+  for_each_in_slab<kPerSquare>(16 * warp, 0, [&](int i, int row, int col) {
+    x[i] = args.sums[64 * row + col];
+  });
+  Consumer{args, {warp}}.stage_mirrored(x);
+  __syncthreads();
+  for (int i = threadIdx.x; i < 64 * 64; i += 128)
+    args.square[i] = *reinterpret_cast<Half*>(memory + HopperSwizzle::offset(i / 64, i % 64 * 2));
+}
+"""
+
+
+class DiagonalSquare(ctypes.Structure):
+    _fields_ = (("sums", ctypes.c_void_p), ("square", ctypes.c_void_p), ("diagonal", ctypes.c_float))
+
+
+def test_the_threads_add_the_diagonal_before_they_round_and_mirror(host_threads):
+    source = (KERNEL_ROOT / "products/sm90_symmetric.cu").read_text()
+    method = re.search(r"TRIMAT_INLINE void stage_mirrored.*?\n  }\n", source, re.DOTALL)[0]
+    program = Program("diagonal_square", "any", DIAGONAL_SQUARE.replace("METHOD", method))
+    sums, square = torch.randn(64, 64), torch.full((64, 64), torch.nan, dtype=torch.float16)
+    values = Pointer("sums", 0, sums.nbytes), Pointer("square", 0, square.nbytes, writes=True)
+    builder = Builder(host_threads.card, ("sums", "square"), ())
+    builder.launch(Launch(program, 1, 128, DiagonalSquare(diagonal=0.75), values, square.nbytes))
+    execute(builder.finish(), {"sums": sums, "square": square})
+    assert torch.equal(square, (sums.tril() + sums.tril(-1).mT + 0.75 * torch.eye(64)).half())
+
+
+@each_tile
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_long_sums_in_both_layouts(tile, is_tall, hopper):
+    for count, n in sizes_around(tile, hopper):
+        k = 1096 if count < 100 else 40
+        a, b = integers(count, k, n, device=hopper).mT if is_tall else integers(count, n, k, device=hopper)
+        check_product(tile, a, b.mT)
+
+
+@pytest.mark.sampled(at_most=1)
+@each_tile
+@pytest.mark.parametrize(("is_tall", "addend"), [(False, 1.0), (True, 0.0)])
+def test_it_compiles_to_fast_code_that_fits(tile, is_tall, addend):
+    card, x = Card.typical(90), torch.empty(1, 512, 512, dtype=torch.float16, device="meta")
+    a = x.mT if is_tall else x
+    launch = work_of(card, tile, a, a.mT, x, addend).main
+    log = compile_program(launch.program, card.arch).log
+    assert not re.search(r"\b[1-9]\d* bytes spill|instructions are serialized|setmaxnreg.*ignored", log), log
+    # The warpgroups trade registers, and would wait forever for more than the block has.
+    config, warpgroups = config_of(launch.program), launch.threads // 128
+    producer, consumer = config["kProducerRegisters"], config["kConsumerRegisters"]
+    assert producer + consumer * (warpgroups - 1) <= warpgroups * int(re.search(r"Used (\d+) reg", log)[1])
