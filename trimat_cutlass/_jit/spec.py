@@ -161,11 +161,3 @@ class Plan(NamedTuple):
     @property
     def workspace_bytes(self) -> int:
         return max([offset + size for offset, size in self.workspace.values()], default=0)
-
-
-def layout_checks(struct: type[ctypes.Structure], cuda_name: str) -> str:
-    """CUDA text that fails to compile unless `cuda_name` is laid out as `struct`."""
-    checks = [f"sizeof({cuda_name}) == {ctypes.sizeof(struct)}"]
-    for name, *_ in struct._fields_:
-        checks.append(f"TRIMAT_OFFSET({cuda_name}, {name}) == {getattr(struct, name).offset}")
-    return "".join(f"static_assert({check});\n" for check in checks)

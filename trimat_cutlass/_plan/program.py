@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
+from typing import Any
 
 import torch
 
-from .._jit.spec import Program, layout_checks
+from .._jit.spec import Program
 from .kernel import CUDA_TYPES
 
 
@@ -30,15 +31,13 @@ def _config_struct(**members: torch.dtype | int | bool) -> str:
 
 
 @functools.cache
-def _checks(arguments: type[ctypes.Structure]) -> str:
-    """For the struct itself, which must have a CUDA_NAME, and for those within it that have one."""
-    names = {x: x.CUDA_NAME for x in _structs(arguments) if x is arguments or hasattr(x, "CUDA_NAME")}
-    return "".join(layout_checks(struct, f"trimat::{name}") for struct, name in names.items())
-
-
-def _structs(kind: type) -> list[type[ctypes.Structure]]:
+def _checks(kind: Any) -> str:
+    """CUDA text that fails to compile unless a struct, and each within it, is laid out as in ctypes."""
     if issubclass(kind, ctypes.Array):
-        return _structs(kind._type_)  # type: ignore[arg-type]
-    if issubclass(kind, ctypes.Structure):
-        return [*(x for _, member, *_ in kind._fields_ for x in _structs(member)), kind]
-    return []
+        return _checks(kind._type_)
+    if not hasattr(kind, "CUDA_NAME"):
+        return ""
+    name, (fields, members) = f"trimat::{kind.CUDA_NAME}", zip(*kind._fields_, strict=True)
+    checks = [f"sizeof({name}) == {ctypes.sizeof(kind)}"]
+    checks += [f"TRIMAT_OFFSET({name}, {field}) == {getattr(kind, field).offset}" for field in fields]
+    return "".join([*map(_checks, dict.fromkeys(members)), *(f"static_assert({x});\n" for x in checks)])

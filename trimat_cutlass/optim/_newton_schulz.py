@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._jit.spec import Card
+from .._plan.kernel import LONGEST_RUN
 from .._products.ops import gemm, gemmt, syrk
 from .._torch import call_cache
 from .._torch.compat import hidden_from_dynamo
@@ -21,8 +22,6 @@ Coefficients = Sequence[float] | Sequence[Sequence[float]]
 
 COEFFICIENTS = (3.4445, -4.775, 2.0315)  # Keller Jordan's
 WORKSPACE_BYTES = 1_750_000_000
-# Tensor cores truncate as they add, so longer sums than this are left to the engines, which cut them up.
-LONGEST_SUM = 8192
 
 
 @torch.no_grad()
@@ -111,7 +110,7 @@ def iterate_scaled(x: Tensor, gains: Tensor, stages: Sequence[Stage]) -> Tensor:
 def _take_steps(x: Tensor, spare: Tensor, steps: Sequence[Step]) -> tuple[Tensor, Tensor]:
     """Returns the two stacks, with the result first."""
     card = card_for(x)
-    if card and card.capability == 90 and min(x.shape[1:]) <= LONGEST_SUM:
+    if card and card.capability == 90 and min(x.shape[1:]) <= LONGEST_RUN:  # only the engines cut longer sums
         return _by_plan(x, spare, steps, card)
     with _without_autocast(x):
         return _by_calls(x, spare, steps)
