@@ -14,11 +14,8 @@ struct GroupParts {
 
 constexpr int kThreads = 256, kLanes = 32;
 
-}  // namespace trimat
-
-extern "C" __global__ void __launch_bounds__(trimat::kThreads)
-    trimat_attention_backward_parts(const __grid_constant__ trimat::GroupParts p) {
-  using namespace trimat;
+extern "C" __global__ void __launch_bounds__(kThreads)
+    trimat_attention_backward_parts(const __grid_constant__ GroupParts p) {
   const uint32 row = blockIdx.x / 2 * (kThreads / kLanes) + threadIdx.x / kLanes, which = blockIdx.x % 2;
   const uint32 first_part = row / p.keys * p.batch[2], key = row % p.keys;
   const int cols = p.cols[which];
@@ -45,3 +42,5 @@ extern "C" __global__ void __launch_bounds__(trimat::kThreads)
     }
   }
 }
+
+}  // namespace trimat

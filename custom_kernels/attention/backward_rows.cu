@@ -37,11 +37,8 @@ TRIMAT_INLINE float own_products(const Backward& g, BatchIndex batch, int row) {
   return sum;
 }
 
-}  // namespace trimat
-
-extern "C" __global__ void __launch_bounds__(trimat::kThreads)
-    trimat_attention_backward_rows(const __grid_constant__ trimat::Backward g) {
-  using namespace trimat;
+extern "C" __global__ void __launch_bounds__(kThreads)
+    trimat_attention_backward_rows(const __grid_constant__ Backward g) {
   const Attention& p = g.forward;
   const uint32 per_matrix = g.padded_queries / kRows;
   const BatchIndex batch = BatchIndex::of(blockIdx.x / per_matrix, p.batch);
@@ -67,3 +64,5 @@ extern "C" __global__ void __launch_bounds__(trimat::kThreads)
   pair.mean[row % 2] = sum == 0 ? 0 : float(p.scale * p.inner_scale) * mean;
   pair.seed[row % 2] = p.seeds ? Dropout::seed(p, batch, row) : 0;
 }
+
+}  // namespace trimat

@@ -44,11 +44,8 @@ TRIMAT_INLINE void copy_row(const Row& row, void* to, int64 pitch, const void* f
   }
 }
 
-}  // namespace trimat
-
 extern "C" __global__ void __launch_bounds__(Config::kMostThreads)
-    trimat_attention_backward_weights(const __grid_constant__ trimat::BackwardWeights g) {
-  using namespace trimat;
+    trimat_attention_backward_weights(const __grid_constant__ BackwardWeights g) {
   const Attention& p = g.forward;
   Row row(p, g.block, g.scores);
   Sum mean[1] = {};
@@ -92,3 +89,5 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads)
   copy_row(row, g.seeing_q, g.head_pitch, p.q, p.q_strides, p.head_size, true);
   copy_row(row, g.seeing_grad, g.value_pitch, g.grad_out, g.grad_out_strides, p.value_size, false);
 }
+
+}  // namespace trimat

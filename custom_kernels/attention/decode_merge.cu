@@ -10,12 +10,8 @@ constexpr int kSlices = Config::kSlices, kQueryTile = Config::kQueryTile, kAtOnc
 // Left to itself, ptxas would give the rare recomputation the registers of several blocks.
 constexpr int kMinBlocksPerSM = (sizeof(Sum) == 4 ? 768 : 512) / (kSlices * SplitPart::kRuns);
 
-}  // namespace trimat
-
-extern "C" __global__ void __launch_bounds__(trimat::kSlices* trimat::SplitPart::kRuns,
-                                             trimat::kMinBlocksPerSM)
-    trimat_attention_decode_merge(const __grid_constant__ trimat::Decode d) {
-  using namespace trimat;
+extern "C" __global__ void __launch_bounds__(kSlices* SplitPart::kRuns, kMinBlocksPerSM)
+    trimat_attention_decode_merge(const __grid_constant__ Decode d) {
   __shared__ SplitPart of_slices[kSlices];
   const Attention& p = d.attention;
   const int row = blockIdx.x % p.queries, slice = threadIdx.x / SplitPart::kRuns,
@@ -39,3 +35,5 @@ extern "C" __global__ void __launch_bounds__(trimat::kSlices* trimat::SplitPart:
   if (__builtin_expect(__syncthreads_or(needs_repair), 0) && threadIdx.x < 32)
     Recompute<Config, 8>(p, batch, row, 1).results();
 }
+
+}  // namespace trimat

@@ -15,11 +15,8 @@ struct Decomposition {
   int rows, cols, width, vector_rows;
 };
 
-}  // namespace trimat
-
 extern "C" __global__ void __launch_bounds__(256)
-    trimat_attention_decompose(const __grid_constant__ trimat::Decomposition p) {
-  using namespace trimat;
+    trimat_attention_decompose(const __grid_constant__ Decomposition p) {
   constexpr int kPieces = Config::kPieces, kPerThread = 8;
   const uint32 row_threads = p.width / kPerThread, col = threadIdx.x % row_threads * kPerThread;
   const uint64 flat = uint64(blockIdx.x) * (blockDim.x / row_threads) + threadIdx.x / row_threads;
@@ -58,3 +55,5 @@ extern "C" __global__ void __launch_bounds__(256)
     *reinterpret_cast<uint4*>(target) = {pairs[0][i], pairs[1][i], pairs[2][i], pairs[3][i]};
   }
 }
+
+}  // namespace trimat

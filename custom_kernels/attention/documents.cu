@@ -44,11 +44,8 @@ struct Sequence {
   }
 };
 
-}  // namespace trimat
-
-extern "C" __global__ void __launch_bounds__(trimat::kThreads)
-    trimat_attention_documents(const __grid_constant__ trimat::Documents p) {
-  using namespace trimat;
+extern "C" __global__ void __launch_bounds__(kThreads)
+    trimat_attention_documents(const __grid_constant__ Documents p) {
   const uint32 per_sequence = ceil_div<int64>(p.length, kThreads), index = blockIdx.x / per_sequence;
   const int lane = threadIdx.x % 32;
   const int64 first = int64(blockIdx.x % per_sequence) * kThreads + threadIdx.x - lane;
@@ -65,3 +62,5 @@ extern "C" __global__ void __launch_bounds__(trimat::kThreads)
               end = later ? first + __ffs(later) - 1 : after;
   if (first + lane < p.length) p.ranges[int64(index) * p.length + first + lane] = {int(begin), int(end)};
 }
+
+}  // namespace trimat

@@ -95,11 +95,8 @@ struct Warp {
   }
 };
 
-}  // namespace trimat
-
-extern "C" __global__ void __launch_bounds__(32 * trimat::kWarps, Config::kBlocksPerSM)
-    trimat_attention_plain_decode(const __grid_constant__ trimat::Decode d) {
-  using namespace trimat;
+extern "C" __global__ void __launch_bounds__(32 * kWarps, Config::kBlocksPerSM)
+    trimat_attention_plain_decode(const __grid_constant__ Decode d) {
   extern __shared__ __align__(128) char memory[];
   const Attention& p = d.attention;
   const DecodeJob job(p, Visible{p}.query_tile_count(), kRows);
@@ -120,3 +117,5 @@ extern "C" __global__ void __launch_bounds__(32 * trimat::kWarps, Config::kBlock
   warp.store(parts + warp_index() * kRows);
   job.merge<kWarps, kRows, Config>(d, parts);
 }
+
+}  // namespace trimat

@@ -19,11 +19,8 @@ struct RawAttention {
   int id_bytes, narrow_sinks, is_capped;
 };
 
-}  // namespace trimat
-
 extern "C" __global__ void __launch_bounds__(128)
-    trimat_attention_reference(const __grid_constant__ trimat::RawAttention p) {
-  using namespace trimat;
+    trimat_attention_reference(const __grid_constant__ RawAttention p) {
   using In = Config::In;
   using Out = Config::Out;
   constexpr int kThreads = 128;
@@ -131,3 +128,5 @@ extern "C" __global__ void __launch_bounds__(128)
     }
   }
 }
+
+}  // namespace trimat

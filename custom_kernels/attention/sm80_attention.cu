@@ -12,12 +12,8 @@ constexpr int kQueryTile = Warp::kQueryTile, kKeyTile = Warp::kKeyTile, kValue =
 // Left to itself, ptxas would spill to fit more blocks.
 constexpr int kMinBlocksPerSM = Warp::kPieces * (Warp::kHead + kValue) <= 128 ? 3 * 64 / kQueryTile : 1;
 
-}  // namespace trimat::sm80
-
-extern "C" __global__ void __launch_bounds__(trimat::sm80::Block::kThreads, trimat::sm80::kMinBlocksPerSM)
-    trimat_attention_sm80(const __grid_constant__ trimat::PackedAttention a) {
-  using namespace trimat;
-  using namespace trimat::sm80;
+extern "C" __global__ void __launch_bounds__(Block::kThreads, kMinBlocksPerSM)
+    trimat_attention_sm80(const __grid_constant__ PackedAttention a) {
   extern __shared__ __align__(128) char memory[];
   const Attention& p = a.attention;
   Block block(a, shared_address(memory));
@@ -54,3 +50,5 @@ extern "C" __global__ void __launch_bounds__(trimat::sm80::Block::kThreads, trim
   Warp::store_results(p, block.batch, top, softmax, total, block.staging(), check);
   if (check.fails()) Warp::repair(p, block.batch, block.query_tile, block.warp);
 }
+
+}  // namespace trimat::sm80

@@ -63,12 +63,8 @@ __device__ __noinline__ void repair(const Backward& g, BatchTile tile, int warp)
   Warp::repair(g, tile, warp);
 }
 
-}  // namespace trimat::sm80
-
-extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads, trimat::sm80::kMinBlocksPerSM)
-    trimat_attention_backward_sm80(const __grid_constant__ trimat::Backward g) {
-  using namespace trimat;
-  using namespace trimat::sm80;
+extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocksPerSM)
+    trimat_attention_backward_sm80(const __grid_constant__ Backward g) {
   extern __shared__ __align__(128) char memory[];
   const Attention& p = g.forward;
   const Warp::Visible visible{p};
@@ -111,3 +107,5 @@ extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads, trimat::sm8
   warp.store(of_first, of_second, own, check);
   if (check.fails()) repair(g, tile, warp_index());
 }
+
+}  // namespace trimat::sm80

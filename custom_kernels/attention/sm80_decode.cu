@@ -100,12 +100,8 @@ struct Block {
   }
 };
 
-}  // namespace trimat::sm80
-
-extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads, trimat::sm80::kMinBlocksPerSM)
-    trimat_attention_decode(const __grid_constant__ trimat::Decode d) {
-  using namespace trimat;
-  using namespace trimat::sm80;
+extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocksPerSM)
+    trimat_attention_decode(const __grid_constant__ Decode d) {
   extern __shared__ __align__(128) char memory[];
   const Attention& p = d.attention;
   const DecodeJob job(p, Visible{p}.query_tile_count(), kSlabRows);
@@ -141,3 +137,5 @@ extern "C" __global__ void __launch_bounds__(trimat::sm80::kThreads, trimat::sm8
   }
   job.merge<kWarps, kSlabRows, Config>(d, parts);
 }
+
+}  // namespace trimat::sm80

@@ -6,12 +6,8 @@ namespace trimat::sm80 {
 using Block = AttentionBlock<Config>;
 using Warp = Block::Warp;
 
-}  // namespace trimat::sm80
-
-extern "C" __global__ void __launch_bounds__(trimat::sm80::Block::kThreads, 1)
-    trimat_probs_sm80(const __grid_constant__ trimat::PackedAttention a) {
-  using namespace trimat;
-  using namespace trimat::sm80;
+extern "C" __global__ void __launch_bounds__(Block::kThreads, 1)
+    trimat_probs_sm80(const __grid_constant__ PackedAttention a) {
   extern __shared__ __align__(128) char memory[];
   const Attention& p = a.attention;
   Block block(a, shared_address(memory));
@@ -33,3 +29,5 @@ extern "C" __global__ void __launch_bounds__(trimat::sm80::Block::kThreads, 1)
   Warp::store_probabilities(p, block.batch, block.query_tile, block.warp, block.staging(), check, scores_of);
   if (check.fails()) Warp::repair(p, block.batch, block.query_tile, block.warp);
 }
+
+}  // namespace trimat::sm80

@@ -122,15 +122,9 @@ TRIMAT_INLINE void consume(const Attention& p, Pipeline& pipeline, int warp) {
   if (check.fails()) Pipeline::repair(p, warp);
 }
 
-}  // namespace trimat::sm90
-
-extern "C" __global__ void __launch_bounds__(trimat::sm90::Pipeline::kThreads, 1)
-    trimat_attention_sm90(const __grid_constant__ trimat::PackedAttention a,
-                          const __grid_constant__ trimat::sm90::TensorMap q_map,
-                          const __grid_constant__ trimat::sm90::TensorMap k_map,
-                          const __grid_constant__ trimat::sm90::TensorMap v_map) {
-  using namespace trimat;
-  using namespace trimat::sm90;
+extern "C" __global__ void __launch_bounds__(Pipeline::kThreads, 1)
+    trimat_attention_sm90(const __grid_constant__ PackedAttention a, const __grid_constant__ TensorMap q_map,
+                          const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map) {
   extern __shared__ __align__(128) char memory[];
   const Attention& p = a.attention;
   Pipeline pipeline(shared_address(memory));
@@ -145,3 +139,5 @@ extern "C" __global__ void __launch_bounds__(trimat::sm90::Pipeline::kThreads, 1
     consume(p, pipeline, warp_index() - 4);
   }
 }
+
+}  // namespace trimat::sm90

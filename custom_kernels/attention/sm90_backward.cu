@@ -337,16 +337,12 @@ TRIMAT_INLINE void consume(const Backward& g, Pipeline& pipeline, int index) {
   if (check.fails()) repair(g, index);
 }
 
-}  // namespace trimat::sm90
-
-extern "C" __global__ void __launch_bounds__(trimat::sm90::kThreads, 1)
-    trimat_attention_backward_sm90(const __grid_constant__ trimat::Backward g,
-                                   const __grid_constant__ trimat::sm90::TensorMap q_map,
-                                   const __grid_constant__ trimat::sm90::TensorMap grad_out_map,
-                                   const __grid_constant__ trimat::sm90::TensorMap k_map,
-                                   const __grid_constant__ trimat::sm90::TensorMap v_map) {
-  using namespace trimat;
-  using namespace trimat::sm90;
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    trimat_attention_backward_sm90(const __grid_constant__ Backward g,
+                                   const __grid_constant__ TensorMap q_map,
+                                   const __grid_constant__ TensorMap grad_out_map,
+                                   const __grid_constant__ TensorMap k_map,
+                                   const __grid_constant__ TensorMap v_map) {
   extern __shared__ __align__(128) char memory[];
   Pipeline pipeline(memory);
 
@@ -362,3 +358,5 @@ extern "C" __global__ void __launch_bounds__(trimat::sm90::kThreads, 1)
     consume(g, pipeline, warp_index() - 4);
   }
 }
+
+}  // namespace trimat::sm90

@@ -194,11 +194,8 @@ struct RunningRow {
   }
 };
 
-}  // namespace trimat
-
 extern "C" __global__ void __launch_bounds__(Config::kMostThreads, Config::kBlocksPerSM)
-    trimat_softmax(const __grid_constant__ trimat::Attention p) {
-  using namespace trimat;
+    trimat_softmax(const __grid_constant__ Attention p) {
   const int log_threads = __ffs(p.row_threads) - 1;
   const uint64 flat = uint64(blockIdx.x) * (blockDim.x >> log_threads) + (threadIdx.x >> log_threads);
   const Window window =
@@ -228,3 +225,5 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads, Config::kBloc
     later.store(chunk, row.sum);
   }
 }
+
+}  // namespace trimat

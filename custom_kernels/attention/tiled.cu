@@ -177,11 +177,8 @@ struct Block {
   }
 };
 
-}  // namespace trimat
-
 extern "C" __global__ void __launch_bounds__(256, 1)
-    trimat_attention_tiled(const __grid_constant__ trimat::Attention p) {
-  using namespace trimat;
+    trimat_attention_tiled(const __grid_constant__ Attention p) {
   __shared__ Slices slices;
   const int64 across = Config::kKind == kAttention ? ceil_div<int64>(p.value_size, kValueTile) : 1;
   Visible{p}.for_each_job(across, blockIdx.x, gridDim.x, [&](BatchIndex batch, int64 top, int64 value_tile) {
@@ -189,3 +186,5 @@ extern "C" __global__ void __launch_bounds__(256, 1)
     block.run(value_tile * kValueTile);
   });
 }
+
+}  // namespace trimat

@@ -11,11 +11,8 @@ struct Weights {
   Strides weights_strides;
 };
 
-}  // namespace trimat
-
 extern "C" __global__ void __launch_bounds__(Config::kMostThreads, 1)
-    trimat_attention_weights(const __grid_constant__ trimat::Weights w) {
-  using namespace trimat;
+    trimat_attention_weights(const __grid_constant__ Weights w) {
   using Out = Config::Out;
   const Attention& p = w.attention;
   StoredRow<Config::In, Config::kOptions> row(p, w.block, w.scores);
@@ -42,3 +39,5 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads, 1)
     }
   }
 }
+
+}  // namespace trimat

@@ -94,12 +94,8 @@ TRIMAT_INLINE void substitute(View<const In> a, int n, bool unit, T* square, Ent
   }
 }
 
-}  // namespace trimat::solves
-
-extern "C" __global__ void __launch_bounds__(128, trimat::solves::kBlocksPerSM)
-    trimat_solve_batched(const __grid_constant__ trimat::Substitution p) {
-  using namespace trimat;
-  using namespace trimat::solves;
+extern "C" __global__ void __launch_bounds__(128, kBlocksPerSM)
+    trimat_solve_batched(const __grid_constant__ Substitution p) {
   extern __shared__ __align__(16) char memory[];
   T* const squares = reinterpret_cast<T*>(memory);
   const int side = threadIdx.x / kSide, lane = lane_of_side();
@@ -142,3 +138,5 @@ extern "C" __global__ void __launch_bounds__(128, trimat::solves::kBlocksPerSM)
     for (int j = 0; j < kColumns; ++j) store_if(j < columns, &x(i, j), convert<Out>(entry.of[j]));
   }
 }
+
+}  // namespace trimat::solves

@@ -88,12 +88,12 @@ TRIMAT_INLINE void factor_matrices(const RawSolve& p) {
   }
 }
 
-}  // namespace trimat
-
-extern "C" __global__ void trimat_solve_reference(const __grid_constant__ trimat::RawSolve p) {
+extern "C" __global__ void trimat_solve_reference(const __grid_constant__ RawSolve p) {
   if (p.info) {
-    trimat::factor_matrices<Config::In, Config::Out>(p);
+    factor_matrices<Config::In, Config::Out>(p);
   } else {
-    trimat::solve_systems<Config::In, Config::Out>(p);
+    solve_systems<Config::In, Config::Out>(p);
   }
 }
+
+}  // namespace trimat

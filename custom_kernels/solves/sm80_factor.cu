@@ -17,12 +17,8 @@ struct Place {
   }
 };
 
-}  // namespace trimat::solves
-
-extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Config::kBlocksPerSM)
-    trimat_solve_sm80_factor(const __grid_constant__ trimat::Factorization p) {
-  using namespace trimat;
-  using namespace trimat::solves;
+extern "C" __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerSM)
+    trimat_solve_sm80_factor(const __grid_constant__ Factorization p) {
   using T = Config::T;
   using Tile = Panel<Config, true>;
   using OnDiagonal = Diagonal<T, Config::kMultiTile>;
@@ -86,3 +82,5 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
   if (threadIdx.x == 0) p.report(matrix, left, failure);
   if (!is_last) flow.publish(kReported, diagonal);
 }
+
+}  // namespace trimat::solves

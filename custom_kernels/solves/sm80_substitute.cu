@@ -22,12 +22,8 @@ TRIMAT_INLINE void finish_tile(const Substitution& p, const Dataflow& flow, cons
   __syncwarp();
 }
 
-}  // namespace trimat::solves
-
-extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Config::kBlocksPerSM)
-    trimat_solve_sm80_substitute(const __grid_constant__ trimat::Substitution p) {
-  using namespace trimat;
-  using namespace trimat::solves;
+extern "C" __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerSM)
+    trimat_solve_sm80_substitute(const __grid_constant__ Substitution p) {
   using T = Config::T;
   using Tile = Panel<Config, false>;
   extern __shared__ __align__(16) char memory[];
@@ -72,3 +68,5 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kTileThreads, Confi
     flow.wait_beyond(step - 1, sequence, sequence);  // which a handoff overtakes
   flow.publish(step + 1, sequence);
 }
+
+}  // namespace trimat::solves

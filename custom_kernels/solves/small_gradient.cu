@@ -72,12 +72,8 @@ struct Line {
   }
 };
 
-}  // namespace trimat::solves
-
 extern "C" __global__ void __launch_bounds__(64)
-    trimat_solve_small_gradient(const __grid_constant__ trimat::Substitution p) {
-  using namespace trimat;
-  using namespace trimat::solves;
+    trimat_solve_small_gradient(const __grid_constant__ Substitution p) {
   extern __shared__ __align__(16) char memory[];
   Shared& shared = reinterpret_cast<Shared*>(memory)[threadIdx.x / kOrder];
   wait_for_previous_kernel();
@@ -120,3 +116,5 @@ extern "C" __global__ void __launch_bounds__(64)
   for (int row = 0; has_column && row < p.n; ++row)
     x(row, col) = convert<Stored>(shared.at(row, col) + shared.at(col, row));
 }
+
+}  // namespace trimat::solves

@@ -266,12 +266,8 @@ struct Mover : Strip {
   }
 };
 
-}  // namespace trimat::solves
-
-extern "C" __global__ void __launch_bounds__(trimat::solves::kThreads, 1)
-    trimat_solve_strips(const __grid_constant__ trimat::Substitution p) {
-  using namespace trimat;
-  using namespace trimat::solves;
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    trimat_solve_strips(const __grid_constant__ Substitution p) {
   extern __shared__ __align__(16) char memory[];
   const uint32 strips = ceil_div<uint32>(p.columns, kSystems);
   const int top = blockIdx.x % strips * kSystems, warp = warp_index();
@@ -294,3 +290,5 @@ extern "C" __global__ void __launch_bounds__(trimat::solves::kThreads, 1)
   if (threadIdx.x < kSystems && strip.finite_counts()[threadIdx.x] < p.n)
     finish_in_plain_arithmetic(system, p.unit, top + threadIdx.x, strip.finite_counts()[threadIdx.x], p.n);
 }
+
+}  // namespace trimat::solves

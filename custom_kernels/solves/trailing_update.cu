@@ -25,12 +25,8 @@ struct alignas(16) Factors {
   }
 };
 
-}  // namespace trimat::solves
-
-extern "C" __global__ void __launch_bounds__(32 * trimat::solves::kWarps, sizeof(Config::T) == 4 ? 4 : 3)
-    trimat_solve_trailing_update(const __grid_constant__ trimat::Factorization p) {
-  using namespace trimat;
-  using namespace trimat::solves;
+extern "C" __global__ void __launch_bounds__(32 * kWarps, sizeof(Config::T) == 4 ? 4 : 3)
+    trimat_solve_trailing_update(const __grid_constant__ Factorization p) {
   extern __shared__ __align__(16) char memory[];
   Factors* const factors = reinterpret_cast<Factors*>(memory);
   wait_for_previous_kernel();
@@ -86,3 +82,5 @@ extern "C" __global__ void __launch_bounds__(32 * trimat::solves::kWarps, sizeof
   for (int i = 0; i < 2 * kLines; ++i)
     store_if(inside >> i & 1, &target(i / 2, i % 2 * 32), rest[i / 2][i % 2]);
 }
+
+}  // namespace trimat::solves

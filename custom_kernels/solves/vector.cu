@@ -114,12 +114,8 @@ TRIMAT_INLINE void bring_entries(const uint64* slots, int blocks, Entry* known) 
   }
 }
 
-}  // namespace trimat::solves
-
-extern "C" __global__ void __launch_bounds__(160, sizeof(trimat::solves::Entry) == 4 ? 5 : 2)
-    trimat_solve_vector(const __grid_constant__ trimat::Substitution p) {
-  using namespace trimat;
-  using namespace trimat::solves;
+extern "C" __global__ void __launch_bounds__(160, sizeof(Entry) == 4 ? 5 : 2)
+    trimat_solve_vector(const __grid_constant__ Substitution p) {
   using Square = Staged<T, Config::kRowMajor, Config::kReversed, 32, 32, 32>;
   constexpr int kStages = Config::kStages;
   static_assert(Square::kElements == Config::kSquareElements);
@@ -199,3 +195,5 @@ extern "C" __global__ void __launch_bounds__(160, sizeof(trimat::solves::Entry) 
   if (has_scales) return hand_on(substitute_with_scales(square(own), rest));
   hand_on(substitute_across_lanes(square(own), rest));
 }
+
+}  // namespace trimat::solves

@@ -17,11 +17,8 @@ struct Move {
   int low, high;  // of column - row. The rest is neither read nor written.
 };
 
-}  // namespace trimat
-
 // Lanes write neighbours in a row. Each takes a run of rows, so that a transposed source gives whole sectors.
-extern "C" __global__ void __launch_bounds__(256) trimat_move(const __grid_constant__ trimat::Move p) {
-  using namespace trimat;
+extern "C" __global__ void __launch_bounds__(256) trimat_move(const __grid_constant__ Move p) {
   using In = Config::In;
   using Out = Config::Out;
   using Gate = Either<Config::kGateBytes == 1, bool, Accumulator<In>>;
@@ -57,3 +54,5 @@ extern "C" __global__ void __launch_bounds__(256) trimat_move(const __grid_const
     store_if(counts(i), to + i * p.to_strides.row, convert<Out>(values[i]));
   }
 }
+
+}  // namespace trimat

@@ -20,11 +20,7 @@ struct PackArguments {
   Copy copies[2];
 };
 
-}  // namespace trimat
-
-extern "C" __global__ void __launch_bounds__(256)
-    trimat_pack(const __grid_constant__ trimat::PackArguments args) {
-  using namespace trimat;
+extern "C" __global__ void __launch_bounds__(256) trimat_pack(const __grid_constant__ PackArguments args) {
   using Bits = Either<Config::kBytes == 2, uint16, Either<Config::kBytes == 4, uint32, uint64>>;
   constexpr int kTile = 64, kPerVector = 16 / sizeof(Bits), kVectorsPerRow = kTile / kPerVector;
   __shared__ Bits tile[kTile][kTile + (sizeof(Bits) == 2 ? 2 : 1)];
@@ -69,3 +65,5 @@ extern "C" __global__ void __launch_bounds__(256)
     if (row < rows && col < cols) *reinterpret_cast<decltype(vector)*>(to + row * copy.to.row + col) = vector;
   }
 }
+
+}  // namespace trimat

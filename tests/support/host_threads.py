@@ -14,6 +14,7 @@ from trimat_cutlass._jit.source import full_source
 
 _EMULATOR = Path(__file__).with_name("emulator")
 _REPLACED = "|".join(re.findall(r"(?m)^(?:\w+ )+(\w+)\(", (_EMULATOR / "ptx.h").read_text()))
+_NAMESPACES = ("", "::sm80", "::sm90", "::simt", "::panels", "::solves")
 _EDITS = {
     rf"(TRIMAT_INLINE \w+ )({_REPLACED})\(": r"\1unused_\2(",
     r"struct Barrier \{": "struct UnusedBarrier {",
@@ -61,7 +62,9 @@ def _library(program):
     text = full_source(program)
     for pattern, replacement in _EDITS.items():
         text = re.sub(pattern, replacement, text)
-    text = f'#include "ptx.h"\n{text}\nHOST_ENTRY({program.entry})\n'
+    # A kernel may lie in any of these namespaces.
+    visible = "".join(f"namespace trimat{x} {{}}\nusing namespace trimat{x};\n" for x in _NAMESPACES)
+    text = f'#include "ptx.h"\n{text}\n{visible}HOST_ENTRY({program.entry})\n'
     return ctypes.CDLL(_built(text, _KERNEL_OPTIONS, _built('#include "runtime.cpp"', _RUNTIME_OPTIONS)))
 
 
