@@ -126,6 +126,7 @@ def many_panels(monkeypatch):
     monkeypatch.setattr(panels, "_PANEL_MULTIPLICATIONS", 1)
 
 
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize("dtype", [BF16, torch.float64], ids=str)
 def test_panels_mean_the_product(host_card, many_panels, monkeypatch, dtype):
     monkeypatch.setattr(panels, "_ALIGNMENT", 16)
@@ -267,6 +268,7 @@ def test_compensated_sums_keep_what_float32_loses(with_slow_float64, kernel, dty
     assert result[:2] == [1, 1] and (dtype.is_complex or result[2] == math.inf)
 
 
+@pytest.mark.sampled(at_most=2)
 @pytest.mark.parametrize(
     ("kernel", "dtype"),
     [("vector", F32), ("vector", torch.complex64), ("vector", BF16), ("tiled", F32), ("sm80", F32)],

@@ -1,6 +1,5 @@
 """What only steps of a plan ask of `sm90_symmetric`: the addend and the shift of the diagonal."""
 
-import ctypes
 import re
 
 import pytest
@@ -8,8 +7,7 @@ import torch
 
 from tests.support.host_card import execute
 from tests.support.host_kernels import config_of
-from trimat_cutlass._jit.source import KERNEL_ROOT
-from trimat_cutlass._jit.spec import Card, Launch, Pointer, Program
+from trimat_cutlass._jit.spec import Card
 from trimat_cutlass._jit.toolchain import compile_program
 from trimat_cutlass._plan.builder import Builder
 from trimat_cutlass._plan.matrix import Matrix
@@ -61,49 +59,14 @@ def test_the_addend_and_the_diagonal(tile, hopper):
         check_product(tile, a, b.mT, addend=-2.5, diagonal=7.0)
 
 
-# The kernel needs wgmma and TMA, so the host runs a stand-in. This puts its own code for a square on the
-# diagonal between plain loads and stores.
-DIAGONAL_SQUARE = """
-#include "arch/shared_memory.cuh"
-#include "tile/fragment.cuh"
-using namespace trimat;
-using In = Half;
-struct Arguments { const float* sums; Half* square; float diagonal; };
-extern __shared__ __align__(16) char memory[];
-constexpr int kPerSquare = 32;
-struct Consumer {
-  Arguments args;
-  struct { int warp; uint32 chunk_address() const { return shared_address(memory); } } boxes;
-  METHOD
-};
-void diagonal_square(Arguments args) {
-  const int warp = threadIdx.x / 32;
-  float x[kPerSquare];
-  for_each_in_slab<kPerSquare>(16 * warp, 0, [&](int i, int row, int col) {
-    x[i] = args.sums[64 * row + col];
-  });
-  Consumer{args, {warp}}.stage_mirrored(x);
-  __syncthreads();
-  for (int i = threadIdx.x; i < 64 * 64; i += 128)
-    args.square[i] = *reinterpret_cast<Half*>(memory + HopperSwizzle::offset(i / 64, i % 64 * 2));
-}
-"""
-
-
-class DiagonalSquare(ctypes.Structure):
-    _fields_ = (("sums", ctypes.c_void_p), ("square", ctypes.c_void_p), ("diagonal", ctypes.c_float))
-
-
-def test_the_threads_add_the_diagonal_before_they_round_and_mirror(host_threads):
-    source = (KERNEL_ROOT / "products/sm90_symmetric.cu").read_text()
-    method = re.search(r"TRIMAT_INLINE void stage_mirrored.*?\n  }\n", source, re.DOTALL)[0]
-    program = Program("diagonal_square", "any", DIAGONAL_SQUARE.replace("METHOD", method))
-    sums, square = torch.randn(64, 64), torch.full((64, 64), torch.nan, dtype=torch.float16)
-    values = Pointer("sums", 0, sums.nbytes), Pointer("square", 0, square.nbytes, writes=True)
-    builder = Builder(host_threads.card, ("sums", "square"), ())
-    builder.launch(Launch(program, 1, 128, DiagonalSquare(diagonal=0.75), values, square.nbytes))
-    execute(builder.finish(), {"sums": sums, "square": square})
-    assert torch.equal(square, (sums.tril() + sums.tril(-1).mT + 0.75 * torch.eye(64)).half())
+@pytest.mark.sampled(at_most=1)
+@pytest.mark.parametrize(
+    "tile", [x for x in symmetric.TILES["16-bit"] if x.cluster_blocks == 1], ids=lambda x: str(x.rows)
+)
+def test_so_they_are_thread_by_thread(tile, host_threads):
+    host_threads.card = host_threads.card._replace(sm_count=2)
+    a, b = integers(2, tile.rows + 8, tile.rows + 8, device="cpu")
+    check_product(tile, a, b.mT, addend=-2.5, diagonal=7.0)
 
 
 @each_tile

@@ -1,6 +1,7 @@
 """The product kernels' own CUDA text, run thread by thread on the CPU."""
 
 import functools
+import itertools
 import re
 
 import pytest
@@ -14,6 +15,9 @@ from trimat_cutlass._products.dispatch import KERNELS, PRODUCTS
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 CARD = HOPPER._replace(sm_count=3)  # so that a persistent block takes several tiles
 ENGINES = ("sm90", "sm80")
+OWN_KERNELS = [
+    name for name, x in KERNELS.items() if not isinstance(x, TorchKernel) and "cutlass" not in name
+]
 
 
 def all_cases(dtype):
@@ -30,6 +34,7 @@ def all_cases(dtype):
         case(DENSE, 3, 72, 200, layouts="rrr", integers=False),
         case(MIRRORED, 17, 17, 5, upper=True, batches=((3,), (3,))),
         case(RESULT, 65, 65, 16, batches=((2,), (2,))),
+        case(SYMMETRIC, 136, 136, 72),
     ]
 
 
@@ -39,17 +44,27 @@ def cases_for(kernel, dtype):
     return [x for x in cases if PRODUCTS.choose(problem(x), CARD, kernel).plan.main.cluster_blocks == 1]
 
 
+def is_tile(kernel):
+    return re.search(r"\dx\d", kernel) is not None
+
+
 def pairs():
-    """By default the engines run in every dtype, the other kernels in one, and the tiles that they choose."""
-    for kernel in KERNELS:
-        if not isinstance(KERNELS[kernel], TorchKernel) and not kernel.startswith("cutlass"):
-            count = 3 if kernel in ENGINES else not re.search(r"\dx\d", kernel)
-            dtypes = [dtype for dtype in (BF16, F32, F64) if cases_for(kernel, dtype)]
-            for index, dtype in enumerate(dtypes):
-                marks = [pytest.mark.exhaustive] * (index >= count)
-                yield pytest.param(kernel, dtype, marks=marks, id=f"{kernel}-{dtype_name(dtype)}")
+    """By default the engines run in three dtypes, the other kernels in one, on the tiles that they choose."""
+    for kernel in OWN_KERNELS:
+        count = 3 if kernel in ENGINES else 0 if is_tile(kernel) else 1
+        dtypes = [dtype for dtype in (BF16, F32, F64) if cases_for(kernel, dtype)]
+        for index, dtype in enumerate(dtypes):
+            marks = [pytest.mark.exhaustive] * (index >= count)
+            yield pytest.param(kernel, dtype, marks=marks, id=f"{kernel}-{dtype_name(dtype)}")
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), list(pairs()))
+PAIRS = list(pairs())
+
+
+def test_every_kernel_has_cases():
+    assert {pair.values[0] for pair in PAIRS} >= set(itertools.filterfalse(is_tile, OWN_KERNELS))
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), PAIRS)
 def test_a_kernel_computes_the_product(host_threads, kernel, dtype):
     assert_all_right(cases_for(kernel, dtype), "cpu", functools.partial(launch, kernel, CARD))

@@ -36,6 +36,7 @@ _FAULTS = (
     "its threads wait for each other forever",
     "it writes beyond its shared memory",
     "its threads meet at __syncthreads from different lines",
+    "it makes a misaligned access, or uses a cluster, which the emulator lacks",
 )
 
 

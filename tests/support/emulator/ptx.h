@@ -48,7 +48,7 @@ void load_if(bool wanted, const T* at, T& x) {
 }
 template <class T>
 void store_if(bool wanted, void* at, T x) {
-  if (wanted && size_t(at) % sizeof(T)) __builtin_trap();
+  if (wanted && size_t(at) % sizeof(T)) host::refuse();
   if (wanted) *static_cast<T*>(at) = x;
 }
 inline void stream_if(bool wanted, void* at, uint4 x) { store_if(wanted, at, x); }
@@ -105,7 +105,7 @@ inline void store_release(unsigned* word, unsigned value) { *word = value, host:
 namespace sm80 {
 
 inline void copy_async(unsigned shared, const void* global, int bytes) {
-  if ((shared | (bytes ? size_t(global) : 0)) % 16) __builtin_trap();
+  if ((shared | (bytes ? size_t(global) : 0)) % 16) host::refuse();
   host::copy_async(HOST_SHARED(shared), global, bytes);
   host::copy_async(HOST_SHARED(shared) + bytes, nullptr, 16 - bytes);
 }
@@ -143,10 +143,10 @@ struct Barrier {
   void await_copies() const { host::commit_copies(), host::wait_for_copies(0); }
   bool is_complete(unsigned parity) const { return host::is_complete(address, parity); }
   void wait(unsigned parity) const { host::wait_at_barrier(address, parity); }
-  void arrive_in_block(unsigned) const { __builtin_trap(); }
+  void arrive_in_block(unsigned) const { host::refuse(); }
 };
 
-inline void sync_cluster() { __builtin_trap(); }
+inline void sync_cluster() { host::refuse(); }
 
 inline void publish_barrier_inits() {}
 inline void publish_to_async() {}
@@ -186,7 +186,7 @@ inline void stream_box(unsigned shared, const TensorMap& map, int along, int lin
                        Barrier done) {
   load_box(shared, map, along, line, batch, done);
 }
-inline void load_box_to_pair(unsigned, const TensorMap&, int, int, BoxBatch, Barrier) { __builtin_trap(); }
+inline void load_box_to_pair(unsigned, const TensorMap&, int, int, BoxBatch, Barrier) { host::refuse(); }
 inline void store_box(unsigned shared, const TensorMap& map, int along, int line, BoxBatch batch) {
   host::store_box({&map, shared, {along, line, batch.inner, batch.middle, batch.outer}});
 }

@@ -24,6 +24,9 @@ extern char* memory;
 constexpr int kFirstAddress = 1024;
 #define HOST_SHARED(address) (host::memory + (int(address) - host::kFirstAddress))
 
+// Fails the launch, and does not return.
+void refuse();
+
 // `line` is 0 where threads may come from any.
 void sync_block(int line);
 bool any_in_block(bool vote);

@@ -20,12 +20,13 @@ char* memory;
 
 namespace {
 
-enum Outcome { kFinished, kDeadlock, kSharedMemoryOverrun, kDivergentBarrier };
+enum Outcome { kFinished, kDeadlock, kSharedMemoryOverrun, kDivergentBarrier, kRefused };
 constexpr int kGuardBytes = 4096, kStackBytes = 1 << 17, kPoison = 0xff;
 
 bool progressed;  // whether anything happened that a waiting thread might notice
 bool released;    // whether a block has told others to go on, so that they get the next turn
-bool diverged;    // whether threads have come to one barrier from lines that must be the same
+bool refused;
+bool diverged;  // whether threads have come to one barrier from lines that must be the same
 
 struct Barrier {
   int members = 0, arrived = 0, line = 0;
@@ -196,7 +197,7 @@ int run(const Launch& given) {
   static std::vector<Block*>
       spare;  // a launch that fails leaves its blocks out: their threads are not at rest
   std::vector<Block*> running;
-  launch = &given, gridDim.x = given.blocks, blockDim.x = given.threads, diverged = false;
+  launch = &given, gridDim.x = given.blocks, blockDim.x = given.threads, diverged = refused = false;
   const unsigned room = (given.shared_bytes + kGuardBytes + 1023) / 1024 * 1024;
   if (given.resident * room > kArenaBytes) __builtin_trap();
   std::vector<char*> places;
@@ -213,7 +214,7 @@ int run(const Launch& given) {
     bool moved = false;
     for (int i = running.size(); i-- && !moved;) moved = sweep(running[i]);
     idle = moved ? 0 : idle + 1;
-    if (idle > 80) return kDeadlock;  // a thread takes many sweeps to poll all its words
+    if (idle > 80) return refused ? kRefused : kDeadlock;  // a thread takes many sweeps to poll all its words
     for (int i = running.size(); i--;) {
       if (running[i]->barrier.members) continue;
       if (has_overrun(*running[i])) return kSharedMemoryOverrun;
@@ -222,6 +223,8 @@ int run(const Launch& given) {
   }
   return diverged ? kDivergentBarrier : kFinished;
 }
+
+void refuse() { refused = self().done = true, yield(); }
 
 void sync_block(int line) { wait_at(block->barrier, line); }
 void sync_warp() { wait_at(own_warp().barrier); }
