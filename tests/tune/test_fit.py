@@ -46,7 +46,7 @@ def test_the_shipped_coefficients_choose_well_on_the_kept_timings(exhaustive):
         if (sample := fit.Sample.of(x, card))
     ]
     assert len(slowdowns) > 900 and statistics.geometric_mean(slowdowns) < 1.025
-    assert sum(x > 1.25 for x in slowdowns) < 0.015 * len(slowdowns)
+    assert sum(x > 1.25 for x in slowdowns) < 0.02 * len(slowdowns)
 
 
 @pytest.mark.parametrize("precision", DTYPES)

@@ -18,6 +18,7 @@ class Features(NamedTuple):
     results: float = 1  # of a job; for a tile, the share of it that lies within the matrix
     masked: float = 0  # how often a diagonal crosses a job
     neighbors: float = 0  # the other jobs that share an SM with the longest one
+    loaded: float = 0  # megabytes that all jobs load from L2
     reread: float = 0  # megabytes that may have left L2 before their next use
     splits: int = 1  # that a split-K reduction adds up
 
@@ -36,6 +37,7 @@ class Coefficients(NamedTuple):
     read: float
     written: float
     slowly_written: float
+    loaded: float
     reread: float
     scattered_a: float
     scattered_b: float
@@ -64,7 +66,7 @@ def microseconds(f: Features, c: Coefficients) -> Any:
     critical_path = f.serial_steps * (latency + c.serial_load * load) + c.serial_epilogue * epilogue
     compute = f.steps * c.step * (1 + load + c.uncached_step * uncached) + f.jobs * c.job * (1 + epilogue)
     memory = c.read * read + (c.written + c.slowly_written * store) * written
-    memory = memory * (1 + c.uncached_bytes * uncached) + c.reread * f.reread
+    memory = memory * (1 + c.uncached_bytes * uncached) + c.loaded * f.loaded + c.reread * f.reread
     power = 1 + c.overlap
     return c.launch + (critical_path**power + compute**power + memory**power) ** (1 / power)
 

@@ -20,7 +20,7 @@ _ITERATIONS = 250
 _LEAST_COEFFICIENT = 1e-7
 _FAVOR = 1.03
 _OUTLIER = 0.05  # errors beyond this count in proportion, not squared
-_FORGIVEN = 0.7  # of an error that all candidates of a product share, which changes no choice
+_FORGIVEN = 0.5  # of an error that all candidates of a product share, which changes no choice
 _PULL_TO_START = 0.02  # so that a coefficient that no timing tests keeps its value
 # The weight of regret, and the temperature of the softmin that stands for dispatch. A cold one has no
 # gradient where a choice is far off.

@@ -83,7 +83,7 @@ def _features(p: Product, card: Card) -> tuple[Features, ...]:
             blocks * p.k * loads,
             *scattered,
             masked=p.structure is not Structure.DENSE,
-            results=slow * fast,
+            results=slow * fast / 4,
         ),
     )
 

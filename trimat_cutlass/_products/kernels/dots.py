@@ -95,30 +95,30 @@ def _plan(p: Product, builder: Builder) -> None:
 
 
 def _features(p: Product, card: Card) -> tuple[Features, ...]:
+    traffic, p = p.traffic, upright(p)
     rows, cols, width, in_flight, patches, lanes, splits = shape = layout(p, card)
     splits, length = split_k.cut(p, splits, shape.turn)
     blocks, turns = ceil_div(patches * lanes * splits, _THREADS * card.sm_count), ceil_div(length, shape.turn)
-    terms = width * (rows + 1) * (cols + 1)
+    terms, across, of_a_warp = width * (rows + 1) * (cols + 1), ceil_div(p.n, cols), 32 / lanes
 
     def cache_lines(operand: Matrix) -> float:
         run = lanes * width * max(operand.col_stride, 1) * p.dtype.itemsize
-        return 32 / lanes * min(max(run / LINE_BYTES, 1), lanes) / terms
+        return min(max(run / LINE_BYTES, 1), lanes) / terms
 
+    of_a = rows * max(of_a_warp / across, 1) * cache_lines(p.a)
+    of_b = cols * max(min(of_a_warp, across), of_a_warp / ceil_div(p.m, rows)) * cache_lines(p.b.transposed)
     jobs = blocks * (rows * cols + 4) * (lanes.bit_length() + 2)
     steps = blocks * turns * in_flight * terms * work_share(p, _SIDE)
-    fewer, more = sorted((rows * cache_lines(p.a), cols * cache_lines(p.b.transposed)))
-    reread = patches * (rows + cols) * p.k * p.dtype.itemsize / 1e6  # each patch reads its own operands
+    # Where a patch's lanes take little of a cache line, L1 may lose it before they come for the rest.
+    reread = (
+        traffic.read
+        * traffic.uncached
+        * max(LINE_BYTES / (lanes * width * p.dtype.itemsize) - 1, 0)
+        * (width > 1)
+    )
+    loaded, results = patches * (rows + cols) * p.k * p.dtype.itemsize / 1e6, rows * cols / 16
     main = Features(
-        "dots",
-        p.traffic,
-        turns,
-        jobs,
-        steps,
-        fewer,
-        more,
-        reread=reread,
-        masked=p.structure is not Structure.DENSE,
-        results=rows * cols,
+        "dots", traffic, turns, jobs, steps, of_a, of_b, results, p.triangular_result, 0, loaded, reread
     )
     return main, *split_k.features(p, card, splits)
 

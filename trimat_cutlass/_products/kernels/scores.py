@@ -147,8 +147,10 @@ def _features(p: Product, card: Card) -> tuple[Features, ...]:
     )
     computed = tiles * (work_share(p, tile.cols) if p.structure is Structure.RESULT else 1)
     alone = 1 / _resident_blocks(p, card, tile)[0]  # nothing hides the loads of a block that has its SM alone
+    masked = (p.structure is Structure.RESULT) * 2 / (p.m / tile.cols + 1)
+    jobs, ragged = tiles if p.fills else computed, p.n % tile.cols / p.n
     main = Features(
-        "sm90_scores", p.traffic, steps, tiles if p.fills else computed, computed * steps, alone, p.fills
+        "sm90_scores", p.traffic, steps, jobs, computed * steps, alone, p.fills, 1 + ragged, masked
     )
     return main, *copy_features(p, card, Reading(k_major=(p.tf32, p.tf32)))
 

@@ -52,10 +52,11 @@ def ways(
             return
         rows, cols, c, reread = grid.rows, grid.cols, table[grid.row], 0.0
         down, across = m / (m + -m % rows), n / (n + -n % cols)
+        loaded = tiles * average * (rows * down + cols * across) * LINE_BYTES / 1e6
         if halves:  # the diagonals of all matrices come last, and read them again
             reread = traffic.read * (p.batch_count > 1 and traffic.uncached > 0)
         elif traffic.read * 1e6 > L2_BYTES * p.batch_count:
-            reread = tiles * average * (rows * down + cols * across) * LINE_BYTES / 1e6
+            reread = loaded
         masked = (
             (p.structure is Structure.OPERAND) + p.triangular_b + p.triangular_result * 2 / (m / rows + 2)
         )
@@ -74,7 +75,7 @@ def ways(
             crowded = 2 * (tiles + own_split * (splits - 1)) > grid.units
             neighbors = min(grid.workers // grid.units - 1, max(math.ceil(jobs) - 1, crowded))
             steps = (whole + parts / splits) * average
-            main = Features(grid.row, traffic, serial, jobs, steps, *of_tile, neighbors, reread)
+            main = Features(grid.row, traffic, serial, jobs, steps, *of_tile, neighbors, loaded, reread)
             if (time := before + microseconds(main, c) + after) < to_beat():
                 yield grid, own_split, time, (main, *copying, *adding)
 
