@@ -13,7 +13,7 @@ from ._torch.inspection import explain, verify
 from ._torch.verification import Verification
 from .integrations.accelerate import accelerate
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Explanation",

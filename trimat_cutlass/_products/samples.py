@@ -108,10 +108,12 @@ def _plus(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     return a @ b if c is None else (torch.addmm if a.dim() == 2 else torch.baddbmm)(c, a, b)
 
 
-def _trmm(make: Maker, count: int, m: int, n: int) -> Sample:
+def _trmm(make: Maker, count: int, m: int, n: int, k: int = 0) -> Sample:
+    """`k` makes the triangle a trapezoid, which only `precompile` asks for."""
     upper, right, unit, shared = map(make.has, ("upper", "right", "unit", "shared"))
     triangles = 1 if shared else count
-    a, b = make("a", *batch_of(triangles), m, m), make("b", *batch_of(count), *((n, m) if right else (m, n)))
+    a = make("a", *batch_of(triangles), m, k or m)
+    b = make("b", *batch_of(count), *((n, m) if right else (k or m, n)))
     dense = (b, a) if right else (a, b)
 
     def factors() -> tuple[Tensor, Tensor]:
@@ -281,7 +283,7 @@ GPT2_SIZES = (8, 1024, 12, 64)
 _LARGE, _LARGEST, _LARGEST_HEADS = (1, 4096, 4096), (2**16, 2**21, 2**21), (2**10, 2**17, 2**7, 2**10)
 _BLAS = ("matmul", "cublas")
 _WITH_COMPLEX = (*REAL_TYPES, torch.complex64, torch.complex128)
-_TRMM_SPREAD = partial(_spread, _SQUARE_OPERANDS, "upper", "unit", "upper unit")
+_TRMM_SPREAD = partial(_spread, [*_SQUARE_OPERANDS, (16, 1024, 1024, 64)], "upper", "unit", "upper unit")
 _GEMM_SPREAD = partial(_spread, _SPREAD, *_ADDENDS)
 _GEMMT_SPREAD = partial(
     _spread, _SQUARE_RESULTS, "upper", "no_fill", "upper no_fill", "add", "mirror", "add mirror"
