@@ -51,7 +51,7 @@ def calls(precision: Precision) -> list[Call]:
 
 def _explain(call: Call, card: Card, kernel: str | None) -> list[Explanation]:
     dtype, out_dtype, tf32 = call.precision
-    made = RECIPES[call.op].sample(call.sizes, dtype, call.variant, out_dtype=out_dtype)
+    made = RECIPES[call.op].build(sample.Maker(call.variant, dtype, out_dtype, sample.META), *call.sizes)
     with matmul_precision("tf32" if tf32 else "float32"):
         return made.explain(card, kernel)
 
