@@ -4,7 +4,6 @@ import contextlib
 import fnmatch
 import functools
 import multiprocessing
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from .._jit import cache
+from .._jit.pool import cores
 from .._jit.spec import Card, Program
 from .._torch.sample import Contender, Reference, Sample, launches
 from . import cliffs, cublas
@@ -35,10 +35,6 @@ _PEER_SLACK = 8  # Peers may round partial sums and scores to the operands' type
 
 def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from .._bench.families import KERNEL_NAMES
-from .._bench.runner import cores
 from .._jit import cache
-from .._jit.spec import Program
+from .._jit.pool import Job, cores
 from . import catalogue, options
-
-Job = tuple[Program, str]  # and its architecture
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from .._bench.runner import cores
+from .._jit.pool import cores
 from .._jit.spec import Card
 from .._plan.family import OLDEST_CAPABILITY
 from .._products.profiles import Profile, profile_of, profile_path, write_profile

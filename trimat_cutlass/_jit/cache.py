@@ -107,8 +107,12 @@ def cubin(program: Program, arch: str) -> bytes:
     return code
 
 
+def stored(program: Program, arch: str) -> bytes | None:
+    return _read(fingerprint(program, arch))
+
+
 def holds(program: Program, arch: str) -> bool:
-    return _read(fingerprint(program, arch)) is not None
+    return stored(program, arch) is not None
 
 
 def count() -> int:

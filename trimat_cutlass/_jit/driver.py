@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver
 
-from . import cache
+from .pool import POOL
 from .spec import Card, Launch, Program, TensorMap
 
 _TENSOR_MAP_BYTES = 128
@@ -50,7 +50,7 @@ def load_kernel(program: Program, device: int) -> Any:
     It belongs to a library, not a module, so it runs in whichever context the caller has made current.
     """
     card, entry = Card.of_device(device), program.entry
-    code = cache.cubin(program, card.arch)
+    code = POOL.cubin(program, card.arch)
     attribute = driver.CUfunction_attribute
     with on_device(device):
         library = checked(driver.cuLibraryLoadData(code, None, None, 0, None, None, 0), f"load {entry}")

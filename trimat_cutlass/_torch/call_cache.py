@@ -135,11 +135,18 @@ def load(plan: Plan, call: Call, lowering: Lowering) -> Any:
 @functools.cache
 def loader(device: torch.device) -> Callable[[Plan], Any]:
     from .._jit.launch import Device, Executable
+    from .._jit.pool import POOL
 
     # PyTorch's allocator keeps freed memory for its stream, so a workspace outlives its kernels.
     empty = allocator(device)
     own = Device(device.index, current_stream, lambda size: empty((size,), (1,), torch.uint8))
-    return functools.partial(Executable, device=own)
+    arch = Card.of_device(device.index).arch
+
+    def load(work: Work) -> Executable:
+        POOL.compile([launch.program for launch in work.launches], arch)
+        return Executable(work, own)
+
+    return load
 
 
 def reason_for_torch(call: Call, shape: Shape, card: Card | None) -> str | None:

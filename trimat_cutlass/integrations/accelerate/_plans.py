@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._jit.pool import LIKELY_NEXT
 from ..._torch import call_cache
 from ..._torch.call_cache import SWITCH_RUNNERS, Runner, signature
 from ..._torch.compat import has_names
 from ..._torch.operation import Call, KernelOperation, Shape
 from ..._torch.verification import run_verified, verification_is_on
 from . import _report as why
+from ._prefetch import likely_programs
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -83,12 +85,16 @@ def _plan(op: KernelOperation, rules: Rules, call: Call) -> Runner | str:
     results = call_cache.blank_results(op, call, shape)
     if call.out is None:
         results[0] = torch.empty_strided(shape, rules.strides(shape), dtype=dtype, device="meta")
+    card = call_cache.card_of(call.tensors[0].device)
+    token = LIKELY_NEXT.set(lambda: likely_programs(op, call, results[0], card) if card else ())
     try:
         return call_cache.make_runner(op, call, shape, results=results)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         # The program never asked for this kernel, so a broken compiler or cache must not end it.
         warnings.warn(f"trimat_cutlass leaves {op.name} to PyTorch: {error}", RuntimeWarning, stacklevel=1)
         return f"no kernel could be loaded: {str(error).partition(chr(10))[0]}"
+    finally:
+        LIKELY_NEXT.reset(token)
 
 
 def by_rows(shape: Shape) -> Sequence[int]:

@@ -1,0 +1,66 @@
+"""Guesses the calls that follow one whose kernels are being compiled, so that theirs compile meanwhile."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._jit.spec import Card, Program
+from ..._products.ops import _GEMM, _SYRK
+from ..._solves.cholesky import _CHOLESKY
+from ..._solves.cholesky_gradient import _GRADIENT
+from ..._solves.exact import _PRODUCT, WHOLE, part
+from ..._solves.factored import _INVERSE, _SOLVE
+from ..._solves.triangular import _TRSM
+from ..._torch import call_cache
+from ..._torch.operation import Call, KernelOperation
+
+# An operation with its tensors, flags and scalars, and whether its result is column-major.
+Guess = tuple[KernelOperation, tuple[Any, ...], tuple[Any, ...], tuple[Any, ...], bool]
+
+
+def likely_programs(op: KernelOperation, call: Call, result: Tensor, card: Card) -> Iterator[Program]:
+    tensors = [x if x is None else _like(x).requires_grad_(x.requires_grad) for x in call.tensors]
+    for follower, *arguments, by_columns in _followers(op, tensors, call.flags, _like(result)):
+        guess = follower.call(*arguments)
+        results = call_cache.blank_results(follower, guess, follower.shape(guess))
+        if by_columns:
+            results[0] = _new(results[0], *results[0].mT.shape[-2:]).mT
+        work = follower.family().choose(follower.lower(guess, *results).problem, card).work
+        yield from (launch.program for launch in work.launches)
+
+
+def _followers(op: KernelOperation, tensors: list[Any], flags: Any, result: Tensor) -> Iterator[Guess]:
+    a, grad = tensors[0], _new(result, *result.shape[-2:])
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    if op is _CHOLESKY and trains:
+        yield _GRADIENT, (result.mT, grad.mT) if flags.upper else (result, grad), (), (), False
+        vector = _new(a, 1, a.shape[-1]).mT
+        for factor in (grad, result):  # a Gaussian's likelihood. GPyTorch makes the factor row-major.
+            yield _TRSM, (factor, vector), (flags.upper, True, False), (1.0,), True
+            yield from _solve_gradients(factor, vector, flags.upper, True)
+    elif op is _CHOLESKY:
+        yield _SOLVE, (_new(a, a.shape[-1], 1), result), flags, (), True
+        yield _INVERSE, (result,), flags, (), True
+        yield _CHOLESKY, (result,), (not flags.upper,), (), True  # as GPTQ does with the inverse
+    elif op is _TRSM and trains:
+        yield from _solve_gradients(a, result, flags.upper, flags.left)
+    elif op in (_GEMM, _SYRK) and trains:
+        b = a.mT if op is _SYRK else tensors[1]
+        for x, left, right in ((a, grad, b.mT), (b, a.mT, grad)):
+            turns = x.dim() == 2 and x.stride(0) == 1  # PyTorch gives it a column-major gradient
+            yield _GEMM, (right.mT, left.mT, None) if turns else (left, right, None), (), (1, 1), False
+
+
+def _solve_gradients(a: Tensor, x: Tensor, upper: bool, left: bool) -> Iterator[Guess]:
+    yield _TRSM, (a, x.mT), (upper, not left, False), (1.0,), False
+    yield _PRODUCT, (x, x.mT) if left else (x.mT, x), (WHOLE, WHOLE, part(upper)), (-1.0,), False
+
+
+def _like(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def _new(like: Tensor, rows: int, columns: int) -> Tensor:
+    return torch.empty(*like.shape[:-2], rows, columns, dtype=like.dtype, device="meta")
