@@ -11,7 +11,7 @@ from ._solves.triangular import trsm, trtri
 from ._torch.explanation import Explanation
 from ._torch.inspection import explain, verify
 from ._torch.verification import Verification
-from .integrations.accelerate import accelerate
+from .integrations.accelerate import accelerate, is_available
 
 __version__ = "0.3.0"
 
@@ -30,6 +30,7 @@ __all__ = [
     "explain",
     "gemm",
     "gemmt",
+    "is_available",
     "optim",
     "syrk",
     "trimat_forward",

@@ -31,12 +31,12 @@ def folder() -> Path:
     return Path(user_cache) / "trimat_cutlass" / "trimat_kernels"
 
 
-def _entries() -> Path:
+def entry_folder() -> Path:
     return folder() / "entries"
 
 
 def _files() -> list[Path]:
-    return [Path(parent, name) for parent, _, names in os.walk(_entries()) for name in names]
+    return [Path(parent, name) for parent, _, names in os.walk(entry_folder()) for name in names]
 
 
 def _checksum(key: str, code: bytes) -> bytes:
@@ -44,7 +44,7 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 
 def _read(key: str) -> bytes | None:
-    path = _entries() / key
+    path = entry_folder() / key
     try:
         entry = path.read_bytes()
     except OSError:
@@ -59,14 +59,14 @@ def _read(key: str) -> bytes | None:
 
 
 def _write(key: str, code: bytes) -> None:
-    _entries().mkdir(parents=True, exist_ok=True)
-    descriptor, unfinished = tempfile.mkstemp(_UNFINISHED, dir=_entries())
+    entry_folder().mkdir(parents=True, exist_ok=True)
+    descriptor, unfinished = tempfile.mkstemp(_UNFINISHED, dir=entry_folder())
     try:
         with open(descriptor, "wb") as file:
             file.write(code + _checksum(key, code))
             file.flush()
             os.fsync(descriptor)
-        os.replace(unfinished, _entries() / key)
+        os.replace(unfinished, entry_folder() / key)
     finally:
         Path(unfinished).unlink(missing_ok=True)
 

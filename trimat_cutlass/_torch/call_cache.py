@@ -142,9 +142,9 @@ def loader(device: torch.device) -> Callable[[Plan], Any]:
     own = Device(device.index, current_stream, lambda size: empty((size,), (1,), torch.uint8))
     arch = Card.of_device(device.index).arch
 
-    def load(work: Work) -> Executable:
-        POOL.compile([launch.program for launch in work.launches], arch)
-        return Executable(work, own)
+    def load(plan: Plan) -> Executable:
+        POOL.compile([launch.program for launch in plan.launches], arch)
+        return Executable(plan, own)
 
     return load
 

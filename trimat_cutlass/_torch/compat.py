@@ -83,6 +83,7 @@ has_names = _private("torch:Tensor.has_names", lambda x: False)  # named tensors
 close_library = _private("torch.library:Library._destroy")
 _running_node = _private("torch._C:_current_autograd_node", lambda: None)
 _will_run = _private("torch._C:_will_engine_execute_node", lambda node: True)
+saved_tensors_hooks = _private("torch._C:_autograd._top_saved_tensors_default_hooks", lambda _: True)
 _kernel_for = _private("torch._C:_dispatch_get_computed_kernel_for_dispatch_key", torch.library.get_kernel)
 
 _BUILT_IN = re.compile(r"[/\\](aten[/\\]src[/\\]ATen|torch[/\\]csrc)[/\\]")
@@ -181,6 +182,10 @@ def key_set(*names: str) -> Any:
     """The dispatch keys of these names, as a kernel gets them."""
     sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
     return functools.reduce(operator.or_, sets)
+
+
+def key_number(name: str) -> int:
+    return int(getattr(torch._C.DispatchKey, name))
 
 
 def backend_selector(backend: str) -> Callable[[Any], tuple[Any, bool]]:

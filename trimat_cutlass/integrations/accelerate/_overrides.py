@@ -1,5 +1,6 @@
 """Puts kernels of ours in front of PyTorch's, which they call for whatever they pass on."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +11,9 @@ from torch import Tensor
 from ..._torch import compat
 from ..._torch.bypass import BYPASS
 from ..._torch.compat import has_tangents, is_built_in, is_pytorchs, key_bits, unrecorded
-from . import _gradients, _products, _solves
+from . import _attention, _gradients, _products, _solves, _speed
+from . import _report as why
+from ._gate import Rule
 from ._registry import Registration, remove_uncovered
 from ._report import COUNTS, OVERRIDDEN, TAKEN, WATCHED
 
@@ -40,6 +43,16 @@ _KERNELS: dict[str, dict[str, Attempt]] = {
         "cholesky": _solves.cholesky,
         "triangular_solve": _solves.triangular_solve,
     },
+    "attention": {
+        "_scaled_dot_product_efficient_attention": _attention.forward,
+        "_scaled_dot_product_efficient_attention_backward": _attention.backward,
+    },
+    "uncovered": dict.fromkeys(why.UNCOVERED_NAMES, _solves.uncovered),
+}
+_SDPA = "scaled_dot_product_attention"
+_REPORTED_AS = {
+    **dict(zip(_KERNELS["attention"], (_SDPA, f"{_SDPA} gradient"), strict=True)),
+    **why.UNCOVERED_NAMES,
 }
 # With the positions of the triangle, and of the other tensor if there is one. Unless the triangle needs a
 # gradient, PyTorch's formula is only a solve.
@@ -53,7 +66,7 @@ _GRADIENTS: dict[str, tuple[Attempt, int, int]] = {
 
 
 def install(part: str, backend: str) -> Callable[[], None]:
-    """Overrides the kernels of "matmul" or "solves". It returns what undoes that."""
+    """Overrides the kernels of one part of the switch. It returns what undoes that."""
     remove_uncovered()
     registrations = list(_register(part, backend))
 
@@ -69,17 +82,51 @@ def _register(part: str, backend: str) -> Iterator[Registration]:
         operation = name.partition(".")[0]
         if not hasattr(torch.ops.aten, operation):  # two are deprecated
             continue
-        counts = COUNTS[operation.removesuffix("_")]
+        reported = _REPORTED_AS.get(name) or operation.removesuffix("_")
+        counts, rule = COUNTS[reported], functools.partial(_rule, part, operation, backend)
         if is_built_in(name, backend):
             own = Registration(name, backend)
-            yield own.register(_kernel(own, attempt, counts, own.previous), with_keyset=False)
+            yield own.register(_kernel(own, attempt, counts, own.previous), False, rule(own, reported))
             if name in _GRADIENTS and is_built_in(name, f"Autograd{backend}"):
                 recording = Registration(name, f"Autograd{backend}")
-                yield recording.register(_recorder(recording, own, attempt), with_keyset=True)
+                yield recording.register(_recorder(recording, own, attempt), True, rule(recording))
         elif is_pytorchs(name, backend) and is_built_in(name, "BackendSelect"):
             # PyTorch may take its own override away at any time, so ours must not hold on to it.
             own = Registration(name, "BackendSelect")
-            yield own.register(_kernel_above(own, backend, attempt, counts), with_keyset=True)
+            yield own.register(_kernel_above(own, backend, attempt, counts), True, rule(own, reported))
+    if part == "attention":
+        yield from _register_composite(backend)
+
+
+def _register_composite(backend: str) -> Iterator[Registration]:
+    """Grouped heads may never reach a fused kernel of PyTorch's. Only inference mode gets to BackendSelect.
+
+    A kernel for the backend itself would take PyTorch's composite, and so its gradient, from the Autograd key.
+    """
+    keys = f"Autograd{backend}", "BackendSelect"
+    if all(is_built_in(_SDPA, key) for key in (backend, *keys)):
+        for key, make in zip(keys, (_composite_kernel, _kernel_above), strict=True):
+            own = Registration(_SDPA, key)
+            kernel = make(own, backend, _attention.grouped, COUNTS[_SDPA])
+            yield own.register(kernel, True, _rule("attention", _SDPA, backend, own))
+
+
+def _rule(part: str, operation: str, backend: str, own: Registration, reported: str = "") -> Rule:
+    """What the gate may pass on. Without a name for the report, a later kernel counts the call."""
+    if part == "matmul":
+        first = int("add" in operation)
+        sizes = first, first + 1, True, True, _speed.LEAST_PRODUCT
+    elif part == "solves":
+        least = min(_speed.LEAST_SOLVED_ENTRIES, _speed.LEAST_GRADIENT_ENTRIES)
+        sizes = 0, int("solve" in operation), False, False, least
+    elif part == "attention":
+        query = int(operation.endswith("backward"))
+        sizes = query, query, False, True, _speed.LEAST_QUERY_ENTRIES
+    else:
+        sizes, reported = (0, 0, False, False, _speed.LEAST_HEAVY_ENTRIES), ""
+    reasons = (why.SMALL, why.DENSE if part == "matmul" else why.ATTENTION) if reported else (why.UNCOUNTED,) * 2
+    counters = (ctypes.pointer(why.NATIVE_COUNTS[reported, reason]) for reason in reasons)
+    return Rule(*sizes, key_bits(compat.key_set(own.key, backend)), *counters)
 
 
 def _unrecorded(original: Attempt, *args: Any, **kwargs: Any) -> Any:
@@ -98,6 +145,7 @@ def _kernel(own: Registration, attempt: Attempt, counts: dict[str, int], origina
                 counts[TAKEN] += 1
                 return outcome
             counts[outcome] += 1
+            own.note_passed_call()
         return original(keys, *args, **kwargs)
 
     return kernel
@@ -115,7 +163,25 @@ def _kernel_above(own: Registration, backend: str, attempt: Attempt, counts: dic
                 counts[TAKEN] += 1
                 return outcome
             counts[outcome] += 1
+            own.note_passed_call()
         return redispatch(keys, *args, **kwargs)
+
+    return kernel
+
+
+def _composite_kernel(own: Registration, backend: str, attempt: Attempt, counts: dict[str, int]) -> Attempt:
+    """For the Autograd key of an operation that PyTorch makes of others. `attempt` records the gradient."""
+    plain = key_bits(compat.key_set(own.key, backend))
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if key_bits(keys) == plain and own.is_on and not (BYPASS.depth or has_tangents()):
+            outcome = attempt(*args, **kwargs)
+            if type(outcome) is not str:
+                counts[TAKEN] += 1
+                return outcome
+            counts[outcome] += 1
+            own.note_passed_call()
+        return own.previous(keys, *args, **kwargs)
 
     return kernel
 

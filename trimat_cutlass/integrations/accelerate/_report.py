@@ -1,9 +1,14 @@
 """Counts what becomes of each call."""
 
 import collections
+import ctypes
 import functools
+import sys
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ..._jit.pool import POOL
 
 TAKEN = "taken over"
 
@@ -21,11 +26,28 @@ OUT = "out has another shape or dtype"
 WATCHED = "a mode or a transform is active"
 SAVED = "this release of PyTorch saves other tensors"
 OVERRIDDEN = "another library has its own kernel"
+ATTENTION = "attention gains only if causal and float32, without dropout or a mask"
+WIDE = "the heads are wider than 128"
+HOOKED = "grouped heads under checkpointing or other hooks on saved tensors"
+MEMORY = "too little memory for the workspace"
+UNCOVERED = "not covered"
+UNCOUNTED = "left out of the report"
+
+# Heavy linear algebra that the switch leaves to PyTorch: its name in aten, and the one that users know.
+UNCOVERED_NAMES = {
+    name: "linalg." + name.partition("linalg_")[2].removesuffix("_ex")
+    for name in (
+        *("_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_qr", "linalg_lstsq", "linalg_matrix_exp"),
+        *("linalg_lu_factor_ex", "_linalg_solve_ex", "linalg_inv_ex", "_linalg_det", "_linalg_slogdet"),
+    )
+}
+_COMPILING = ("", "milliseconds of compiling")
 
 Tally = collections.Counter[tuple[str, str]]
 
 # By operation and outcome. A thread is not interrupted within `+= 1` on these, so they need no lock.
 COUNTS: dict[str, dict[str, int]] = collections.defaultdict(lambda: collections.defaultdict(int))
+NATIVE_COUNTS: dict[tuple[str, str], ctypes.c_int64] = collections.defaultdict(ctypes.c_int64)  # the gate's
 
 
 @functools.cache
@@ -35,9 +57,11 @@ def warn_of_no_gpu() -> None:
 
 
 def tally() -> Tally:
-    return Tally(
+    counted = Tally(
         {(name, outcome): n for name, counts in COUNTS.copy().items() for outcome, n in counts.copy().items()}
     )
+    counted[_COMPILING] = round(1000 * POOL.stalled_seconds)
+    return counted + Tally({key: n.value for key, n in NATIVE_COUNTS.copy().items()})
 
 
 @dataclass(frozen=True)
@@ -46,18 +70,42 @@ class Report:
 
     taken: dict[str, int]  # by operation
     passed: dict[str, dict[str, int]]  # by operation and reason
+    uncovered: dict[str, int] = field(default_factory=dict)  # large calls that the switch has no kernel for
+    compile_seconds: float = 0.0  # that calls waited for the compiler
 
     @classmethod
     def _of(cls, counted: Tally) -> "Report":
-        report = cls({}, {})
+        report = cls({}, {}, {}, counted.pop(_COMPILING, 0) / 1000)
         for (name, outcome), count in counted.most_common():
             if outcome == TAKEN:
                 report.taken[name] = count
-            else:
+            elif outcome == UNCOVERED:
+                report.uncovered[name] = count
+            elif outcome != UNCOUNTED:
                 report.passed.setdefault(name, {})[outcome] = count
         return report
 
     def __str__(self) -> str:
+        return "\n".join([self._table(), *self._advice()])
+
+    def _advice(self) -> Iterator[str]:
+        if self.uncovered:
+            calls = ", ".join(f"{name} ({count:,})" for name, count in self.uncovered.items())
+            yield f"Not covered, and so no faster: {calls}."
+        if self.compile_seconds:
+            yield (
+                f"Compiling took {self.compile_seconds:.1f} s. The kernels are cached, so time a second run. "
+                "`trimat precompile` compiles them ahead."
+            )
+        if self.passed and "gpytorch" in sys.modules and "linalg_cholesky_ex" not in self.taken:
+            yield (
+                "Above 800 points GPyTorch iterates instead of using Cholesky, and gains nothing. "
+                "Try `with gpytorch.settings.max_cholesky_size(10**6):`."
+            )
+        elif self.passed and not self.taken:
+            yield "Nothing was taken over, so this program is no faster with the switch."
+
+    def _table(self) -> str:
         rows = [("operation", TAKEN, "passed on", "why")]
         for name in sorted({*self.taken, *self.passed}):
             reasons = self.passed.get(name, {})

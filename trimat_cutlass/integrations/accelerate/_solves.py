@@ -70,6 +70,11 @@ def triangular_solve(
     return x, a.new_empty_strided(shape, by_columns(shape)).copy_(a)
 
 
+def uncovered(a: Tensor, *args: Any, **kwargs: Any) -> str:
+    """Only counts, so that the report can say where the time may go."""
+    return why.UNCOVERED if a.numel() >= _speed.LEAST_HEAVY_ENTRIES else why.UNCOUNTED
+
+
 def _solve(
     op: KernelOperation,
     tensors: tuple[Tensor, ...],

@@ -31,6 +31,11 @@ LEAST_MASKED_PRODUCT, LEAST_MASKED_ENTRIES, LEAST_MASKED_SIDE = 2**32, 2**23, 64
 
 LEAST_SOLVED_ENTRIES = 2**12
 LEAST_GRADIENT_ENTRIES = 2**12
+LEAST_HEAVY_ENTRIES = 2**14  # of a call that is not covered, for the report to name it
+
+# Attention's multiply-adds are those of its scores, as if dense.
+LEAST_QUERY_ENTRIES, LEAST_SCORE_PRODUCT, LEAST_LENGTH, LEAST_HEAD = 2**18, 2**30, 256, 16
+_WIDEST_HEAD = 128
 
 
 def _of_card(x: Tensor, gains: Callable[[Rates, torch.dtype], bool]) -> str | None:
@@ -59,11 +64,11 @@ def _gains_by_a_triangle(rates: Rates, dtype: torch.dtype) -> bool:
 def of_dense_product(a: Tensor, b: Tensor) -> str | None:
     if a.dtype is not torch.float32:
         return why.DENSE
-    if tf32_allowed(torch.float32):
-        return why.TF32
     (*_, rows, terms), columns = a.shape, b.shape[-1]
     if a.numel() * columns < LEAST_PRODUCT:
         return why.SMALL
+    if tf32_allowed(torch.float32):
+        return why.TF32
     if min(rows, terms, columns) < LEAST_SIDE or rows * terms * columns < LEAST_IN_A_BATCH:
         return why.THIN
     return _of_card(a, _has_full_rate)
@@ -89,6 +94,19 @@ def of_masked_product(result: Tensor, entries: int, triangle: Sequence[int], oth
     if entries * others < least and entries < LEAST_MASKED_ENTRIES:
         return why.SMALL
     return why.THIN if min(triangle) < LEAST_MASKED_SIDE else _of_card(result, _gains_by_a_triangle)
+
+
+def of_attention(q: Tensor, v: Tensor) -> str | None:
+    """Of causal float32 attention that has LEAST_QUERY_ENTRIES."""
+    length, heads = min(q.shape[-2], v.shape[-2]), (q.shape[-1], v.shape[-1])
+    if q.numel() * length < LEAST_SCORE_PRODUCT:
+        return why.SMALL
+    if length < LEAST_LENGTH or min(heads) < LEAST_HEAD:
+        return why.THIN
+    if max(heads) > _WIDEST_HEAD:
+        return why.WIDE
+    card = card_of(q.device)
+    return _of_card(q, lambda rates, dtype: rates.fast_tf32 and card is not None and card.capability == 90)
 
 
 def of_solve(a: Tensor) -> str | None:

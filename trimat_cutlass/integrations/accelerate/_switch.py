@@ -2,10 +2,12 @@
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 
+from ..._jit.spec import Card
 from ._report import Report, Tally, tally, warn_of_no_gpu
 
 BACKEND = "CUDA"
@@ -47,12 +49,13 @@ class Acceleration:
         self.remove()
 
 
-def accelerate(*, solves: bool = True, matmul: bool = True) -> Acceleration:
+def accelerate(*, solves: bool = True, matmul: bool = True, attention: bool = True) -> Acceleration:
     """From now on, in every thread, PyTorch's own CUDA calls run on this library where that is faster.
 
     Args:
         solves: Cholesky, triangular solves, `cholesky_solve` and `cholesky_inverse`, with gradients.
         matmul: float32 products, `x @ x.mT`, and under torch.compile products with `tril` or `triu`.
+        attention: causal float32 `scaled_dot_product_attention` without dropout or a mask, with gradients.
     Returns: a handle with `remove()` and `report()`, which is also a context manager.
     Raises: `TypeError` for an argument that is no bool. Without a supported GPU it only warns.
     Example:
@@ -61,11 +64,33 @@ def accelerate(*, solves: bool = True, matmul: bool = True) -> Acceleration:
         >>> handle.report().taken  # only large CUDA calls are taken over
         {}
     """
-    parts = {"solves": solves, "matmul": matmul}
+    parts = {"solves": solves, "matmul": matmul, "attention": attention}
     for name, value in parts.items():
         if not isinstance(value, bool):
             raise TypeError(f"{name} has type {type(value).__name__}; expected a bool")
-    return Acceleration({name for name, value in parts.items() if value} | ({"graphs"} if matmul else set()))
+    parts |= {"graphs": matmul, "uncovered": solves}
+    return Acceleration({name for name, value in parts.items() if value})
+
+
+def is_available() -> bool:
+    """Whether there is an NVIDIA GPU of sm_80 or newer, and a compiler for it. It never raises or warns.
+
+    Where there is a GPU, it starts CUDA.
+
+    Example:
+        >>> if tc.is_available():
+        ...     handle = tc.accelerate()
+        ...     handle.remove()
+    """
+    with warnings.catch_warnings(), contextlib.suppress(Exception):
+        warnings.simplefilter("ignore")
+        from ..._jit.toolchain import supported_arch
+
+        for index in range(torch.cuda.device_count() if torch.version.cuda else 0):
+            card = Card.of_device(index)
+            if card.capability >= 80:
+                return bool(supported_arch(card.arch))
+    return False
 
 
 @contextlib.contextmanager
