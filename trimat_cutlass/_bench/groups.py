@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .._torch.sample import Variant
-from . import cliffs, jobs
+from . import cliffs, jobs, switch
 from .case import OPERANDS, PRECISIONS, Case
 from .families import RECIPES
 
@@ -203,8 +203,9 @@ CASES = (
     *_numbered("sweep", _sweep()),
 )
 DEFAULT_GROUPS = ("S", "T", "G", "A")
-SPECIAL_GROUPS = ("host", "residuals")  # measured by modules of their own
-_MEMBERSHIPS = (*(case.group for case in CASES), *map(jobs.group_of, jobs.JOBS))
+SPECIAL_GROUPS = ("host", "residuals", "memory")  # measured by modules of their own
+_JOBS = (*jobs.JOBS, *switch.FIRST_STEPS)
+_MEMBERSHIPS = (*(case.group for case in CASES), *map(jobs.group_of, _JOBS))
 GROUPS = (*dict.fromkeys(_MEMBERSHIPS), *cliffs.GROUPS, *SPECIAL_GROUPS)
 
 
@@ -221,7 +222,7 @@ def select(
             found = cliffs.cases(seed, count, wanted)
         elif wanted in SPECIAL_GROUPS:
             special[wanted] = None
-        elif rows := [job for job in jobs.JOBS if wanted in (job.lower(), jobs.group_of(job).lower())]:
+        elif rows := [job for job in _JOBS if wanted in (job.lower(), jobs.group_of(job).lower())]:
             special.update(dict.fromkeys(rows))
         elif not found:
             raise ValueError(

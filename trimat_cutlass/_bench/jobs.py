@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..integrations.accelerate import accelerate
+from ..integrations.accelerate._gate import build as build_gate
 from . import programs
 from .case import PRECISIONS, matmul_precision
 from .programs import Step
@@ -48,6 +49,17 @@ JOBS = {
     "J4": Job(_NORMAL, programs.normal_log_prob, "float32", (4096, 1024)),
     "J5": Job(_EXACT, programs.exact_likelihood, "float32", (200,), "gpytorch", gains=False),
     "J6": Job("compiled a.tril() @ b", programs.masked_product, "bfloat16", (4096,), is_compiled=True),
+    "J9": _model("GPT-2 training step", programs.gpt2_training, "float32", (4, 1024, 12, 64), slack=4),
+    "J10": Job("tanh(state @ w) and gradient", programs.recurrence, "float32", (200, 32, 64), gains=False),
+    "J11": Job(
+        f"{_EXACT}, by Cholesky against its defaults",
+        programs.default_likelihood,
+        "float32",
+        (10000,),
+        "gpytorch",
+        sides=("accelerate", "defaults", "exact"),
+        slack=0.01,  # The defaults give a stochastic estimate.
+    ),
     "gpt2/float32": _gpt2("float32", (4, 1024, 12, 64)),
     "gpt2/bfloat16": _gpt2("bfloat16", (4, 1024, 12, 64)),
     "llama/4x2048": _llama("bfloat16", (4, 2048, 32, 64)),
@@ -55,7 +67,7 @@ JOBS = {
 }
 _BUDGET_MS = 1000
 _OURS, _THEIRS = "accelerate", "plain"
-_HARMLESS_ERRORS = {"bfloat16": 0.0, "float32": 1e-5, "float64": 1e-10}
+HARMLESS_ERRORS = {"bfloat16": 0.0, "float32": 1e-5, "float64": 1e-10}
 _TOLERANCE_WITHOUT_FLOAT64 = 2**-4  # between two passes in bfloat16, after all the layers
 
 
@@ -68,6 +80,8 @@ def row(name: str, device: torch.device) -> Row:
     ours, theirs, *exact = job.sides or (_OURS, _THEIRS, _THEIRS)
     call, dtype = f"{job.call} {job.precision} {'x'.join(map(str, job.sizes))}", PRECISIONS[job.precision]
     result = Row(name, group_of(name), call, job.program.__name__, job.precision, job.sizes, ours)
+    if ours == _OURS:
+        build_gate(wait=True)
     with matmul_precision(job.precision):
         reference = step_of(job, device, torch.float64, *exact)() if exact else None
         if job.sides:
@@ -77,11 +91,11 @@ def row(name: str, device: torch.device) -> Row:
         else:
             timings, taken = _race(dict.fromkeys((ours, theirs), step_of(job, device, dtype)), device)
     result.kernels[ours], result.peers[theirs] = timings[ours].microseconds, timings[theirs].microseconds
-    errors = {side: _error(x.results, reference or timings[theirs].results) for side, x in timings.items()}
-    harmless = _HARMLESS_ERRORS[job.precision] if exact else _TOLERANCE_WITHOUT_FLOAT64
+    errors = {side: error(x.results, reference or timings[theirs].results) for side, x in timings.items()}
+    harmless = HARMLESS_ERRORS[job.precision] if exact else _TOLERANCE_WITHOUT_FLOAT64
     if not errors[ours] <= (allowed := max(job.slack * errors[theirs], harmless)):
         result.failures[ours] = f"wrong result: error {errors[ours]:.2e}, tolerance {allowed:.2e}"
-    elif job.gains and not (job.sides or taken):
+    elif job.gains and ours == _OURS and not taken:
         result.failures[ours] = "no call was taken over"
     else:
         result.errors = errors
@@ -148,6 +162,6 @@ def _race_compiled(step: Step, device: torch.device) -> tuple[dict[str, Timing],
     return timings, bool(taken)
 
 
-def _error(results: tuple[Tensor, ...], reference: tuple[Tensor, ...]) -> float:
+def error(results: tuple[Tensor, ...], reference: tuple[Tensor, ...]) -> float:
     pairs = zip(results, map(Tensor.double, reference), strict=True)
     return torch.stack([(want - got).norm() / want.norm() for got, want in pairs]).max().item()

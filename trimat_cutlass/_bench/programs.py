@@ -43,26 +43,34 @@ def _gaussian_process(base: Any, arguments: Callable[[Any], tuple[Any, ...]]) ->
     return Model()
 
 
-def _training_step(objective: Any, x: Tensor, y: Tensor) -> Step:
+def _training_step(objective: Any, x: Tensor, y: Tensor, settings: Callable[[], Any] | None = None) -> Step:
     import gpytorch
 
     parameters = list(objective.to(x).train().parameters())
 
     def step() -> tuple[Tensor, ...]:
-        with gpytorch.settings.fast_computations(False, False, False):
+        with settings() if settings else gpytorch.settings.fast_computations(False, False, False):
             loss = -objective(objective.model(x), y)
             return loss.detach(), *torch.autograd.grad(loss, parameters)
 
     return step
 
 
-def exact_likelihood(draw: Draw, points: int) -> Step:
+def exact_likelihood(draw: Draw, points: int, settings: Callable[[], Any] | None = None) -> Step:
     import gpytorch
 
     x, y = _data(draw, points)
     likelihood = gpytorch.likelihoods.GaussianLikelihood()
     model = _gaussian_process(gpytorch.models.ExactGP, lambda model: (x, y, likelihood))
-    return _training_step(gpytorch.mlls.ExactMarginalLogLikelihood(likelihood, model), x, y)
+    return _training_step(gpytorch.mlls.ExactMarginalLogLikelihood(likelihood, model), x, y, settings)
+
+
+def default_likelihood(draw: Draw, points: int, side: str) -> Step:
+    """By default GPyTorch uses conjugate gradients above 800 points."""
+    from gpytorch.settings import max_cholesky_size
+
+    size = max_cholesky_size.value() if side == "defaults" else points
+    return exact_likelihood(draw, points, lambda: max_cholesky_size(size))
 
 
 def variational_bound(draw: Draw, inducing: int, points: int) -> Step:
@@ -92,6 +100,27 @@ def normal_log_prob(draw: Draw, n: int, samples: int) -> Step:
     def step() -> tuple[Tensor, ...]:
         log_prob = torch.distributions.MultivariateNormal(mean, x @ x.mT / n + identity).log_prob(values)
         return log_prob.detach(), *torch.autograd.grad(log_prob.sum(), x)
+
+    return step
+
+
+def factor_of_inverse(draw: Draw, n: int) -> Step:
+    x, factor = draw(n, n), torch.linalg.cholesky
+    hessian = x + x.mT + 4 * n**0.5 * torch.eye(n, dtype=x.dtype, device=x.device)
+    return lambda: (factor(torch.cholesky_inverse(factor(hessian)), upper=True),)
+
+
+def recurrence(draw: Draw, steps: int, batch: int, n: int) -> Step:
+    # Nearly the identity, so that the state neither dies out nor turns chaotic.
+    first, w = draw(batch, n, n), draw(batch, n, n) / n**2
+    w.diagonal(dim1=-2, dim2=-1).add_(1)
+    w.requires_grad_()
+
+    def step() -> tuple[Tensor, ...]:
+        state = first
+        for _ in range(steps):
+            state = torch.tanh(state @ w)
+        return state.detach(), *torch.autograd.grad(state.sum(), w)
 
     return step
 
@@ -144,6 +173,23 @@ def gpt2(draw: Draw, batch: int, length: int, heads: int, size: int, side: str) 
     def step() -> tuple[Tensor, ...]:
         output = model(tokens, output_attentions=True, use_cache=False)
         return output.last_hidden_state, *output.attentions
+
+    return step
+
+
+def gpt2_training(draw: Draw, batch: int, length: int, heads: int, size: int) -> Step:
+    from transformers import AutoModelForCausalLM, GPT2Config
+
+    config = GPT2Config(n_head=heads, n_embd=heads * size, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    model, tokens = _transformer(draw, AutoModelForCausalLM, config, "sdpa", batch, length)
+    # All of a step's work, but every step starts from the same weights.
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=0)
+
+    def step() -> tuple[Tensor, ...]:
+        optimizer.zero_grad()
+        (loss := model(tokens, labels=tokens, use_cache=False).loss).backward()
+        optimizer.step()
+        return loss.detach(), *(x.grad for x in model.transformer.h[0].attn.parameters())
 
     return step
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import host, jobs, residuals
+from . import host, jobs, residuals, switch
 from .case import Case
 from .report import Figure, Report, Row
 from .roofline import measure_rates
@@ -48,6 +48,8 @@ class Session:
                 self._host()
             elif group == "residuals":
                 self._figures(group, lambda: residuals.figures(self._device))
+            elif group == "memory":
+                self._figures(group, lambda: switch.peak_memory(self._device))
             else:
                 self._job(group)
 
@@ -64,12 +66,15 @@ class Session:
         self._figures("start-up", lambda: host.start_up(self._device))
 
     def _job(self, name: str) -> None:
-        job = jobs.JOBS[name]
+        job = (jobs.JOBS | switch.FIRST_STEPS)[name]
         if job.needs and not importlib.util.find_spec(job.needs):
             self._tell(f"{name} is skipped: it needs `pip install {job.needs}`")
             return
+        if name in switch.FIRST_STEPS:
+            self._figures(name, lambda: [switch.first_step(name, self._device)])
+            return
         self._guarded(name, lambda: self._add(jobs.row(name, self._device)))
-        if job.sides and self._device.type == "cuda":
+        if job.sides[:1] == ("trimat",) and self._device.type == "cuda":
             self._figures(f"memory of {name}", lambda: [jobs.extra_memory(name, self._device)])
 
     def _memory(self, case: Case) -> None:
