@@ -78,6 +78,7 @@ TRIMAT_INLINE void factor_matrices(const RawSolve& p) {
     for (int64 j = 0; j < n; ++j) {
       const double pivot = rest(j, j), root = sqrt(pivot);
       if (!failure && !(pivot > 0)) failure = j + 1;
+      __syncthreads();  // x may be a, whose pivot all threads must have read
       for (int64 i = threadIdx.x; i < n; i += blockDim.x) {
         l(i, j) = i < j ? 0 : i == j ? root : rest(i, j) / root;
         static_cast<Out*>(p.x)[at(p.x_layout, i, j)] = convert<Out>(l(i, j));

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from .._bench.families import KERNEL_NAMES
 from .._jit import cache
 from .._jit.pool import Job, cores
+from ..integrations.accelerate._gate import build as build_gate
 from . import catalogue, options
 
 
@@ -88,6 +89,7 @@ def _run(arguments: argparse.Namespace) -> int:
         cache.check_writable()
         print(f"Compiling {len(missing)} program(s), {arguments.jobs} at a time.", file=sys.stderr)
         _compile_all(missing, arguments.jobs)
+    build_gate(wait=True)
     cache.share()
     print(f"Compiled {len(missing)} program(s); {len(jobs) - len(missing)} were already in {cache.folder()}.")
     return 0

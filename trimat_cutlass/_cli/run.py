@@ -17,7 +17,7 @@ def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "run",
         help="run a Python program with PyTorch's calls taken over",
-        usage="trimat run [-h] [--no-solves] [--no-matmul] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="trimat run [-h] [--no-solves] [--no-matmul] [--no-attention] (SCRIPT | -m MODULE) [ARGS ...]",
         description="Runs a program as python would, under trimat_cutlass.accelerate(). At its end, "
         f"stderr gets a report of the calls that were taken over and passed on. {_INF}",
         allow_abbrev=False,  # a program's own option could be an ambiguous start of ours
@@ -25,6 +25,7 @@ def register(subparsers: Any) -> None:
     add = parser.add_argument
     add("--no-solves", action="store_true", help="leave Cholesky and triangular solves to PyTorch")
     add("--no-matmul", action="store_true", help="leave matrix products to PyTorch")
+    add("--no-attention", action="store_true", help="leave scaled_dot_product_attention to PyTorch")
     add("-m", dest="is_module", action="store_true", help="the program is a module, as for python -m")
     add("program", nargs=argparse.REMAINDER, metavar="PROGRAM", help="a script or module, and its arguments")
     parser.set_defaults(run=run)
@@ -40,8 +41,9 @@ def run(args: argparse.Namespace) -> int:
     sys.argv = list(words)
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if args.is_module else os.path.dirname(os.path.realpath(program))
+    handle = accelerate(solves=not args.no_solves, matmul=not args.no_matmul, attention=not args.no_attention)
     # Registered first, this runs last: after the program's threads and its own handlers.
-    atexit.register(_report, accelerate(solves=not args.no_solves, matmul=not args.no_matmul), os.getpid())
+    atexit.register(_report, handle, os.getpid())
     try:
         if args.is_module:
             runpy.run_module(program, run_name="__main__", alter_sys=True)

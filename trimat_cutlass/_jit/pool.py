@@ -100,4 +100,5 @@ def _explain_stall() -> None:
 
 
 POOL = Pool()
-os.register_at_fork(after_in_child=POOL.__init__)  # type: ignore[misc]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=POOL.__init__)  # type: ignore[misc]

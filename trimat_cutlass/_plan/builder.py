@@ -1,5 +1,6 @@
 """Joins launches into the plan of one call, and lays out their temporary memory."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -66,6 +67,20 @@ class Builder:
     def launch_helper(self, *launch: Any, **options: Any) -> None:
         """From the fields of a `Launch` that is not main, and whose kernel allows a dependent launch."""
         self.launch(Launch(*launch, **options)._replace(dependent_launch=True), main=False)
+
+    def mark(self) -> tuple[int, int, int | None]:
+        return len(self._launches), len(self._workspace), self._main_index
+
+    def bytes_since(self, mark: tuple[int, int, int | None]) -> int:
+        """The most workspace that the steps since then have added to that of the open scopes."""
+        buffers = itertools.islice(self._workspace.values(), mark[1], None)
+        return max(map(sum, buffers), default=0) - self._tops[-1]
+
+    def undo_since(self, mark: tuple[int, int, int | None]) -> None:
+        launches, buffers, self._main_index = mark
+        del self._launches[launches:]
+        while len(self._workspace) > buffers:
+            self._workspace.popitem()
 
     def finish(self) -> Plan:
         launches, main_index = tuple(self._launches), self._main_index or 0

@@ -11,6 +11,7 @@ from .kernel import Candidate, Kernel, P, TorchKernel
 from .select import select
 
 OLDEST_CAPABILITY = 80
+STEP_WORKSPACE_BYTES = 192 * 2**20
 
 
 class Choice(NamedTuple):
@@ -32,6 +33,8 @@ class Family(Generic[P]):
     heuristic: Callable[[P, Card], Iterable[tuple[str, str]]]
     # Each names kernels that must not be the default, though they could serve.
     filters: Sequence[Callable[[P, Card], Iterable[str]]] = ()
+    # Smaller problems that do the same in turn, or none. They are for a step that needs too much workspace.
+    split: Callable[[P], Sequence[P]] = lambda problem: ()
 
     def check_name(self, name: str) -> None:
         if name not in self.kernels:
@@ -60,8 +63,14 @@ class Family(Generic[P]):
     def add(self, problem: P, builder: Builder, forced: str | None = None) -> tuple[str, str]:
         """Plans one step of a call, by the kernel `forced` or else the default. Says which, and why."""
         candidate, reason = self._pick(problem, builder.card, forced)
+        mark = builder.mark()
         with builder:
             candidate.plan(problem, builder)
+        is_too_large = not forced and builder.bytes_since(mark) > STEP_WORKSPACE_BYTES
+        if is_too_large and (pieces := self.split(problem)):
+            builder.undo_since(mark)
+            choices = [self.add(piece, builder) for piece in pieces]
+            return choices[0]
         return candidate.name, reason
 
     def _pick(self, problem: P, card: Card, forced: str | None) -> tuple[Candidate, str]:

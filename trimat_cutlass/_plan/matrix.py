@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from operator import mul
+from collections.abc import Callable, Sequence
+from operator import methodcaller, mul
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +52,14 @@ class Matrix(NamedTuple):
             offset=self.offset + moved,
         )
 
+    def batch_part(self, axis: int, start: int, size: int) -> Matrix:
+        """Some of the matrices along one dimension of the batch."""
+        steps = list(self.batch_strides)
+        moved = start * steps[axis] * self.dtype.itemsize
+        steps[axis] *= size > 1
+        aligned = self.aligned and moved % VECTOR_BYTES == 0
+        return self._replace(batch_strides=tuple(steps), aligned=aligned, offset=self.offset + moved)
+
     def pointer(self, batch: Sequence[int], writes: bool = False) -> Pointer:
         """The memory from the first element of a batch of these sizes to the last."""
         slot, dtype, rows, cols, row_stride, col_stride, steps, _, offset = self
@@ -90,6 +98,22 @@ class Matrix(NamedTuple):
     @property
     def has_vector_lines(self) -> bool:
         return self.vector_rows or self.transposed.vector_rows
+
+
+def halves(length: int) -> list[tuple[int, int]]:
+    """The start and the size of each. A long first half is whole tiles, which keeps the second aligned."""
+    middle = length // 2 + (-(length // 2) % 128 if length >= 512 else 0)
+    return [(0, middle), (middle, length - middle)]
+
+
+def batch_halves(
+    batch: tuple[int, ...], axis: int
+) -> list[tuple[tuple[int, ...], Callable[[Matrix], Matrix]]]:
+    """The sizes of each half of a batch, and what takes that half of a matrix."""
+    return [
+        ((*batch[:axis], size, *batch[axis + 1 :]), methodcaller("batch_part", axis, start, size))
+        for start, size in halves(batch[axis])
+    ]
 
 
 def merge_batch(shape: Sequence[int], matrices: Sequence[Matrix]) -> tuple[list[int], list[Matrix]]:

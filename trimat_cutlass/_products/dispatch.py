@@ -24,6 +24,7 @@ from .kernels import (
     vector,
 )
 from .kernels.tiling import is_long_sum
+from .pieces import split
 from .problem import Product
 from .profiles import profile_of
 
@@ -101,4 +102,5 @@ def _for_other_cards(p: Product, card: Card) -> Collection[str]:
     return "simt", "cutlass_sm80", *["sm80"] * (p.dtype.itemsize < 8)  # Hopper's own are ahead
 
 
-PRODUCTS = Family(KERNELS, _heuristic, (_less_accurate, _drifting, _not_worth_compiling, _for_other_cards))
+_FILTERS = _less_accurate, _drifting, _not_worth_compiling, _for_other_cards
+PRODUCTS = Family(KERNELS, _heuristic, _FILTERS, split)

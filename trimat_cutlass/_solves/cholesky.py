@@ -8,17 +8,21 @@ from torch import Tensor
 
 from .._torch import dlpack
 from .._torch.autograd import refuse_gradients
+from .._torch.call_cache import run
 from .._torch.checks import check
-from .._torch.compat import raise_unless_factored
+from .._torch.compat import increment_versions, is_watched, raise_unless_factored
 from .._torch.docstrings import documented
 from .._torch.entry import apply, is_distributed, prepare
 from .._torch.operation import RESULT_OPTIONS, Call, Expectation, Output, Shape
 from .._torch.overlap import check_writable
 from .._torch.registration import OPERATIONS, register
+from .._torch.verification import run_verified, verification_is_on
 from . import bounds
 from .base import Gradients, SolveOperation, mirrored, widened
 from .cholesky_gradient import _cholesky_gradient, factor_tangent
 from .problem import Form, Kind
+
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
 
 class _Result(NamedTuple):
@@ -39,7 +43,7 @@ def cholesky_ex(
 
     Args:
         a: symmetric `(..., N, N)`. Only the lower triangle is read, or the upper one with `upper=True`.
-        out: a pair `(L, info)` to fill.
+        out: a pair `(L, info)` to fill. If `L` is `a`, the matrix is factored in place.
     Returns: `(L, info)`, of `(..., N, N)` and int32 `(...)`. `info` is 0, or the order of the first leading
         minor that is not positive or is NaN. The factor of such a matrix is undefined.
     Example:
@@ -52,7 +56,7 @@ def cholesky_ex(
         raise TypeError(f"out has type {type(out).__name__}; expected a pair of tensors (L, info)")
     factor = _checked_out(a, upper, out[0], out_dtype)
     info = _checked_info(out[1], factor)
-    results = cholesky_ex(a, upper=upper, out_dtype=factor.dtype, kernel=kernel)
+    results = _factor_into(factor, a, upper, kernel)
     return _Result(_written(factor, results.L, out[0]), _written(info, results.info, out[1]))
 
 
@@ -69,6 +73,7 @@ def cholesky(
 
     Args:
         a: symmetric positive definite `(..., N, N)`. Only the triangle of `L` is read.
+        out: if it is `a` itself, the matrix is factored in place, and is lost if that fails.
     Returns: `(..., N, N)`, with zeros in the other triangle.
     Raises:
         torch.linalg.LinAlgError: a matrix is not positive definite. The message gives its batch index.
@@ -78,7 +83,10 @@ def cholesky(
     """
     target = None if out is None else _checked_out(a, upper, out, out_dtype)
     out_dtype = out_dtype if target is None else target.dtype
-    factor, info = cholesky_ex(a, upper=upper, out_dtype=out_dtype, kernel=kernel)
+    if target is not None and out is a:  # any other `out` stays as it was if this raises
+        factor, info = _factor_into(target, a, upper, kernel)
+    else:
+        factor, info = cholesky_ex(a, upper=upper, out_dtype=out_dtype, kernel=kernel)
     whole: Any = info
     raise_unless_factored(
         whole.full_tensor() if is_distributed(info) else info,
@@ -86,6 +94,15 @@ def cholesky(
         is_matrix=info.dim() == 0,
     )
     return factor if target is None else _written(target, factor, out)
+
+
+def _factor_into(out: Tensor, a: Any, upper: bool, kernel: str | None) -> _Result:
+    """The registered op has no `out`, so where PyTorch must see the call, the factor is a new tensor."""
+    if torch.compiler.is_compiling() or is_watched() or not {type(a), type(out)} <= _PLAIN_TYPES or a.is_meta:
+        return cholesky_ex(a, upper=upper, out_dtype=out.dtype, kernel=kernel)
+    call = prepare(_CHOLESKY, _CHOLESKY.call((a,), (upper,), (), out, None, kernel))
+    increment_versions((out,))
+    return _Result(*(run_verified if verification_is_on() else run)(_CHOLESKY, call))
 
 
 def _checked_out(a: Tensor, upper: bool, out: Any, out_dtype: torch.dtype | None) -> Tensor:
@@ -115,7 +132,8 @@ def _checked_info(out: Any, factor: Tensor) -> Tensor:
 
 def _written(target: Tensor, result: Tensor, out: Any) -> Tensor:
     """`target` is the caller's `out` as a tensor."""
-    target.copy_(result)
+    if result is not target:
+        target.copy_(result)
     if dlpack.is_foreign(out):
         dlpack.release(out, target.device)
     return target
@@ -127,6 +145,7 @@ class _Cholesky(SolveOperation):
     results = 2
     operands = 1
     core_ranks = (2, 2, 0)
+    in_place = 0
 
     def outputs(self, call: Call, shape: Shape) -> Sequence[Output]:
         return Output(shape, call.dtype), Output(shape[:-2], torch.int32)

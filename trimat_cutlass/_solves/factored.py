@@ -135,6 +135,10 @@ class _CholeskyInverse(SolveOperation):
     operands = 1
     core_ranks = (2, 2)
 
+    def overwritten(self, call: Call) -> int | None:
+        """The factor is inverted into a buffer first, unless the inverse is found column by column."""
+        return 0 if call.tensors[0].itemsize > 2 and call.kernel != "reference" else None
+
     def form(self, call: Call, *results: Any) -> Form:
         return Form(Kind.FACTORED, call.tensors[0], None, results[0], upper=call.flags.upper)
 

@@ -1,6 +1,7 @@
 """The cache of calls. A runner holds all that calls with the same layouts and flags have in common."""
 
 import functools
+import math
 import operator
 import os
 import threading
@@ -164,10 +165,10 @@ def reason_for_torch(call: Call, shape: Shape, card: Card | None) -> str | None:
 
 
 def blank_results(op: Operation, call: Call, shape: Shape) -> list[Tensor]:
-    """`out`, or meta tensors that are laid out as the results will be."""
-    if call.out is not None:
-        return [call.out]
-    return [torch.empty(x.shape, dtype=x.dtype, device=_META) for x in op.outputs(call, shape)]
+    """Meta tensors that are laid out as the results will be. The first result is `out`, if that is given."""
+    given = [] if call.out is None else [call.out]
+    outputs = op.outputs(call, shape)[len(given) :]
+    return given + [torch.empty(x.shape, dtype=x.dtype, device=_META) for x in outputs]
 
 
 def make_runner(
@@ -176,10 +177,11 @@ def make_runner(
     shape: Shape,
     growth: tuple[int, Hashable] | None = None,
     results: Sequence[Tensor] = (),
+    most_workspace: float = math.inf,
 ) -> Runner:
     """The runner of a call that has passed its checks. It keeps none of the call's tensors.
 
-    `results` may be `blank_results` with other strides.
+    `results` may be `blank_results` with other strides. Beyond `most_workspace` bytes it raises MemoryError.
     """
     device = call.tensors[0].device
     card, results = card_of(device), results or blank_results(op, call, shape)
@@ -198,6 +200,8 @@ def make_runner(
     if choice.in_torch:
         compute = functools.partial(_compute_lowered, op, choice.in_torch.compute, call.out is not None)
         return functools.partial(_in_torch, op, compute, options, _allocators(results, device))
+    if choice.plan.workspace_bytes > most_workspace:
+        raise MemoryError
     bind = functools.partial(_launching, op, call, results, lowering, indirect)
     if growth:
         _learn_growth(
@@ -225,9 +229,13 @@ def _launching(
     allocate, *allocate_others = _allocators(results, call.tensors[0].device)
     out_bytes, inputs = 0, []
     if call.out is not None:
-        out_bytes = extent(call.out)
+        out_bytes, overwritten = extent(call.out), op.overwritten(call)
         inputs = [
-            (index, extent(sources[index]), index == op.in_place and same_layout(sources[index], call.out))
+            (
+                index,
+                extent(sources[index]),
+                index == overwritten and same_layout(sources[index], call.out),
+            )
             for index in {view[0] for view in views if view and view[0] < len(call.tensors)}
         ]
 
@@ -235,14 +243,14 @@ def _launching(
         if out is None:
             out = allocate()
             addresses[-1] = out.data_ptr()
-            if allocate_others:
-                out = (out, *[other() for other in allocate_others])
-                addresses += [x.data_ptr() for x in out[1:]]
         else:
             for index, size, in_place in inputs:
                 gap = addresses[index + 1] - addresses[-1]
                 if -size < gap < out_bytes and (gap or not in_place) and overlap(tensors[index], out):
                     return indirect(tensors, addresses, scalars, out)
+        if allocate_others:
+            out = (out, *[other() for other in allocate_others])
+            addresses += [x.data_ptr() for x in out[1:]]
         pointers = tuple(map(operator.add, select(addresses), offsets)) if shifted else select(addresses)
         execute(*(pointers + launch_scalars(*scalars)))
         return out
@@ -283,7 +291,7 @@ def _compute_lowered(
     """Runs a TorchKernel. It writes as it goes, so it gets copies of the inputs that `out` overlaps."""
 
     def is_overwritten(index: int, x: Tensor, out: Tensor) -> bool:
-        in_place = index == op.in_place and x.data_ptr() == out.data_ptr() and same_layout(x, out)
+        in_place = index == op.overwritten(call) and x.data_ptr() == out.data_ptr() and same_layout(x, out)
         return not in_place and overlap(x, out)
 
     if may_alias:
@@ -309,7 +317,7 @@ def _in_torch(
 ) -> Any:
     if _is_lazy(out):
         return _indirectly(op, options, tensors, addresses, scalars, out)
-    results = [allocate() for allocate in allocators] if out is None else [out]
+    results = [allocators[0]() if out is None else out, *(allocate() for allocate in allocators[1:])]
     if any(x.numel() for x in results):
         with BYPASS, torch.no_grad(), torch.autocast(results[0].device.type, enabled=False):
             # torch.matmul picks its algorithm, and so its bits, by requires_grad.
@@ -333,4 +341,5 @@ def _indirectly(
     temporary = torch.empty(out.shape, dtype=out.dtype, device=out.device)
     if keeps_part_of_out(call):
         temporary.copy_(out)
-    return out.copy_(run(op, call._replace(out=temporary)))
+    results = run(op, call._replace(out=temporary))
+    return out.copy_(results) if op.results == 1 else (out.copy_(results[0]), *results[1:])

@@ -210,8 +210,11 @@ def _kernel_finder(name: str, key: str) -> Callable[[], Any]:
 
 
 def kernel_origin(name: str, key: str) -> str:
-    """Tells where the kernel that serves this operation of aten was registered."""
-    return repr(_kernel_finder(name, key)())
+    """Tells where the kernel that serves this operation of aten was registered. Without one it is empty."""
+    try:
+        return repr(_kernel_finder(name, key)())
+    except RuntimeError:
+        return ""
 
 
 def registrations_stamp(listed_as: str) -> tuple[int, ...]:

@@ -171,6 +171,10 @@ class Operation(abc.ABC):
         """Restores what adding up the shards may have broken."""
         return total
 
+    def overwritten(self, call: Call) -> int | None:
+        """`in_place`, for an operation where that depends on the call."""
+        return self.in_place
+
     def as_matrices(self, call: Call) -> Call:
         """The same call with views that mean the same when leading dimensions are added."""
         return call

@@ -68,11 +68,7 @@ def _runs(p: Solve, room: int) -> Iterator[Solve]:
 
 def _part(p: Solve, axis: int, cut: Range) -> Solve:
     def of(x: Matrix) -> Matrix:
-        steps = list(x.batch_strides)
-        moved = cut.start * steps[axis] * x.dtype.itemsize
-        steps[axis] *= cut.size > 1
-        aligned = x.aligned and moved % VECTOR_BYTES == 0
-        return x._replace(batch_strides=tuple(steps), aligned=aligned, offset=x.offset + moved)
+        return x.batch_part(axis, *cut)
 
     batch = (*p.batch[:axis], cut.size, *p.batch[axis + 1 :])
     return replace(p, a=of(p.a), b=p.b and of(p.b), x=of(p.x), info=p.info and of(p.info), batch=batch)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 
-from ..._attention.backward import _GRADIENTS, _causal_attention_gradients, _Gradients
-from ..._attention.ops import _SAVING, _Saving
+from ..._attention.backward import _causal_attention_gradients, _Gradients
+from ..._attention.ops import _Saving
 from ..._plan.family import Family
 from ..._torch import compat
 from ..._torch.operation import Call, Lowering
@@ -141,7 +141,8 @@ class _Grouped(compat.SingleLevelFunction):
     def backward(ctx: Any, grad: Tensor) -> Any:
         q, k, v, out, statistics = ctx.saved_tensors
         if not (torch.is_grad_enabled() or compat.has_tangents()):
-            return None, *_causal_attention_gradients(grad, q, k, v, out, statistics, diagonal=0, scale=ctx.scale)
+            grads = _causal_attention_gradients(grad, q, k, v, out, statistics, diagonal=0, scale=ctx.scale)
+            return None, *grads
         # Our kernels have no second derivatives, and the math backend does.
         with torch.autocast(q.device.type, enabled=False):
             heads, scale = (k.shape[1], -1), _scale(q, ctx.scale)

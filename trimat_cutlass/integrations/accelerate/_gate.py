@@ -49,13 +49,13 @@ def _is_wanted() -> bool:
 
 def _path() -> Path:
     build = torch.__version__, torch.version.git_version, (_TORCH / "lib" / "libtorch_cpu.so").stat().st_size
-    key = repr((_SOURCE.read_bytes(), build, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION")))
+    key = repr((_SOURCE.read_bytes(), build, platform.machine(), platform.libc_ver()))
     return cache.entry_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.so"
 
 
 def library() -> ctypes.PyDLL | None:
     if not _loaded and _is_wanted():
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError):
             content = (path := _path()).read_bytes()
             if hashlib.sha256(content[:-_DIGEST]).hexdigest().encode() == content[-_DIGEST:]:
                 native = ctypes.PyDLL(str(path))
@@ -72,7 +72,7 @@ def build(wait: bool) -> None:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"
     command = [compiler, "-std=c++20", "-O1", "-DNDEBUG", abi, "-shared", "-fPIC", f"-I{_TORCH}/include"]
     command += [str(_SOURCE), f"-L{_TORCH}/lib", "-ltorch_cpu", "-lc10"]
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError):
         cache.entry_folder().mkdir(parents=True, exist_ok=True)
         shell = ["sh", "-c", _SCRIPT if wait else f"({_SCRIPT}) &", "sh", str(_path())]
         quiet = subprocess.DEVNULL

@@ -101,7 +101,7 @@ def _register(part: str, backend: str) -> Iterator[Registration]:
 def _register_composite(backend: str) -> Iterator[Registration]:
     """Grouped heads may never reach a fused kernel of PyTorch's. Only inference mode gets to BackendSelect.
 
-    A kernel for the backend itself would take PyTorch's composite, and so its gradient, from the Autograd key.
+    A kernel for the backend itself would take PyTorch's composite, and so its gradient, from Autograd.
     """
     keys = f"Autograd{backend}", "BackendSelect"
     if all(is_built_in(_SDPA, key) for key in (backend, *keys)):
@@ -124,9 +124,9 @@ def _rule(part: str, operation: str, backend: str, own: Registration, reported: 
         sizes = query, query, False, True, _speed.LEAST_QUERY_ENTRIES
     else:
         sizes, reported = (0, 0, False, False, _speed.LEAST_HEAVY_ENTRIES), ""
-    reasons = (why.SMALL, why.DENSE if part == "matmul" else why.ATTENTION) if reported else (why.UNCOUNTED,) * 2
-    counters = (ctypes.pointer(why.NATIVE_COUNTS[reported, reason]) for reason in reasons)
-    return Rule(*sizes, key_bits(compat.key_set(own.key, backend)), *counters)
+    reasons = why.SMALL, why.DENSE if part == "matmul" else why.ATTENTION
+    counters = (why.NATIVE_COUNTS[reported, reason if reported else why.UNCOUNTED] for reason in reasons)
+    return Rule(*sizes, key_bits(compat.key_set(own.key, backend)), *map(ctypes.pointer, counters))
 
 
 def _unrecorded(original: Attempt, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from . import _report as why
 from ._prefetch import likely_programs
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+MOST_WORKSPACE_BYTES = 240 * 2**20  # with the allocator's rounding, within 256 MB
 
 
 class Rules(NamedTuple):
@@ -25,6 +26,7 @@ class Rules(NamedTuple):
 
     refusal: Callable[[Call], str | None]
     strides: Callable[[Shape], Sequence[int]]  # of PyTorch's result
+    pytorch_copies_result: bool = False  # whether PyTorch has a workspace of that size, so that we may too
 
 
 def serve(
@@ -42,25 +44,26 @@ def serve(
     if out is not None and not out.numel():
         if (out.dtype, out.device) != (tensors[0].dtype, tensors[0].device):
             return why.OUT
-        result = serve(op, rules, tensors, flags, scalars, None)
-        return result if isinstance(result, str) else write(out, result)
+        call = op.call(tensors, flags, scalars)
+        if isinstance(reason := _runner(op, rules, call, signature(op, *call)[0]), str):
+            return reason
+        shape = op.shape(call)
+        out.resize_(shape).as_strided_(shape, rules.strides(shape))
     key, addresses = signature(op, tensors, flags, scalars, out, None, None)
-    plan = SWITCH_RUNNERS.get(key) or call_cache.remember(
-        SWITCH_RUNNERS, key, _plan(op, rules, op.call(tensors, flags, scalars, out))
-    )
-    if isinstance(plan, str):
-        return plan
+    runner = SWITCH_RUNNERS.get(key) or _runner(op, rules, op.call(tensors, flags, scalars, out), key)
+    if isinstance(runner, str):
+        return runner
     if verification_is_on():
-        run = functools.partial(plan, tensors, addresses, scalars, out)
+        run = functools.partial(runner, tensors, addresses, scalars, out)
         return run_verified(op, op.call(tensors, flags, scalars, out), run)
-    return plan(tensors, addresses, scalars, out)
+    try:
+        return runner(tensors, addresses, scalars, out)
+    except torch.OutOfMemoryError:  # All is allocated before the first launch, so nothing has been written.
+        return why.MEMORY
 
 
-def write(out: Tensor, result: Tensor) -> Tensor:
-    """Into an `out` of the result's shape, or an empty one, which gets the result's strides too."""
-    if not out.numel():
-        out.resize_(result.shape).as_strided_(result.shape, result.stride())
-    return out.copy_(result)
+def _runner(op: KernelOperation, rules: Rules, call: Call, key: Hashable) -> Runner | str:
+    return SWITCH_RUNNERS.get(key) or call_cache.remember(SWITCH_RUNNERS, key, _plan(op, rules, call))
 
 
 def _plan(op: KernelOperation, rules: Rules, call: Call) -> Runner | str:
@@ -88,7 +91,10 @@ def _plan(op: KernelOperation, rules: Rules, call: Call) -> Runner | str:
     card = call_cache.card_of(call.tensors[0].device)
     token = LIKELY_NEXT.set(lambda: likely_programs(op, call, results[0], card) if card else ())
     try:
-        return call_cache.make_runner(op, call, shape, results=results)
+        room = MOST_WORKSPACE_BYTES + rules.pytorch_copies_result * results[0].nbytes
+        return call_cache.make_runner(op, call, shape, results=results, most_workspace=room)
+    except MemoryError:
+        return why.MEMORY
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         # The program never asked for this kernel, so a broken compiler or cache must not end it.
         warnings.warn(f"trimat_cutlass leaves {op.name} to PyTorch: {error}", RuntimeWarning, stacklevel=1)

@@ -22,13 +22,13 @@ Guess = tuple[KernelOperation, tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]
 
 def likely_programs(op: KernelOperation, call: Call, result: Tensor, card: Card) -> Iterator[Program]:
     tensors = [x if x is None else _like(x).requires_grad_(x.requires_grad) for x in call.tensors]
-    for follower, *arguments, by_columns in _followers(op, tensors, call.flags, _like(result)):
-        guess = follower.call(*arguments)
+    for follower, operands, flags, scalars, by_columns in _followers(op, tensors, call.flags, _like(result)):
+        guess = follower.call(operands, flags, scalars)
         results = call_cache.blank_results(follower, guess, follower.shape(guess))
         if by_columns:
             results[0] = _new(results[0], *results[0].mT.shape[-2:]).mT
-        work = follower.family().choose(follower.lower(guess, *results).problem, card).work
-        yield from (launch.program for launch in work.launches)
+        plan = follower.family().choose(follower.lower(guess, *results).problem, card).plan
+        yield from (launch.program for launch in plan.launches)
 
 
 def _followers(op: KernelOperation, tensors: list[Any], flags: Any, result: Tensor) -> Iterator[Guess]:

@@ -14,7 +14,7 @@ from ..._torch.operation import Call, KernelOperation
 from ..._torch.overlap import overlaps_itself
 from . import _report as why
 from . import _speed
-from ._plans import Rules, by_columns, serve, write
+from ._plans import Rules, by_columns, serve
 
 
 def linalg_cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = False) -> Any:
@@ -26,12 +26,16 @@ def linalg_cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = Fals
 
 def linalg_cholesky_ex_out(a: Tensor, upper: bool = False, check_errors: bool = False, **outs: Tensor) -> Any:
     factor, info = outs["L"], outs["info"]
-    for out, shape, dtype in ((factor, a.shape, a.dtype), (info, a.shape[:-2], torch.int32)):
-        fits = not out.numel() or (out.shape == shape and not overlaps_itself(out))
-        if not fits or (out.dtype, out.device) != (dtype, a.device):
-            return why.OUT
-    results = linalg_cholesky_ex(a, upper, check_errors)
-    return results if isinstance(results, str) else (write(factor, results[0]), write(info, results[1]))
+    fits = not info.numel() or (info.shape == a.shape[:-2] and not overlaps_itself(info))
+    if not fits or (info.dtype, info.device) != (torch.int32, a.device):
+        return why.OUT
+    results = _solve(_CHOLESKY, (a,), (upper,), (), factor)
+    if isinstance(results, str):
+        return results
+    (info if info.numel() else info.resize_(a.shape[:-2])).copy_(results[1])
+    if check_errors:
+        raise_unless_factored(info, "linalg.cholesky_ex", is_matrix=a.dim() == 2)
+    return factor, info
 
 
 def linalg_solve_triangular(
@@ -84,7 +88,7 @@ def _solve(
 ) -> Any:
     for x in tensors:
         if x.numel() >= _speed.LEAST_SOLVED_ENTRIES:
-            return serve(op, _RULES, tensors, flags, scalars, out)
+            return serve(op, _INVERSE_RULES if op is _INVERSE else _RULES, tensors, flags, scalars, out)
     return why.SMALL
 
 
@@ -93,6 +97,7 @@ def _refusal(call: Call) -> str | None:
 
 
 _RULES = Rules(_refusal, by_columns)
+_INVERSE_RULES = _RULES._replace(pytorch_copies_result=True)
 
 
 def _warn_of_deprecation(function: Any, operands: int) -> None:
