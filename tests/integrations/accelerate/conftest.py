@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.support.switch import switch_on, take_small_calls
@@ -21,3 +23,9 @@ def switched(device, monkeypatch):
     switch_on(device, monkeypatch)
     take_small_calls(monkeypatch)
     return device
+
+
+@pytest.fixture(autouse=True)
+def _no_gate_unless_asked_for(monkeypatch):
+    """Whether the kernel cache holds one must not change what is tested."""
+    monkeypatch.setenv("TRIMAT_NATIVE_GATE", os.environ.get("TRIMAT_NATIVE_GATE", "0"))

@@ -126,7 +126,8 @@ def _rule(part: str, operation: str, backend: str, own: Registration, reported: 
         sizes, reported = (0, 0, False, False, _speed.LEAST_HEAVY_ENTRIES), ""
     reasons = why.SMALL, why.DENSE if part == "matmul" else why.ATTENTION
     counters = (why.NATIVE_COUNTS[reported, reason if reported else why.UNCOUNTED] for reason in reasons)
-    return Rule(*sizes, key_bits(compat.key_set(own.key, backend)), *map(ctypes.pointer, counters))
+    plain = compat.key_set(own.key, backend, *["BackendSelect"] * (operation == _SDPA))
+    return Rule(*sizes, key_bits(plain), *map(ctypes.pointer, counters))
 
 
 def _unrecorded(original: Attempt, *args: Any, **kwargs: Any) -> Any:
@@ -171,7 +172,7 @@ def _kernel_above(own: Registration, backend: str, attempt: Attempt, counts: dic
 
 def _composite_kernel(own: Registration, backend: str, attempt: Attempt, counts: dict[str, int]) -> Attempt:
     """For the Autograd key of an operation that PyTorch makes of others. `attempt` records the gradient."""
-    plain = key_bits(compat.key_set(own.key, backend))
+    plain = key_bits(compat.key_set(own.key, "BackendSelect", backend))
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if key_bits(keys) == plain and own.is_on and not (BYPASS.depth or has_tangents()):

@@ -49,6 +49,10 @@ struct Gate final : c10::OperatorKernel {
   }
 };
 
+struct Silence final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
 }  // namespace
 
 // Before our Python kernel is registered. Null if it fails, as an exception cannot cross ctypes.
@@ -65,6 +69,8 @@ extern "C" c10::RegistrationHandleRAII* trimat_gate_register(Gate* gate) try {
   const c10::OperatorHandle op = gate->pytorchs.opHandle();
   const c10::DispatchKey key = gate->key;
   const std::string description = gate->ours.emplace(op.getComputedKernelForDispatchKey(key)).debug();
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard of_overriding(&silence);
   auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::move(owned));
   return new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerImpl(
       op.operator_name(), key, std::move(kernel), std::nullopt, nullptr, description));
