@@ -42,7 +42,8 @@ class Released:
     def cholesky_ex(a, *, upper=False, out=None, out_dtype=None, kernel=None): ...
     def cholesky_solve(b, factor, upper=False, *, out=None, out_dtype=None, kernel=None): ...
     def cholesky_inverse(factor, upper=False, *, out=None, out_dtype=None, kernel=None): ...
-    def accelerate(*, solves=True, matmul=True): ...
+    def accelerate(*, solves=True, matmul=True, attention=True): ...
+    def is_available(): ...
     def explain(op, /, *args, arch=None, **kwargs): ...
     def verify(op, /, *args, **kwargs): ...
 # fmt: on
@@ -100,7 +101,7 @@ DTYPES = "float16|bfloat16|float32|float64|complex64|complex128"
 COMMAND_LINES = [
     "demo|doctor|clear-cache",
     "trmm 3 4 -0.5",
-    "run --no-solves|--no-matmul|-m program --its-option",
+    "run --no-solves|--no-matmul|--no-attention|-m program --its-option",
     "bench S T2 --no-fill --kernel sm80 --budget 5 --sweep --without compile --save x --plot x.png",
     "bench cliffs|solve_cliffs --seed 1 --count 2 --solves-plot x.png",
     "bench --load x y --json|--markdown",
@@ -187,7 +188,8 @@ def test_the_transformers_module():
 def test_the_handle_of_accelerate():
     with tc.accelerate(solves=False, matmul=False) as handle:
         handle.remove()
-    assert (handle.report().taken, handle.report().passed) == ({}, {})
+    report = handle.report()
+    assert (report.taken, report.passed, report.uncovered, report.compile_seconds) == ({}, {}, {}, 0)
 
 
 def test_the_optim_module():

@@ -22,7 +22,7 @@ from tests.products.test_kernels import (
 from tests.support.product_cases import DENSE, OPERAND, Case, general_cases
 from tests.support.product_ops import CASES, NAN, assert_same, integers, make, plain, wide
 from trimat_cutlass._cli import catalogue
-from trimat_cutlass._jit import cache, driver
+from trimat_cutlass._jit import driver
 from trimat_cutlass._jit import launch as launcher
 from trimat_cutlass._jit.spec import Card, Rates
 from trimat_cutlass._jit.toolchain import compile_program
@@ -303,7 +303,7 @@ def test_the_float64_instruction_of_ampere_runs_through_ptx(monkeypatch, kernel)
         loaded.append(compile_program(program, "sm_80", "ptx").code)
         return loaded[-1] + b"\0"
 
-    monkeypatch.setattr(cache, "cubin", ptx)
+    monkeypatch.setattr(driver.POOL, "cubin", ptx)
     monkeypatch.setattr(launcher, "load_kernel", functools.cache(driver.load_kernel.__wrapped__))
     card = card_at_hand()._replace(capability=80)
     assert_all_right(ampere_cases(kernel, card), "cuda", functools.partial(launch, kernel, card))

@@ -204,8 +204,7 @@ CASES = (
 )
 DEFAULT_GROUPS = ("S", "T", "G", "A")
 SPECIAL_GROUPS = ("host", "residuals", "memory")  # measured by modules of their own
-_JOBS = (*jobs.JOBS, *switch.FIRST_STEPS)
-_MEMBERSHIPS = (*(case.group for case in CASES), *map(jobs.group_of, _JOBS))
+_MEMBERSHIPS = (*(case.group for case in CASES), *map(jobs.group_of, switch.all_jobs()))
 GROUPS = (*dict.fromkeys(_MEMBERSHIPS), *cliffs.GROUPS, *SPECIAL_GROUPS)
 
 
@@ -222,7 +221,9 @@ def select(
             found = cliffs.cases(seed, count, wanted)
         elif wanted in SPECIAL_GROUPS:
             special[wanted] = None
-        elif rows := [job for job in _JOBS if wanted in (job.lower(), jobs.group_of(job).lower())]:
+        elif rows := [
+            job for job in switch.all_jobs() if wanted in (job.lower(), jobs.group_of(job).lower())
+        ]:
             special.update(dict.fromkeys(rows))
         elif not found:
             raise ValueError(

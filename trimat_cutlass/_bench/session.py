@@ -66,7 +66,7 @@ class Session:
         self._figures("start-up", lambda: host.start_up(self._device))
 
     def _job(self, name: str) -> None:
-        job = (jobs.JOBS | switch.FIRST_STEPS)[name]
+        job = switch.all_jobs()[name]
         if job.needs and not importlib.util.find_spec(job.needs):
             self._tell(f"{name} is skipped: it needs `pip install {job.needs}`")
             return

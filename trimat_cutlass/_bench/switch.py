@@ -31,6 +31,10 @@ MEMORY_CASES: dict[str, tuple[int, Callable[[Tensor, Tensor], Any]]] = {
 }
 
 
+def all_jobs() -> dict[str, jobs.Job]:
+    return jobs.JOBS | FIRST_STEPS
+
+
 def first_step(name: str, device: torch.device) -> Figure:
     job, spawn = FIRST_STEPS[name], multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn) as process:

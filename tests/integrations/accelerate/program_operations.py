@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import linalg
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def _identity(x):
@@ -79,6 +80,16 @@ def with_out(operation):
     return Operation(operation.operands, call)
 
 
+def attention(o, *operands):
+    """With the backends that float32 has on a GPU. The fused one needs aligned heads."""
+    q, k, v = (torch.cat((x, -x, x, x), -1) for x in operands)
+    heads, scale = 2 if o.flag else 4, None if o.upper else abs(o.alpha)
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k[:, :heads], v[:, :heads], is_causal=o.diagonal <= 0, scale=scale, enable_gqa=o.flag
+        )
+
+
 MM, BMM = of_rank(2, "nk", "kn"), of_rank(3, "nk", "kn")
 ADDMM, BADDBMM = of_rank(2, "nn", "nk", "kn"), (*of_rank(2, "1n"), *BMM)
 
@@ -110,6 +121,7 @@ OPERATIONS = {
         (COLUMNS, TRIANGLE), lambda o, *x: torch.triangular_solve(*x, o.upper, o.flag, o.diagonal > 0)
     ),
     "linalg.cholesky": Operation((POSITIVE,), lambda o, a: linalg.cholesky(a, upper=o.upper)),
+    "causal attention": Operation(of_rank(4, "nk", "kk", "kn"), attention),
     "triangle @ dense": Operation((SQUARE, COLUMNS), lambda o, a, b: a.tril(o.diagonal) @ b),
     "dense @ triangle": Operation((ROWS, SQUARE), lambda o, b, a: b @ a.triu(o.diagonal).mT),
     "triangle of a product": Operation((COLUMNS, ROWS), lambda o, a, b: (a @ b).tril(o.diagonal)),

@@ -16,7 +16,7 @@ from tests.support.switch import compiled_autograd
 from trimat_cutlass.integrations.accelerate import _graphs
 
 DTYPES = (torch.float32, torch.float32, torch.float64)
-BATCHES = {None: [(), (), (1,), (3,), (2, 1), (1, 3), (2, 3)], 2: [()], 3: [(3,)]}
+BATCHES = {None: [(), (), (1,), (3,), (2, 1), (1, 3), (2, 3)], 2: [()], 3: [(3,)], 4: [(2, 4)]}
 LAYOUTS = {
     "rows": lambda x: x.contiguous(),
     "columns": lambda x: x.mT.contiguous().mT,

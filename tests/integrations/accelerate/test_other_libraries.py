@@ -117,6 +117,7 @@ def test_pytorchs_own_override_is_no_other_library(switched):
 
 
 def test_this_release_of_pytorch_has_only_kernels_that_count_as_its_own():
-    names = [name for part in _overrides._KERNELS.values() for name in part]
+    parts = _overrides._KERNELS.keys() - (() if torch.version.cuda else {"attention"})
+    names = [name for part in parts for name in _overrides._KERNELS[part]]
     for name in (name for name in names if hasattr(torch.ops.aten, name.partition(".")[0])):
         assert compat.is_pytorchs(name, "CUDA" if torch.version.cuda else "CPU"), name

@@ -18,9 +18,9 @@ pytestmark = [needs_linear_operator, pytest.mark.filterwarnings("ignore")]
 @pytest.fixture
 def small_jobs(switched, monkeypatch):
     smaller = {
-        name: job._replace(sizes=(24, 40)[: len(job.sizes)])
+        name: job._replace(sizes=(24, 40, 8)[: len(job.sizes)])
         for name, job in jobs.JOBS.items()
-        if not job.sides
+        if not job.sides and job.needs != "transformers"
     }
     monkeypatch.setattr(jobs, "JOBS", smaller)
     monkeypatch.setattr(jobs, "_BUDGET_MS", 1)

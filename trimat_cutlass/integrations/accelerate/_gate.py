@@ -57,7 +57,8 @@ def library() -> ctypes.PyDLL | None:
     if not _loaded and _is_wanted():
         with contextlib.suppress(OSError):
             content = (path := _path()).read_bytes()
-            if hashlib.sha256(content[:-_DIGEST]).hexdigest().encode() == content[-_DIGEST:]:
+            is_whole = hashlib.sha256(content[:-_DIGEST]).hexdigest().encode() == content[-_DIGEST:]
+            if is_whole and path.stat().st_uid in (0, os.getuid()):  # It runs with this user's rights.
                 native = ctypes.PyDLL(str(path))
                 native.trimat_gate_new.restype = native.trimat_gate_register.restype = ctypes.c_void_p
                 _loaded.append(native)

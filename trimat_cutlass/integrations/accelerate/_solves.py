@@ -34,7 +34,7 @@ def linalg_cholesky_ex_out(a: Tensor, upper: bool = False, check_errors: bool = 
         return results
     (info if info.numel() else info.resize_(a.shape[:-2])).copy_(results[1])
     if check_errors:
-        raise_unless_factored(info, "linalg.cholesky_ex", is_matrix=a.dim() == 2)
+        raise_unless_factored(results[1], "linalg.cholesky_ex", is_matrix=a.dim() == 2)
     return factor, info
 
 

@@ -73,14 +73,14 @@ def accelerate(*, solves: bool = True, matmul: bool = True, attention: bool = Tr
 
 
 def is_available() -> bool:
-    """Whether there is an NVIDIA GPU of sm_80 or newer, and a compiler for it. It never raises or warns.
+    """Whether there is an NVIDIA GPU of sm_80 or newer, and NVRTC to compile for it.
 
-    Where there is a GPU, it starts CUDA.
-
+    Returns: a bool. Where there is a GPU, finding that out starts CUDA.
+    Raises: nothing, and it never warns.
     Example:
-        >>> if tc.is_available():
-        ...     handle = tc.accelerate()
-        ...     handle.remove()
+        >>> device = "cuda" if tc.is_available() else "cpu"
+        >>> tc.cholesky(torch.eye(1, device=device)).item()
+        1.0
     """
     with warnings.catch_warnings(), contextlib.suppress(Exception):
         warnings.simplefilter("ignore")
