@@ -221,9 +221,7 @@ def select(
             found = cliffs.cases(seed, count, wanted)
         elif wanted in SPECIAL_GROUPS:
             special[wanted] = None
-        elif rows := [
-            job for job in switch.all_jobs() if wanted in (job.lower(), jobs.group_of(job).lower())
-        ]:
+        elif rows := [x for x in switch.all_jobs() if wanted in (x.lower(), jobs.group_of(x).lower())]:
             special.update(dict.fromkeys(rows))
         elif not found:
             raise ValueError(
