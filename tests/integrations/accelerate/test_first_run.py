@@ -31,7 +31,15 @@ def linear(n):
     torch.nn.functional.linear(x, weight).square().sum().backward()
 
 
-@pytest.mark.parametrize("program", [gaussian, gptq, linear])
+def attention(n):
+    q, k, v = (torch.ones(2, heads, n, 64, requires_grad=True) for heads in (8, 2, 2))
+    for _ in range(3):
+        torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=True, enable_gqa=True
+        ).sum().backward()
+
+
+@pytest.mark.parametrize("program", [gaussian, gptq, linear, attention])
 def test_only_the_first_call_of_a_program_waits_for_the_compiler(program, monkeypatch):
     compiled, waits = set(), []
 

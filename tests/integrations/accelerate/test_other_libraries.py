@@ -121,3 +121,7 @@ def test_this_release_of_pytorch_has_only_kernels_that_count_as_its_own():
     names = [name for part in parts for name in _overrides._KERNELS[part]]
     for name in (name for name in names if hasattr(torch.ops.aten, name.partition(".")[0])):
         assert compat.is_pytorchs(name, "CUDA" if torch.version.cuda else "CPU"), name
+        # A kernel for a backend would take such an operation's gradient away.
+        assert not torch._C._dispatch_has_kernel_for_dispatch_key(
+            f"aten::{name}", "CompositeImplicitAutograd"
+        )

@@ -5,6 +5,7 @@ own autograd node. Either can follow the other's counterpart, since the log-sum-
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from ..._torch.operation import Call, Lowering
 from . import _report as why
 from . import _speed
 from ._plans import Rules, by_rows, serve
+from ._prefetch import Guess
 
 _LSE_MULTIPLE = 32
 _SCALES = 2.0**-30, 2.0**30  # within which a log-sum-exp can be divided by the scale
@@ -122,8 +124,7 @@ def grouped(
     # A checkpoint's rerun may be without the switch, and would then save other tensors.
     if records and compat.saved_tensors_hooks(True):
         return why.HOOKED
-    with torch.no_grad():
-        results = _attend(q, k, v, scale, by_token=False)
+    results = _attend(q, k, v, scale, by_token=False)
     if isinstance(results, str) or not records:
         return results if isinstance(results, str) else results[0]
     # The math backend saves only copies, so the program may change its tensors before the backward pass.
@@ -175,4 +176,11 @@ def _scale(q: Tensor, scale: float | None) -> float:
     return q.shape[-1] ** -0.5 if scale is None else scale
 
 
-_RULES = Rules(lambda call: None, by_rows)
+def _followers(op: Any, tensors: list[Any], flags: Any, out: Tensor, trains: bool) -> Iterator[Guess]:
+    if op is FORWARD and trains:
+        out = out.transpose(1, 2) if flags.by_token else out
+        statistics = torch.empty(*out.shape[:3], 2, dtype=out.dtype, device="meta")
+        yield BACKWARD, (out, *tensors, out, statistics, None), flags, (None, None, 0.0), False
+
+
+_RULES = Rules(lambda call: None, by_rows, _followers)

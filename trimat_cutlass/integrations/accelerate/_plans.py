@@ -15,7 +15,7 @@ from ..._torch.compat import has_names
 from ..._torch.operation import Call, KernelOperation, Shape
 from ..._torch.verification import run_verified, verification_is_on
 from . import _report as why
-from ._prefetch import likely_programs
+from ._prefetch import Followers, likely_programs
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 MOST_WORKSPACE_BYTES = 240 * 2**20  # with the allocator's rounding, within 256 MB
@@ -26,6 +26,7 @@ class Rules(NamedTuple):
 
     refusal: Callable[[Call], str | None]
     strides: Callable[[Shape], Sequence[int]]  # of PyTorch's result
+    followers: Followers
     pytorch_copies_result: bool = False  # whether PyTorch has a workspace of that size, so that we may too
 
 
@@ -88,8 +89,7 @@ def _plan(op: KernelOperation, rules: Rules, call: Call) -> Runner | str:
     results = call_cache.blank_results(op, call, shape)
     if call.out is None:
         results[0] = torch.empty_strided(shape, rules.strides(shape), dtype=dtype, device="meta")
-    card = call_cache.card_of(call.tensors[0].device)
-    token = LIKELY_NEXT.set(lambda: likely_programs(op, call, results[0], card) if card else ())
+    token = LIKELY_NEXT.set(functools.partial(likely_programs, rules.followers, op, call, results[0]))
     try:
         room = MOST_WORKSPACE_BYTES + rules.pytorch_copies_result * results[0].nbytes
         return call_cache.make_runner(op, call, shape, results=results, most_workspace=room)

@@ -1,12 +1,12 @@
 """Guesses the calls that follow one whose kernels are being compiled, so that theirs compile meanwhile."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._jit.spec import Card, Program
+from ..._jit.spec import Program
 from ..._products.ops import _GEMM, _SYRK
 from ..._solves.cholesky import _CHOLESKY
 from ..._solves.cholesky_gradient import _GRADIENT
@@ -18,39 +18,53 @@ from ..._torch.operation import Call, KernelOperation
 
 # An operation with its tensors, flags and scalars, and whether its result is column-major.
 Guess = tuple[KernelOperation, tuple[Any, ...], tuple[Any, ...], tuple[Any, ...], bool]
+# From a call's operation, tensors and flags, its result, and whether gradients will follow. All is on meta.
+Followers = Callable[[KernelOperation, list[Any], Any, Tensor, bool], Iterator[Guess]]
 
 
-def likely_programs(op: KernelOperation, call: Call, result: Tensor, card: Card) -> Iterator[Program]:
-    tensors = [x if x is None else _like(x).requires_grad_(x.requires_grad) for x in call.tensors]
-    for follower, operands, flags, scalars, by_columns in _followers(op, tensors, call.flags, _like(result)):
+def likely_programs(
+    followers: Followers, op: KernelOperation, call: Call, result: Tensor
+) -> Iterator[Program]:
+    card = call_cache.card_of(call.tensors[0].device)
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call.tensors)
+    tensors = [x if x is None else _like(x) for x in call.tensors]
+    for follower, operands, flags, scalars, by_columns in followers(
+        op, tensors, call.flags, _like(result), trains
+    ):
         guess = follower.call(operands, flags, scalars)
         results = call_cache.blank_results(follower, guess, follower.shape(guess))
         if by_columns:
             results[0] = _new(results[0], *results[0].mT.shape[-2:]).mT
+        assert card
         plan = follower.family().choose(follower.lower(guess, *results).problem, card).plan
         yield from (launch.program for launch in plan.launches)
 
 
-def _followers(op: KernelOperation, tensors: list[Any], flags: Any, result: Tensor) -> Iterator[Guess]:
-    a, grad = tensors[0], _new(result, *result.shape[-2:])
-    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+def after_solve(
+    op: KernelOperation, tensors: list[Any], flags: Any, x: Tensor, trains: bool
+) -> Iterator[Guess]:
+    order, grad = x.shape[-1], _new(x, *x.shape[-2:])
     if op is _CHOLESKY and trains:
-        yield _GRADIENT, (result.mT, grad.mT) if flags.upper else (result, grad), (), (), False
-        vector = _new(a, 1, a.shape[-1]).mT
-        for factor in (grad, result):  # a Gaussian's likelihood. GPyTorch makes the factor row-major.
+        yield _GRADIENT, (x.mT, grad.mT) if flags.upper else (x, grad), (), (), False
+        vector = _new(x, 1, order).mT
+        for factor in (grad, x):  # a Gaussian's likelihood. GPyTorch makes the factor row-major.
             yield _TRSM, (factor, vector), (flags.upper, True, False), (1.0,), True
             yield from _solve_gradients(factor, vector, flags.upper, True)
     elif op is _CHOLESKY:
-        yield _SOLVE, (_new(a, a.shape[-1], 1), result), flags, (), True
-        yield _INVERSE, (result,), flags, (), True
-        yield _CHOLESKY, (result,), (not flags.upper,), (), True  # as GPTQ does with the inverse
+        yield _SOLVE, (_new(x, order, 1), x), flags, (), True
+        yield _INVERSE, (x,), flags, (), True
+        yield _CHOLESKY, (x,), (not flags.upper,), (), True  # as GPTQ does with the inverse
     elif op is _TRSM and trains:
-        yield from _solve_gradients(a, result, flags.upper, flags.left)
-    elif op in (_GEMM, _SYRK) and trains:
-        b = a.mT if op is _SYRK else tensors[1]
-        for x, left, right in ((a, grad, b.mT), (b, a.mT, grad)):
-            turns = x.dim() == 2 and x.stride(0) == 1  # PyTorch gives it a column-major gradient
-            yield _GEMM, (right.mT, left.mT, None) if turns else (left, right, None), (), (1, 1), False
+        yield from _solve_gradients(tensors[0], x, flags.upper, flags.left)
+
+
+def after_product(
+    op: KernelOperation, tensors: list[Any], flags: Any, d: Tensor, trains: bool
+) -> Iterator[Guess]:
+    a, b = tensors[0], tensors[0].mT if op is _SYRK else tensors[1]
+    for x, left, right in ((a, d, b.mT), (b, a.mT, d)) * trains:
+        turns = x.dim() == 2 and x.stride(0) == 1  # PyTorch gives it a column-major gradient
+        yield _GEMM, (right.mT, left.mT, None) if turns else (left, right, None), (), (1, 1), False
 
 
 def _solve_gradients(a: Tensor, x: Tensor, upper: bool, left: bool) -> Iterator[Guess]:

@@ -12,6 +12,7 @@ from ..._torch.operation import Call
 from . import _report as why
 from . import _speed
 from ._plans import Rules, by_rows, serve
+from ._prefetch import after_product
 
 _LARGEST_SCALAR = torch.finfo(torch.float32).max
 
@@ -86,4 +87,4 @@ def _refusal(call: Call) -> str | None:
     return None if fits else why.ARGUMENTS
 
 
-_RULES = Rules(_refusal, by_rows)
+_RULES = Rules(_refusal, by_rows, after_product)

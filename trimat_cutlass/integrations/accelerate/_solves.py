@@ -15,6 +15,7 @@ from ..._torch.overlap import overlaps_itself
 from . import _report as why
 from . import _speed
 from ._plans import Rules, by_columns, serve
+from ._prefetch import after_solve
 
 
 def linalg_cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = False) -> Any:
@@ -96,7 +97,7 @@ def _refusal(call: Call) -> str | None:
     return why.ARGUMENTS if any(x.dim() < 2 for x in call.tensors) else _speed.of_solve(call.tensors[0])
 
 
-_RULES = Rules(_refusal, by_columns)
+_RULES = Rules(_refusal, by_columns, after_solve)
 _INVERSE_RULES = _RULES._replace(pytorch_copies_result=True)
 
 
