@@ -22,7 +22,7 @@ Job = tuple[Program, str]  # and its architecture
 
 _log = logging.getLogger("trimat_cutlass")
 
-_MOST_WORKERS = 16  # each takes some 200 MB, and a container may see far more cores than it may use
+_MOST_WORKERS = 16  # each takes over 100 MB, and a container may see far more cores than it may use
 _LEAST_CORES_TO_PREFETCH = 4
 _QUIET_SECONDS = 1.0
 

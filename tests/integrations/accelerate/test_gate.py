@@ -39,6 +39,9 @@ def small_calls(device):
     with torch.autograd.set_multithreading_enabled(False):
         (x @ x + torch.addmm(a, a, a) + torch.linalg.cholesky(a) + torch.linalg.inv(a)).sum().backward()
     torch.mm(wide[:2], wide.mT.clone(), out=wide.new_empty(2, 128))
+    torch.nn.functional.scaled_dot_product_attention(
+        x[None], x[None], x[None], is_causal=True
+    ).sum().backward()
     wide.double() @ wide.double().mT
 
 

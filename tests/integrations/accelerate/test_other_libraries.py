@@ -32,7 +32,7 @@ def constant(name, device):
     with torch.library._scoped_library("aten", "IMPL") as library:
         # PyTorch has a Python kernel of its own for bmm.
         options = {"allow_override": True} if name == "bmm" else {}
-        library.impl(name, lambda a, *args: torch.full_like(a, 7), device.type.upper(), **options)
+        library.impl(name, lambda a, *args, **_: torch.full_like(a, 7), device.type.upper(), **options)
         yield
 
 
@@ -55,6 +55,15 @@ def test_their_kernel_serves_the_call(requires_grad, we_are_first, name, switche
         getattr(torch, name)(x, x)  # whatever is remembered from this must not outlast the next step
         with makers[1]():
             assert getattr(torch, name)(x, x).unique().tolist() == [7]
+
+
+@pytest.mark.parametrize("we_are_first", [False, True])
+def test_their_attention_serves_the_call(we_are_first, switched):
+    q, k = (torch.ones(1, heads, 4, 8, device=switched) for heads in (4, 2))
+    makers = [lambda: constant("scaled_dot_product_attention", switched), tc.accelerate]
+    with makers[we_are_first](), makers[not we_are_first]():
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True)
+    assert out.unique().tolist() == [7]
 
 
 def test_theirs_may_call_ours_and_end_first(switched):

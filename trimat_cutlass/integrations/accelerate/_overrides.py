@@ -173,16 +173,20 @@ def _kernel_above(own: Registration, backend: str, attempt: Attempt, counts: dic
 def _composite_kernel(own: Registration, backend: str, attempt: Attempt, counts: dict[str, int]) -> Attempt:
     """For the Autograd key of an operation that PyTorch makes of others. `attempt` records the gradient."""
     plain = key_bits(compat.key_set(own.key, "BackendSelect", backend))
+    # The backend's kernel is the composite too, unless another library has brought its own.
+    composite = functools.partial(compat.redispatcher(own.name), compat.key_set(backend))
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if key_bits(keys) == plain and own.is_on and not (BYPASS.depth or has_tangents()):
+        if key_bits(keys) != plain:
+            return own.previous(keys, *args, **kwargs)
+        if own.is_on and not (BYPASS.depth or has_tangents()) and is_pytorchs(own.name, backend):
             outcome = attempt(*args, **kwargs)
             if type(outcome) is not str:
                 counts[TAKEN] += 1
                 return outcome
             counts[outcome] += 1
             own.note_passed_call()
-        return own.previous(keys, *args, **kwargs)
+        return composite(*args, **kwargs)
 
     return kernel
 

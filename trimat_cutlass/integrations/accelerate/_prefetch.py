@@ -26,16 +26,15 @@ def likely_programs(
     followers: Followers, op: KernelOperation, call: Call, result: Tensor
 ) -> Iterator[Program]:
     card = call_cache.card_of(call.tensors[0].device)
+    assert card
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call.tensors)
     tensors = [x if x is None else _like(x) for x in call.tensors]
-    for follower, operands, flags, scalars, by_columns in followers(
-        op, tensors, call.flags, _like(result), trains
-    ):
+    guesses = followers(op, tensors, call.flags, _like(result), trains)
+    for follower, operands, flags, scalars, by_columns in guesses:
         guess = follower.call(operands, flags, scalars)
         results = call_cache.blank_results(follower, guess, follower.shape(guess))
         if by_columns:
             results[0] = _new(results[0], *results[0].mT.shape[-2:]).mT
-        assert card
         plan = follower.family().choose(follower.lower(guess, *results).problem, card).plan
         yield from (launch.program for launch in plan.launches)
 

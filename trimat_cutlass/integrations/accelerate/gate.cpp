@@ -6,6 +6,8 @@
 
 namespace {
 
+constexpr auto kSelect = c10::DispatchKey::BackendSelect;  // which sees the calls of all backends
+
 struct Rule {
   int32_t first, second;  // the positions of two tensors among the arguments
   int32_t is_product;     // whether `least` counts multiply-adds, or else the entries of either tensor
@@ -35,16 +37,16 @@ struct Gate final : c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const c10::DispatchKeySet plain(c10::DispatchKeySet::RAW, rule.plain_keys);
-    const bool sees_all_backends = key == c10::DispatchKey::BackendSelect;
     if (keys == plain) {
       const auto arguments = stack->end() - op.schema().arguments().size();
       int64_t* const counter = reason(arguments[rule.first].toTensor(), arguments[rule.second].toTensor());
       if (!counter) return ours->callBoxed(op, keys, stack);
       __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
-    } else if (!sees_all_backends || keys.has_all(plain)) {
+    } else if (key != kSelect || keys.has_all(plain)) {
       return ours->callBoxed(op, keys, stack);
     }
-    if (sees_all_backends) return op.redispatchBoxed(keys.remove(key), stack);
+    // With a kernel at BackendSelect, the backend's own kernel may change at any time.
+    if (plain.has(kSelect)) return op.redispatchBoxed(keys.remove(key).remove(kSelect), stack);
     pytorchs.callBoxed(op, keys, stack);
   }
 };
