@@ -49,7 +49,9 @@ def _by_formula(planner: Planner, factor: Matrix, grad: Matrix, x: Matrix) -> No
         wide = working_buffer(builder, x, batch)
         planner.multiply_triangles(upper, grad, wide)
         mirror(builder, wide, batch)
-        for side in (wide, wide.transposed):
-            planner.substitute(Substitution(upper, side, side, batch, upper=True, alpha=0.5))
+        # By way of x, both results have one layout, and the two solves share their programs.
+        half = x.transposed if x.has_vector_lines else wide
+        for given, solved in ((wide, half), (half.transposed, wide.transposed)):
+            planner.substitute(Substitution(upper, given, solved, batch, upper=True, alpha=0.5))
         # The mean keeps the errors of the two triangles cancelling, where a mirrored one would not.
         move(builder, wide, x, batch, change=Change.PLUS_TRANSPOSE)
