@@ -18,7 +18,7 @@ from trimat_cutlass.integrations.accelerate import _attention
 
 NAME = "scaled_dot_product_attention"
 # Queries, keys, the sizes of a head and of a value, and the scale.
-SHAPES = [(70, 70, 16, 16, None), (40, 150, 32, 8, 0.3), (150, 33, 64, 64, None)]
+SHAPES = [(70, 70, 16, 16, None), (40, 150, 32, 8, 0.3), (150, 33, 96, 64, None)]
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -198,7 +198,7 @@ def test_what_works_without_the_switch_works_with_it_in_either_pass(way, key_hea
 
 @pytest.mark.gpu
 def test_a_long_batch_takes_little_more_memory_and_fits_a_cuda_graph():
-    inputs = [torch.randn(7, 15, 2048, 128, device="cuda", requires_grad=True) for _ in range(3)]
+    inputs = [torch.randn(7, 15, 2048, 64, device="cuda", requires_grad=True) for _ in range(3)]
     grad, peaks, results = torch.randn_like(inputs[0]), [], []
     for switch in (contextlib.nullcontext, tc.accelerate):
         torch.cuda.reset_peak_memory_stats()

@@ -32,7 +32,7 @@ def linear(n):
 
 
 def attention(n):
-    q, k, v = (torch.ones(2, heads, n, 64, requires_grad=True) for heads in (8, 2, 2))
+    q, k, v = (torch.ones(4, heads, n, 64, requires_grad=True) for heads in (8, 2, 2))
     for _ in range(3):
         torch.nn.functional.scaled_dot_product_attention(
             q, k, v, is_causal=True, enable_gqa=True

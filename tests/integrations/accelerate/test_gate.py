@@ -72,10 +72,10 @@ def test_exceptions_keep_their_type(gated, monkeypatch):
     def interrupted(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_plans, "signature", interrupted)
     x = torch.ones(128, 128, device=gated)
     with tc.accelerate():
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch:
+            patch.setattr(_plans, "signature", interrupted)
             x @ x
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             x[:2, :3] @ x[:2, :3]

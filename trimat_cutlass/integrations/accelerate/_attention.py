@@ -93,6 +93,8 @@ def backward(
 ) -> Any:
     if reason := _refusal(q, k, v, bias, dropout_p, is_causal, scale):
         return reason
+    if max(q.shape[-1], v.shape[-1]) > _speed.NARROW_HEAD:
+        return why.WIDE
     if grad is None or lse.shape[:-1] != q.shape[:2] or lse.shape[-1] < q.shape[2]:
         return why.ARGUMENTS
     statistics = lse.new_ones(*q.shape[:3], 2)
@@ -177,7 +179,7 @@ def _scale(q: Tensor, scale: float | None) -> float:
 
 
 def _followers(op: Any, tensors: list[Any], flags: Any, out: Tensor, trains: bool) -> Iterator[Guess]:
-    if op is FORWARD and trains:
+    if op is FORWARD and trains and not (flags.by_token and out.shape[-1] > _speed.NARROW_HEAD):
         out = out.transpose(1, 2) if flags.by_token else out
         statistics = torch.empty(*out.shape[:3], 2, dtype=out.dtype, device="meta")
         yield BACKWARD, (out, *tensors, out, statistics, None), flags, (None, None, 0.0), False

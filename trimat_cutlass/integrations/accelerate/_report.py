@@ -27,7 +27,7 @@ WATCHED = "a mode or a transform is active"
 SAVED = "this release of PyTorch saves other tensors"
 OVERRIDDEN = "another library has its own kernel"
 ATTENTION = "attention gains only if causal and float32, without dropout or a mask"
-WIDE = "the heads are wider than 128"
+WIDE = "the heads are too wide to gain"
 HOOKED = "grouped heads under checkpointing or other hooks on saved tensors"
 MEMORY = "too little memory for the workspace"
 UNCOVERED = "not covered"
@@ -91,7 +91,7 @@ class Report:
     def _advice(self) -> Iterator[str]:
         if self.uncovered:
             calls = ", ".join(f"{name} ({count:,})" for name, count in self.uncovered.items())
-            yield f"Not covered, and so no faster: {calls}."
+            yield f"The switch does not cover {calls}."
         if self.compile_seconds:
             yield (
                 f"Compiling took {self.compile_seconds:.1f} s. The kernels are cached, so time a second run. "

@@ -33,9 +33,10 @@ LEAST_SOLVED_ENTRIES = 2**12
 LEAST_GRADIENT_ENTRIES = 2**12
 LEAST_HEAVY_ENTRIES = 2**14  # of a call that is not covered, for the report to name it
 
-# Attention's multiply-adds are those of its scores, as if dense.
-LEAST_QUERY_ENTRIES, LEAST_SCORE_PRODUCT, LEAST_LENGTH, LEAST_HEAD = 2**18, 2**30, 256, 16
-_WIDEST_HEAD = 128
+# Attention's multiply-adds are those of its scores, as if dense. With fewer, the host's time for the backward
+# pass shows. A head counts as NARROW_HEAD wide at most, since PyTorch is more efficient at wider ones.
+LEAST_QUERY_ENTRIES, LEAST_SCORE_PRODUCT, LEAST_LENGTH, LEAST_HEAD = 2**18, 2**31, 256, 16
+NARROW_HEAD, _WIDEST_HEAD = 64, 128
 
 
 def _of_card(x: Tensor, gains: Callable[[Rates, torch.dtype], bool]) -> str | None:
@@ -99,7 +100,7 @@ def of_masked_product(result: Tensor, entries: int, triangle: Sequence[int], oth
 def of_attention(q: Tensor, v: Tensor) -> str | None:
     """Of causal float32 attention that has LEAST_QUERY_ENTRIES."""
     length, heads = min(q.shape[-2], v.shape[-2]), (q.shape[-1], v.shape[-1])
-    if q.numel() * length < LEAST_SCORE_PRODUCT:
+    if q.shape[:-1].numel() * length * min(heads[0], NARROW_HEAD) < LEAST_SCORE_PRODUCT:
         return why.SMALL
     if length < LEAST_LENGTH or min(heads) < LEAST_HEAD:
         return why.THIN
