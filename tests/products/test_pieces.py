@@ -43,6 +43,7 @@ def test_pieces_add_up_to_the_whole(case, target, monkeypatch):
     splits = iter(range(2))  # the whole, and its first piece
     monkeypatch.setattr(family, "STEP_WORKSPACE_BYTES", -(2**40))
     monkeypatch.setattr(pieces, "_LEAST_SPLIT", 2)
+    monkeypatch.setattr(pieces, "_SMALL_BYTES", 2**16)
     monkeypatch.setitem(
         vars(PRODUCTS), "split", lambda p: pieces.split(p) if next(splits, None) is not None else []
     )
@@ -57,3 +58,13 @@ def test_large_unaligned_operands_need_a_bounded_workspace(function):
     x = torch.empty(16383, 16383, device="meta")
     plan = tc.explain(function, x, x, arch="sm_90")._choice.plan
     assert 2**25 < plan.workspace_bytes <= family.STEP_WORKSPACE_BYTES
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "dtype"),
+    [((8191, 8191), (1000, 8191, 64), torch.float32), ((4095, 2**20 + 1), (2**20 + 1, 4095), torch.bfloat16)],
+)
+def test_a_large_operand_is_not_copied_again_and_again(a, b, dtype):
+    operands = (torch.empty(shape, dtype=dtype, device="meta") for shape in (a, b))
+    launches = tc.explain(tc.gemm, *operands, arch="sm_90")._choice.plan.launches
+    assert 1 <= sum(launch.program.entry == "trimat_pack" for launch in launches) <= 4

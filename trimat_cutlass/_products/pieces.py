@@ -3,33 +3,46 @@
 import math
 from dataclasses import replace
 
+from .._plan.family import STEP_WORKSPACE_BYTES
 from .._plan.matrix import Matrix, batch_halves, halves
 from .problem import Product, Structure
 
 _LEAST_SPLIT = 512
+_SMALL_BYTES = STEP_WORKSPACE_BYTES // 2  # of a matrix that need not be split
 
 
 def split(p: Product) -> list[Product]:
     p = replace(p, raw=None)
-    largest = max(p.a, p.b, key=lambda x: x.rows * x.cols * math.prod(x.own_sizes(p.batch)))
+    # A large matrix goes first: one that the batch shares would be copied again for every part of that.
+    has_large_matrix = max(_bytes(p.a), _bytes(p.b)) > _SMALL_BYTES
+    first, second = (_split_matrices, _split_batch) if has_large_matrix else (_split_batch, _split_matrices)
+    return first(p) or second(p)
+
+
+def _split_batch(p: Product) -> list[Product]:
+    largest = max(p.a, p.b, key=lambda x: _bytes(x) * math.prod(x.own_sizes(p.batch)))
     sizes = largest.own_sizes(p.result_batch)
-    if max(sizes) > 1:
-        return [
-            replace(p, a=part(p.a), b=part(p.b), c=p.c and part(p.c), d=part(p.d), batch=batch)
-            for batch, part in batch_halves(p.batch, sizes.index(max(sizes)))
-        ]
+    parts = batch_halves(p.batch, sizes.index(max(sizes))) if max(sizes) > 1 else []
+    return [replace(p, a=of(p.a), b=of(p.b), c=p.c and of(p.c), d=of(p.d), batch=x) for x, of in parts]
+
+
+def _split_matrices(p: Product) -> list[Product]:
     accumulates = p.d.dtype.itemsize > 2  # A 16-bit result would be rounded twice.
     is_dense, is_operand = p.structure is Structure.DENSE, p.structure is Structure.OPERAND
-    is_square_triangle = is_operand and p.m == p.k and not p.diagonal
-    # Splitting k copies nothing twice, so it counts double.
+    # Splitting one operand copies the other twice, which must be small or get smaller in its turn.
+    may_repeat_a, may_repeat_b = (accumulates or _bytes(x) <= _SMALL_BYTES for x in (p.a, p.b))
     length, pieces = max(
-        (p.m * is_dense, _by_rows),
-        (p.n * (is_dense or is_operand), _by_columns),
+        (p.m * (is_dense and may_repeat_b), _by_rows),
+        (p.n * ((is_dense or is_operand) and may_repeat_a), _by_columns),
         (2 * p.k * (accumulates and not is_operand), _by_terms),
-        (2 * p.k * (accumulates and is_square_triangle), _by_blocks),
+        (2 * p.k * (accumulates and is_operand and p.m == p.k and not p.diagonal), _by_blocks),
         key=lambda option: option[0],
     )
     return pieces(p) if length >= _LEAST_SPLIT and not p.triangular_b else []
+
+
+def _bytes(x: Matrix) -> int:
+    return x.rows * x.cols * x.dtype.itemsize
 
 
 def _rows(x: Matrix, start: int, size: int) -> Matrix:
