@@ -26,12 +26,12 @@ CASES = {
         {"fill": 7},
         lambda a, b: (a @ b - 7).tril() + 7,
     ),
-    "lower": (tc.trmm, [(515, 515), (515, 35)], {}, lambda a, b: a.tril() @ b),
+    "right": (tc.trmm, [(515, 515), (35, 515)], {"upper": True, "left": False}, lambda a, b: b @ a.triu()),
     "upper and unit": (
         tc.trmm,
-        [(515, 515), (35, 515)],
-        {"upper": True, "left": False, "unitriangular": True},
-        lambda a, b: b @ a.triu(1) + b,
+        [(515, 515), (515, 35)],
+        {"upper": True, "unitriangular": True},
+        lambda a, b: a.triu(1) @ b + b,
     ),
 }
 
