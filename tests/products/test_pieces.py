@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import trimat_cutlass as tc
-from trimat_cutlass._plan import family
 from trimat_cutlass._products import pieces
 from trimat_cutlass._products.dispatch import PRODUCTS
+from trimat_cutlass._torch.operation import Operation
 
 # A function, the shapes of its tensors, its options, and the same in PyTorch. All lines are unaligned.
 CASES = {
@@ -41,7 +41,7 @@ CASES = {
 def test_pieces_add_up_to_the_whole(case, target, monkeypatch):
     function, shapes, options, reference = CASES[case]
     splits = iter(range(2))  # the whole, and its first piece
-    monkeypatch.setattr(family, "STEP_WORKSPACE_BYTES", -(2**40))
+    monkeypatch.setattr(Operation, "step_bytes", lambda op, call, result: -(2**40))
     monkeypatch.setattr(pieces, "_LEAST_SPLIT", 2)
     monkeypatch.setattr(pieces, "_SMALL_BYTES", 2**16)
     monkeypatch.setitem(
@@ -56,8 +56,9 @@ def test_pieces_add_up_to_the_whole(case, target, monkeypatch):
 @pytest.mark.parametrize("function", [tc.gemm, tc.trmm, tc.gemmt, tc.trsm, tc.cholesky_solve])
 def test_large_unaligned_operands_need_a_bounded_workspace(function):
     x = torch.empty(16383, 16383, device="meta")
-    plan = tc.explain(function, x, x, arch="sm_90")._choice.plan
-    assert 2**25 < plan.workspace_bytes <= family.STEP_WORKSPACE_BYTES
+    plan = tc.explain(function, x, x, out=torch.empty_like(x), arch="sm_90")._choice.plan
+    assert 2**25 < plan.workspace_bytes <= 320 * 2**20
+    assert tc.explain(function, x, x, arch="sm_90")._choice.plan.workspace_bytes <= x.nbytes
 
 
 @pytest.mark.parametrize(

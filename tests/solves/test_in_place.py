@@ -5,6 +5,7 @@ import torch
 
 import trimat_cutlass as tc
 from tests.support.switch import factor, positive
+from trimat_cutlass._solves import cholesky
 from trimat_cutlass._torch import call_cache
 
 TOLERANCES = {torch.bfloat16: 2**-7, torch.float32: 1e-5, torch.float64: 1e-13}
@@ -45,13 +46,27 @@ def test_cholesky_inverse(target, no_temporary):
     torch.testing.assert_close(tc.cholesky_inverse(lower, out=lower).double(), want, rtol=0, atol=1e-5)
 
 
-def test_cholesky_that_raises_spares_out_unless_it_is_the_matrix(target):
-    a = torch.tensor([[4.0, 2], [2, -1]], device=target)
-    out = torch.full_like(a, 7)
-    for each in (out, a):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_cholesky_that_raises_loses_nothing(is_large, target, monkeypatch):
+    monkeypatch.setattr(cholesky, "_MOST_TEMPORARY_BYTES", 0 if is_large else 2**20)
+    a = torch.tensor([[4.0, 9], [2, -1]], device=target)
+    for out in (torch.full_like(a, 7), a):
+        before = out.clone()
         with pytest.raises(torch.linalg.LinAlgError):
-            tc.cholesky(a, out=each)
-    assert out.unique().tolist() == [7] and a[0].tolist() == [2, 0]
+            tc.cholesky(a, out=out)
+        assert torch.equal(out, before)
+    a[1, 1] = 10
+    assert tc.cholesky(a, out=a) is a and a.tolist() == [[2, 0], [1, 3]]
+
+
+@pytest.mark.gpu
+def test_a_large_cholesky_in_place_takes_little_of_the_card():
+    a = positive(8192, device="cuda")
+    want = tc.cholesky(a)
+    torch.cuda.reset_peak_memory_stats()
+    assert tc.cholesky(a, out=a) is a
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < a.nbytes / 4
+    assert torch.equal(a, want)
 
 
 def test_an_out_that_overlaps_in_another_way_gets_the_factor_too(target):

@@ -26,8 +26,9 @@ class Builder:
         pointers: tuple[str, ...],
         scalars: tuple[str, ...],
         repeats: tuple[Repeat, ...] = (),
+        step_bytes: float = math.inf,
     ) -> None:
-        self.card, self.repeats = card, repeats
+        self.card, self.repeats, self.step_bytes = card, repeats, step_bytes
         self._pointers, self._scalars = pointers, scalars
         self._launches: list[Launch] = []
         self._main_index: int | None = None

@@ -1,5 +1,6 @@
 """The kernels of one kind of problem, and the choice among them."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
@@ -11,7 +12,6 @@ from .kernel import Candidate, Kernel, P, TorchKernel
 from .select import select
 
 OLDEST_CAPABILITY = 80
-STEP_WORKSPACE_BYTES = 192 * 2**20
 
 
 class Choice(NamedTuple):
@@ -48,14 +48,16 @@ class Family(Generic[P]):
     def filtered(self, problem: P, card: Card) -> set[str]:
         return {name for names in self.filters for name in names(problem, card)}
 
-    def choose(self, problem: P, card: Card, forced: str | None = None) -> Choice:
-        """Plans a whole call."""
+    def choose(
+        self, problem: P, card: Card, forced: str | None = None, step_bytes: float = math.inf
+    ) -> Choice:
+        """Plans a whole call. A step that needs more than `step_bytes` of workspace goes by pieces."""
         if card.capability < OLDEST_CAPABILITY:
             raise RuntimeError(
                 f"trimat_cutlass needs an Ampere or newer GPU (sm_{OLDEST_CAPABILITY} or later), but this "
                 f'one is sm_{card.capability}. Use a newer card, or pass kernel="torch" for plain PyTorch.'
             )
-        builder = Builder(card, problem.POINTERS, problem.SCALARS, problem.repeats)
+        builder = Builder(card, problem.POINTERS, problem.SCALARS, problem.repeats, step_bytes)
         name, reason = self.add(problem, builder, forced)
         kernel = self.kernels[name]
         return Choice(name, reason, builder.finish(), kernel if isinstance(kernel, TorchKernel) else None)
@@ -66,7 +68,7 @@ class Family(Generic[P]):
         mark = builder.mark()
         with builder:
             candidate.plan(problem, builder)
-        is_too_large = not forced and builder.bytes_since(mark) > STEP_WORKSPACE_BYTES
+        is_too_large = not forced and builder.bytes_since(mark) > builder.step_bytes
         if is_too_large and (pieces := self.split(problem)):
             builder.undo_since(mark)
             choices = [self.add(piece, builder) for piece in pieces]

@@ -3,12 +3,11 @@
 import math
 from dataclasses import replace
 
-from .._plan.family import STEP_WORKSPACE_BYTES
 from .._plan.matrix import Matrix, batch_halves, halves
 from .problem import Product, Structure
 
 _LEAST_SPLIT = 512
-_SMALL_BYTES = STEP_WORKSPACE_BYTES // 2  # of a matrix that need not be split
+_SMALL_BYTES = 96 * 2**20  # of a matrix that need not be split
 
 
 def split(p: Product) -> list[Product]:

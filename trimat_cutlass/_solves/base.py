@@ -29,6 +29,9 @@ class SolveOperation(KernelOperation):
         check_square(self.tensors[0][0], call.tensors[0])
         return tuple(call.tensors[0].shape)
 
+    def step_bytes(self, call: Call, result: Tensor) -> int:
+        return max(super().step_bytes(call, result), result.nbytes * (call.out is None))
+
     def family(self) -> Family[Any]:
         from .dispatch import SOLVES
 

@@ -22,6 +22,7 @@ from .base import Gradients, SolveOperation, mirrored, widened
 from .cholesky_gradient import _cholesky_gradient, factor_tangent
 from .problem import Form, Kind
 
+_MOST_TEMPORARY_BYTES = 64 * 2**20
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
 
@@ -73,7 +74,7 @@ def cholesky(
 
     Args:
         a: symmetric positive definite `(..., N, N)`. Only the triangle of `L` is read.
-        out: if it is `a` itself, the matrix is factored in place, and is lost if that fails.
+        out: it may be `a` itself, and is untouched if this raises.
     Returns: `(..., N, N)`, with zeros in the other triangle.
     Raises:
         torch.linalg.LinAlgError: a matrix is not positive definite. The message gives its batch index.
@@ -83,10 +84,14 @@ def cholesky(
     """
     target = None if out is None else _checked_out(a, upper, out, out_dtype)
     out_dtype = out_dtype if target is None else target.dtype
-    if target is not None and out is a:  # any other `out` stays as it was if this raises
-        factor, info = _factor_into(target, a, upper, kernel)
-    else:
-        factor, info = cholesky_ex(a, upper=upper, out_dtype=out_dtype, kernel=kernel)
+    if (
+        out is a
+        and type(a) in _PLAIN_TYPES
+        and not torch.compiler.is_compiling()
+        and a.nbytes > _MOST_TEMPORARY_BYTES
+    ):
+        return _factor_in_place(a, upper, kernel)
+    factor, info = cholesky_ex(a, upper=upper, out_dtype=out_dtype, kernel=kernel)
     whole: Any = info
     raise_unless_factored(
         whole.full_tensor() if is_distributed(info) else info,
@@ -94,6 +99,18 @@ def cholesky(
         is_matrix=info.dim() == 0,
     )
     return factor if target is None else _written(target, factor, out)
+
+
+def _factor_in_place(a: Tensor, upper: bool, kernel: str | None) -> Tensor:
+    """A copy waits in the host's memory, so that a failure loses nothing."""
+    kept = a.to("cpu", copy=True)
+    factor, info = _factor_into(a, a, upper, kernel)
+    try:
+        raise_unless_factored(info, "trimat_cutlass.cholesky", is_matrix=info.dim() == 0)
+    except torch.linalg.LinAlgError:
+        a.copy_(kept)
+        raise
+    return _written(a, factor, a)
 
 
 def _factor_into(out: Tensor, a: Any, upper: bool, kernel: str | None) -> _Result:

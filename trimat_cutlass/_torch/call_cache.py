@@ -178,6 +178,7 @@ def make_runner(
     growth: tuple[int, Hashable] | None = None,
     results: Sequence[Tensor] = (),
     most_workspace: float = math.inf,
+    most_step_bytes: float = math.inf,
 ) -> Runner:
     """The runner of a call that has passed its checks. It keeps none of the call's tensors.
 
@@ -196,7 +197,8 @@ def make_runner(
         return indirect
 
     lowering = op.lower(call, *results)
-    choice = op.family().choose(lowering.problem, card, call.kernel)
+    room = min(op.step_bytes(call, results[0]), most_step_bytes)
+    choice = op.family().choose(lowering.problem, card, call.kernel, room)
     if choice.in_torch:
         compute = functools.partial(_compute_lowered, op, choice.in_torch.compute, call.out is not None)
         return functools.partial(_in_torch, op, compute, options, _allocators(results, device))

@@ -41,7 +41,7 @@ def explain_call(op: KernelOperation, call: Call, card: Card | None = None) -> E
     candidates = (*op.family().candidates(lowering.problem, card), "torch")
     if reason:
         return Explanation("torch", reason, candidates)
-    choice = op.family().choose(lowering.problem, card, call.kernel)
+    choice = op.family().choose(lowering.problem, card, call.kernel, op.step_bytes(call, results[0]))
     if not choice.in_torch:
         validate_for(choice.plan, card, call, lowering)
     return Explanation(choice.kernel, choice.reason, candidates, choice)

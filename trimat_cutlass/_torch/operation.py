@@ -175,6 +175,10 @@ class Operation(abc.ABC):
         """`in_place`, for an operation where that depends on the call."""
         return self.in_place
 
+    def step_bytes(self, call: Call, result: Tensor) -> int:
+        """The workspace beyond which a step of its plan goes by pieces, which are slower."""
+        return 320 * 2**20
+
     def as_matrices(self, call: Call) -> Call:
         """The same call with views that mean the same when leading dimensions are added."""
         return call

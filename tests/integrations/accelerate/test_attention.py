@@ -12,9 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import trimat_cutlass as tc
 from tests.support.switch import switch_on, take_small_calls
-from trimat_cutlass._plan import family
 from trimat_cutlass._torch import call_cache
-from trimat_cutlass.integrations.accelerate import _attention
+from trimat_cutlass.integrations.accelerate import _attention, _plans
 
 NAME = "scaled_dot_product_attention"
 # Queries, keys, the sizes of a head and of a value, and the scale.
@@ -63,7 +62,7 @@ def test_the_kernels_have_the_format_of_pytorchs(by_pieces, host_card, monkeypat
     switch_on(torch.device("cpu"), monkeypatch)
     take_small_calls(monkeypatch)
     monkeypatch.setattr(call_cache, "fp32_precision", lambda *_: "tf32")
-    monkeypatch.setattr(family, "STEP_WORKSPACE_BYTES", 200_000 if by_pieces else 2**30)
+    monkeypatch.setattr(_plans, "STEP_BYTES", 200_000 if by_pieces else 2**30)
     inputs, scale = operands("cpu", 40, 50, 64, 64), 0.3
     want = with_gradients(exact(*inputs, scale), inputs)
     grad, plain = torch.arange(want[0].numel()).sin().view(want[0].shape), [x.detach() for x in inputs]

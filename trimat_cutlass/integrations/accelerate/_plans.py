@@ -19,6 +19,7 @@ from ._prefetch import Followers, likely_programs
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 MOST_WORKSPACE_BYTES = 240 * 2**20  # with the allocator's rounding, within 256 MB
+STEP_BYTES = 192 * 2**20
 
 
 class Rules(NamedTuple):
@@ -92,7 +93,7 @@ def _plan(op: KernelOperation, rules: Rules, call: Call) -> Runner | str:
     token = LIKELY_NEXT.set(functools.partial(likely_programs, rules.followers, op, call, results[0]))
     try:
         room = MOST_WORKSPACE_BYTES + rules.pytorch_copies_result * results[0].nbytes
-        return call_cache.make_runner(op, call, shape, results=results, most_workspace=room)
+        return call_cache.make_runner(op, call, shape, None, results, room, STEP_BYTES)
     except MemoryError:
         return why.MEMORY
     except (ImportError, OSError, RuntimeError, ValueError) as error:
