@@ -184,6 +184,15 @@ def test_a_compiled_factorization_still_raises(backend):
         torch.compile(cholesky, fullgraph=True, backend=backend)(torch.ones(2, 2))
 
 
+def test_a_compiled_factorization_has_its_gradient_and_raises_under_vmap():
+    torch.compiler.reset()
+    a = well_conditioned(2, 3).requires_grad_()
+    compiled = torch.compile(torch.vmap(cholesky), fullgraph=True, backend="aot_eager")
+    assert_close(*(torch.autograd.grad(f(a).sum(), a)[0] for f in (compiled, cholesky)))
+    with pytest.raises(torch.linalg.LinAlgError, match="order 1 "):
+        compiled(torch.zeros_like(a, requires_grad=True))
+
+
 def test_the_public_way_round_names_the_same_failure():
     compat._raise_unless_factored(torch.zeros(2, 2), "cholesky", is_matrix=False)
     with pytest.raises(torch.linalg.LinAlgError, match=r"Batch element 2\).* order 3 "):

@@ -10,7 +10,7 @@ from .._torch import dlpack
 from .._torch.autograd import refuse_gradients
 from .._torch.call_cache import run
 from .._torch.checks import check
-from .._torch.compat import increment_versions, is_watched, raise_unless_factored
+from .._torch.compat import increment_versions, is_watched
 from .._torch.docstrings import documented
 from .._torch.entry import apply, is_distributed, prepare
 from .._torch.operation import RESULT_OPTIONS, Call, Expectation, Output, Shape
@@ -20,6 +20,7 @@ from .._torch.verification import run_verified, verification_is_on
 from . import bounds
 from .base import Gradients, SolveOperation, mirrored, widened
 from .cholesky_gradient import _cholesky_gradient, factor_tangent
+from .failure import raise_if_failed
 from .problem import Form, Kind
 
 _MOST_TEMPORARY_BYTES = 64 * 2**20
@@ -93,11 +94,7 @@ def cholesky(
         return _factor_in_place(a, upper, kernel)
     factor, info = cholesky_ex(a, upper=upper, out_dtype=out_dtype, kernel=kernel)
     whole: Any = info
-    raise_unless_factored(
-        whole.full_tensor() if is_distributed(info) else info,
-        "trimat_cutlass.cholesky",
-        is_matrix=info.dim() == 0,
-    )
+    raise_if_failed(whole.full_tensor() if is_distributed(info) else info)
     return factor if target is None else _written(target, factor, out)
 
 
@@ -106,7 +103,7 @@ def _factor_in_place(a: Tensor, upper: bool, kernel: str | None) -> Tensor:
     kept = a.to("cpu", copy=True)
     factor, info = _factor_into(a, a, upper, kernel)
     try:
-        raise_unless_factored(info, "trimat_cutlass.cholesky", is_matrix=info.dim() == 0)
+        raise_if_failed(info)
     except torch.linalg.LinAlgError:
         a.copy_(kept)
         raise
