@@ -3,6 +3,7 @@
 import concurrent.futures
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -102,7 +103,7 @@ def test_a_gate_that_is_built_late_waits_until_no_other_thread_may_call(gated, m
 
 @pytest.mark.parametrize("device", [torch.device("cpu")])
 def test_many_small_calls_start_the_build_and_a_damaged_file_is_replaced(gated, monkeypatch, tmp_path):
-    built, compiler = _gate._path(), tmp_path / "compiler"
+    built, compiler = Path(_gate.library()._name), tmp_path / "compiler"
     compiler.write_text(f'#!/bin/sh\nfor last; do :; done\nhead -c -64 "{built}" >"$last"\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("TRIMAT_CACHE_DIR", str(tmp_path))
