@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import trimat_cutlass as tc
 from tests.support.switch import switch_on, take_small_calls
 from trimat_cutlass._torch import call_cache
-from trimat_cutlass.integrations.accelerate import _attention, _plans
+from trimat_cutlass.integrations.accelerate import _attention, _plans, _speed
 
 NAME = "scaled_dot_product_attention"
 # Queries, keys, the sizes of a head and of a value, and the scale.
@@ -210,3 +210,18 @@ def test_a_long_batch_takes_little_more_memory_and_fits_a_cuda_graph():
     assert handle.report().taken == {NAME: 1, f"{NAME} gradient": 1}
     assert peaks[1] <= peaks[0] + 256e6
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "key_heads", "length", "size", "gains"),
+    [
+        (4, 12, 12, 1024, 64, True),
+        (4, 8, 8, 1024, 64, False),
+        (4, 8, 2, 1024, 64, True),
+        (32, 8, 8, 256, 128, False),
+    ],
+)
+def test_the_sizes_that_gain(batch, heads, key_heads, length, size, gains, monkeypatch):
+    switch_on(torch.device("meta"), monkeypatch)
+    q, v = (torch.empty(batch, x, length, size, device="meta") for x in (heads, key_heads))
+    assert (_speed.of_attention(q, v) is None) == gains

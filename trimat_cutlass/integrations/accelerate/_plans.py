@@ -90,7 +90,9 @@ def _plan(op: KernelOperation, rules: Rules, call: Call) -> Runner | str:
     results = call_cache.blank_results(op, call, shape)
     if call.out is None:
         results[0] = torch.empty_strided(shape, rules.strides(shape), dtype=dtype, device="meta")
-    token = LIKELY_NEXT.set(functools.partial(likely_programs, rules.followers, op, call, results[0]))
+    token = LIKELY_NEXT.set(
+        functools.partial(likely_programs, rules.followers, op, call, results[0], STEP_BYTES)
+    )
     try:
         room = MOST_WORKSPACE_BYTES + rules.pytorch_copies_result * results[0].nbytes
         return call_cache.make_runner(op, call, shape, None, results, room, STEP_BYTES)

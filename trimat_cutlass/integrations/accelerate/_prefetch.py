@@ -23,7 +23,7 @@ Followers = Callable[[KernelOperation, list[Any], Any, Tensor, bool], Iterator[G
 
 
 def likely_programs(
-    followers: Followers, op: KernelOperation, call: Call, result: Tensor
+    followers: Followers, op: KernelOperation, call: Call, result: Tensor, step_bytes: int
 ) -> Iterator[Program]:
     card = call_cache.card_of(call.tensors[0].device)
     assert card
@@ -35,7 +35,7 @@ def likely_programs(
         results = call_cache.blank_results(follower, guess, follower.shape(guess))
         if by_columns:
             results[0] = _new(results[0], *results[0].mT.shape[-2:]).mT
-        plan = follower.family().choose(follower.lower(guess, *results).problem, card).plan
+        plan = follower.family().choose(follower.lower(guess, *results).problem, card, None, step_bytes).plan
         yield from (launch.program for launch in plan.launches)
 
 

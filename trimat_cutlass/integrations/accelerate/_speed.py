@@ -35,7 +35,8 @@ LEAST_HEAVY_ENTRIES = 2**14  # of a call that is not covered, for the report to 
 
 # Attention's multiply-adds are those of its scores, as if dense. With fewer, the host's time for the backward
 # pass shows. A head counts as NARROW_HEAD wide at most, since PyTorch is more efficient at wider ones.
-LEAST_QUERY_ENTRIES, LEAST_SCORE_PRODUCT, LEAST_LENGTH, LEAST_HEAD = 2**18, 2**31, 256, 16
+LEAST_SCORE_PRODUCT, LEAST_GROUPED_PRODUCT = 3 * 2**30, 2**31
+LEAST_QUERY_ENTRIES, LEAST_LENGTH, LEAST_HEAD = 2**18, 256, 16
 NARROW_HEAD, _WIDEST_HEAD = 64, 128
 
 
@@ -100,7 +101,8 @@ def of_masked_product(result: Tensor, entries: int, triangle: Sequence[int], oth
 def of_attention(q: Tensor, v: Tensor) -> str | None:
     """Of causal float32 attention that has LEAST_QUERY_ENTRIES."""
     length, heads = min(q.shape[-2], v.shape[-2]), (q.shape[-1], v.shape[-1])
-    if q.shape[:-1].numel() * length * min(heads[0], NARROW_HEAD) < LEAST_SCORE_PRODUCT:
+    least = LEAST_SCORE_PRODUCT if q.shape[1] == v.shape[1] else LEAST_GROUPED_PRODUCT
+    if q.shape[:-1].numel() * length * min(heads[0], NARROW_HEAD) < least:
         return why.SMALL
     if length < LEAST_LENGTH or min(heads) < LEAST_HEAD:
         return why.THIN
