@@ -73,6 +73,7 @@ def test_includes_run_one_way(name):
     assert [other for other in included if folder(other) not in allowed or other not in HEADERS] == []
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", HEADERS)
 def test_a_header_compiles_alone_with_no_config(name):
     assert b".target sm_90a" in compiled([name])

@@ -159,6 +159,7 @@ def test_a_saved_run_shows_as_it_did_when_measured(on_cpu, tmp_path, capsys):
     assert "| shape1 | gemmt float32 2x8x4, fill=None | torch |" in measured and " ".join(words) in measured
 
 
+@pytest.mark.exhaustive
 def test_saved_runs_give_ratios_the_sweep_and_a_plot(tmp_path, capsys):
     def row(name, group, kernels, size=256):
         peers = {"matmul": 30.0, "cublas trmm": 20.0}

@@ -193,6 +193,7 @@ def test_emit_prints_ptx_and_tells_of_the_compile_on_stderr(trimat):
     assert err.count("compiling trimat_tiled") == 1 and "compiling" not in out
 
 
+@pytest.mark.exhaustive
 def test_precompile_stores_what_a_call_needs(trimat, cache_root, short_catalogue):
     status, out, err = trimat(
         "precompile --arch sm_80 sm_90 --kernel tri_naive tri_registers --dtype float32"

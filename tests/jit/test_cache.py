@@ -113,6 +113,7 @@ def test_an_unusable_folder_warns_once(root, code, caplog):
     assert caplog.text.count("cannot store kernels") == 1
 
 
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize(
     "damage",
     [

@@ -254,7 +254,7 @@ def test_the_workspace_is_bounded(shape, only_fused):
     assert 0.5e9 < torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 2e9
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize(("capability", "dtype"), [(80, BF16), (90, F32), (100, F16), (120, F64)])
 @pytest.mark.parametrize("aligned", [True, False])
 def test_the_plans_are_valid_and_compile_without_spills(capability, dtype, aligned):

@@ -98,7 +98,7 @@ def test_the_default_is_a_candidate_that_the_card_can_load(card):
         assert_loadable(choice, card, case)
 
 
-@pytest.mark.sampled(at_most=2)
+@pytest.mark.sampled(at_most=1)
 @every_card
 def test_the_card_can_load_every_candidate_and_the_others_say_why_not(card):
     served = set()

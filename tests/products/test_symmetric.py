@@ -78,7 +78,7 @@ def test_long_sums_in_both_layouts(tile, is_tall, hopper):
         check_product(tile, a, b.mT)
 
 
-@pytest.mark.sampled(at_most=1)
+@pytest.mark.exhaustive
 @each_tile
 @pytest.mark.parametrize(("is_tall", "addend"), [(False, 1.0), (True, 0.0)])
 def test_it_compiles_to_fast_code_that_fits(tile, is_tall, addend):

@@ -33,7 +33,7 @@ def with_gradients(function, inputs):
     return result, *torch.autograd.grad(result, inputs, grad)
 
 
-@pytest.mark.sampled(at_most=4)
+@pytest.mark.sampled(at_most=2)
 @every_op
 def test_opcheck(op, shapes, options):
     operation, call = bind(op, make(shapes, requires_grad=True), options)
@@ -128,7 +128,7 @@ def test_parameters_need_no_grad_for_out():
     assert tc.trmm(a, a).requires_grad
 
 
-@pytest.mark.sampled(at_most=3)
+@pytest.mark.sampled(at_most=2)
 @every_op
 def test_compile_with_dynamic_shapes(op, shapes, options):
     compiled = torch.compile(lambda *x: op(*x, **options), backend="aot_eager", fullgraph=True, dynamic=True)

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import trimat_cutlass as tc
 
 PACKAGE = Path(tc.__file__).parent
@@ -16,6 +18,8 @@ def gone(name):
         raise AttributeError(name)
     return resolve(name)
 resolve, pkgutil.resolve_name = pkgutil.resolve_name, gone
+import pytest
+
 import trimat_cutlass as tc
 pkgutil.resolve_name = resolve
 a = torch.ones(2, 2, requires_grad=True)
@@ -35,6 +39,7 @@ def test_only_compat_touches_private_names():
     assert files == {"compat.py"}
 
 
+@pytest.mark.exhaustive
 def test_products_and_gradients_work_by_the_public_ways_round():
     command = [sys.executable, "-c", WITHOUT_PRIVATE_NAMES]
     done = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True)

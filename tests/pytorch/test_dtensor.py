@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.support.exhaustive import only_exhaustive
+
 WORLD = 4
 WORKERS = ["tests.support.dtensor_worker", "tests.support.muon_worker"]
 
@@ -21,7 +23,7 @@ def run_rank(rank, worker, store):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("worker", WORKERS)
+@pytest.mark.parametrize("worker", [WORKERS[0], only_exhaustive(WORKERS[1])])
 def test_sharded_results_and_gradients(worker, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     # One process imports for all the ranks.

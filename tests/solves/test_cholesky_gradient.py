@@ -65,7 +65,7 @@ def test_halves_leave_the_formula_only_the_corners(monkeypatch):
     assert orders == [1128, 1024, 1024, 1024]
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_most=3)
 @pytest.mark.parametrize("dtype", JITTERS, ids=str)
 def test_a_kernel_s_hyperparameter_gets_as_accurate_a_gradient_as_from_pytorch(card, method, dtype):
     """Its terms cancel, and so must their errors. For a scale it is known: the factor goes by its root."""

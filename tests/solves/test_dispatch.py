@@ -67,7 +67,7 @@ def test_a_shared_triangle_takes_a_batch_of_vectors_as_columns():
     assert tc.explain(trsm, a, b, arch="sm_90")._choice.plan.main.arguments.columns == 640
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_most=2)
 @pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.__name__)
 @pytest.mark.parametrize("dtype", [F32, F64, torch.float16], ids=str)
 def test_the_workspace_is_at_most_the_result_and_64_mb(op, dtype):

@@ -131,6 +131,7 @@ def test_it_times_fits_and_stores_and_the_saved_timings_give_the_same_fit(gpu, t
     assert again["16-bit"] == {x: list(y) for x, y in shipped_profile().tables["16-bit"].items()}
 
 
+@pytest.mark.exhaustive
 def test_a_second_run_keeps_the_other_precisions(gpu):
     assert tune("--seconds", 2, "--precision", "float64") == 0
     first = profile_of(CARD)
