@@ -34,7 +34,6 @@ def test_every_operation_has_a_sample():
     assert {next(small_cases(recipe)).sample().function for recipe in RECIPES.values()} == operations
 
 
-@pytest.mark.sampled(at_most=8)
 @every_operation
 def test_the_call_its_peers_and_its_reference_agree(recipe, monkeypatch):
     monkeypatch.setattr(samples, "SLICE_ELEMENTS", 100)

@@ -15,6 +15,7 @@ import trimat_cutlass as tc
 from trimat_cutlass._cli import catalogue, main
 from trimat_cutlass._jit import cache, toolchain
 from trimat_cutlass._jit.spec import Card
+from trimat_cutlass.integrations.accelerate import _gate
 
 CHECKOUT = Path(__file__).parents[2]
 COMMANDS = ["trmm", "demo", "run", "bench", "emit", "precompile", "tune", "doctor", "clear-cache"]
@@ -47,6 +48,7 @@ def no_gpu(monkeypatch):
 @pytest.fixture
 def cache_root(tmp_path, monkeypatch):
     monkeypatch.setenv("TRIMAT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TRIMAT_NATIVE_GATE", "0")
     return tmp_path / "cache"
 
 
@@ -193,7 +195,6 @@ def test_emit_prints_ptx_and_tells_of_the_compile_on_stderr(trimat):
     assert err.count("compiling trimat_tiled") == 1 and "compiling" not in out
 
 
-@pytest.mark.exhaustive
 def test_precompile_stores_what_a_call_needs(trimat, cache_root, short_catalogue):
     status, out, err = trimat(
         "precompile --arch sm_80 sm_90 --kernel tri_naive tri_registers --dtype float32"
@@ -241,6 +242,15 @@ def test_precompiled_entries_are_as_readable_as_their_folder(
     finally:
         os.umask(before)
     assert {stat.S_IMODE(path.stat().st_mode) & 0o066 for path in cache.folder().rglob("*")} == {readers}
+
+
+@pytest.mark.exhaustive
+def test_precompile_builds_the_native_gate(trimat, cache_root, short_catalogue, monkeypatch):
+    monkeypatch.setenv("TRIMAT_NATIVE_GATE", "1")
+    monkeypatch.setattr(_gate, "_loaded", [])
+    assert trimat(ONE_PROGRAM).status == 0
+    assert list(cache_root.rglob("*.so")) == [_gate._path()]
+    assert trimat("clear-cache").status == 0 and not _gate._path().exists()
 
 
 def test_precompile_takes_the_solves_kernel_names(trimat, short_catalogue):

@@ -18,8 +18,6 @@ def gone(name):
         raise AttributeError(name)
     return resolve(name)
 resolve, pkgutil.resolve_name = pkgutil.resolve_name, gone
-import pytest
-
 import trimat_cutlass as tc
 pkgutil.resolve_name = resolve
 a = torch.ones(2, 2, requires_grad=True)
