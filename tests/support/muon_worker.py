@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from trimat_cutlass.optim import Muon, _composed, orthogonalize
@@ -48,7 +48,7 @@ def check_placement(mesh, placements, shape, count, **group):
 
 
 def check_fsdp(mesh, tensor_mesh=None):
-    whole = nn.Sequential(*(nn.Linear(*sizes, bias=False) for sizes in [(8, 24), (24, 8)] * 2))
+    whole = nn.Sequential(*(nn.Linear(*sizes, bias=False) for sizes in [(8, 22), (22, 8)] * 2))
     model = copy.deepcopy(whole)
     if tensor_mesh:
         parallelize_module(model, tensor_mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
@@ -63,6 +63,15 @@ def check_fsdp(mesh, tensor_mesh=None):
             optimizer.step()
     for param, wanted in zip(model.parameters(), whole.parameters(), strict=True):
         torch.testing.assert_close(param.full_tensor(), wanted, rtol=0, atol=0.002)
+        found = orthogonalize(param.detach())
+        assert found.placements == param.placements
+        torch.testing.assert_close(found.full_tensor(), orthogonalize(param.full_tensor().detach()))
+
+
+def check_partial_sums(mesh):
+    parts = torch.randn(mesh.size(), 7, 18)
+    found = orthogonalize(DTensor.from_local(parts[mesh.get_local_rank()], mesh, [Partial()]))
+    torch.testing.assert_close(found.full_tensor(), orthogonalize(parts.sum(0)), rtol=0, atol=0.005)
 
 
 def check_all(world):
@@ -76,6 +85,7 @@ def check_all(world):
         check_placement(mesh, placements, (16, 8), 1, nesterov=False)
         check_placement(mesh, placements, (6, 5, 16), 2, matrices="stacked")
         check_placement(mesh, placements, (6, 3, 3, 3), 3, matrices="flattened")
+    check_partial_sums(line)
     check_fsdp(line)
     check_fsdp(grid)
     check_fsdp(grid["data"], grid["tensor"])

@@ -19,11 +19,12 @@ def step(weights: Sequence[Weight], rule: Rule, lr_factor: float) -> None:
 
     # bfloat16 has the range of any gradient, which float16 has only once the norm is divided out.
     first = weights[0].param
+    updates: Tensor | list[Tensor]
     if is_distributed(first):
         from ._shards import on_whole_matrices
 
-        stack = torch.stack([_direction(weight, rule).bfloat16() for weight in weights])
-        updates = on_whole_matrices(orthogonalized, stack, 1 if rule.flattened else first.dim() - 1)
+        directions = [_direction(weight, rule).bfloat16() for weight in weights]
+        updates = on_whole_matrices(orthogonalized, directions, 1 if rule.flattened else first.dim() - 1)
     else:
         stack = first.new_empty((len(weights), *first.shape), dtype=torch.bfloat16)
         for weight, place in zip(weights, stack.unbind(), strict=True):

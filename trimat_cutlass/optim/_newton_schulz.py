@@ -49,8 +49,7 @@ def orthogonalize(
     if is_distributed(x):
         from ._shards import on_whole_matrices
 
-        whole = on_whole_matrices(lambda local: iterate(local, schedule, eps, x.dtype), x[None], x.dim() - 1)
-        return whole[0]
+        return on_whole_matrices(lambda local: iterate(local, schedule, eps, x.dtype), [x], x.dim() - 1)[0]
     return iterate(x, schedule, eps, x.dtype)
 
 

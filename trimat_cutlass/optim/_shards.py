@@ -1,6 +1,6 @@
 """Muon on DTensors. The first step that has one imports this module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,15 +8,31 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 
-def on_whole_matrices(function: Callable[[Tensor], Tensor], stack: Any, batch_dims: int) -> Tensor:
-    """Deals the matrices of `stack` to the ranks, each to one, and brings the results back to their shards.
+def on_whole_matrices(
+    function: Callable[[Tensor], Tensor], tensors: Sequence[Any], batch_dims: int
+) -> list[Tensor]:
+    """Stacks `tensors`, deals the matrices to the ranks, each to one, and brings the results back.
 
-    The first `batch_dims` dimensions count matrices. A stack that is split along one of them stays as it is.
+    The stack's first `batch_dims` dimensions count matrices. If it is split along one, it stays as it is.
     """
-    mesh, longest = stack.device_mesh, max(range(batch_dims), key=stack.size)
+    # Stacked shard by shard, since `torch.stack` of PyTorch 2.11 misplaces a strided shard's dimension.
+    mesh, shape, placements = tensors[0].device_mesh, tensors[0].shape, tensors[0].placements
+    shards = torch.stack([x.redistribute(mesh, placements).to_local() for x in tensors])
+    stack = _distributed(shards, mesh, [_in_stack(p) for p in placements], (len(tensors), *shape))
+    longest = max(range(batch_dims), key=stack.size)
     dealt = [p if type(p) is Shard and p.dim < batch_dims else Shard(longest) for p in stack.placements]
-    results = function(stack.redistribute(mesh, dealt).to_local())
-    home = [Replicate() if p.is_partial() else p for p in stack.placements]
-    strides = torch.empty(stack.shape, device="meta").stride()
-    whole = DTensor.from_local(results, mesh, dealt, shape=stack.shape, stride=strides)
-    return whole.redistribute(mesh, home)
+    whole = _distributed(function(stack.redistribute(mesh, dealt).to_local()), mesh, dealt, stack.shape)
+    home = [Replicate() if p.is_partial() else p for p in placements]
+    results = whole.redistribute(mesh, [_in_stack(p) for p in home]).to_local()
+    return [_distributed(results[i], mesh, home, shape) for i in range(len(tensors))]
+
+
+def _in_stack(placement: Any) -> Any:
+    if hasattr(placement, "split_factor"):  # of FSDP2 within tensor parallelism
+        return type(placement)(placement.dim + 1, split_factor=placement.split_factor)
+    return Shard(placement.dim + 1) if isinstance(placement, Shard) else placement
+
+
+def _distributed(local: Tensor, mesh: Any, placements: list[Any], shape: Sequence[int]) -> DTensor:
+    blank = torch.empty(shape, device="meta")
+    return DTensor.from_local(local, mesh, placements, shape=blank.shape, stride=blank.stride())
