@@ -71,6 +71,8 @@ def index(tmp_path_factory):
     for version, toolkit in PUBLISHED_TORCH.items():
         write_torch(folder, version, toolkit)
     write_wheel(folder, "cuda-pathfinder", "1.10.2")
+    write_wheel(folder, "scipy", "1.13.0")
+    write_wheel(folder, "tqdm", "4.66.0")
     write_wheel(folder, "nvidia-cutlass", "4.2.0.0", ["cuda-python>=11.8.0"])
     return folder
 
