@@ -12,7 +12,7 @@ from .._torch.call_cache import run
 from .._torch.checks import check
 from .._torch.compat import increment_versions, is_watched
 from .._torch.docstrings import documented
-from .._torch.entry import apply, is_distributed, prepare
+from .._torch.entry import PLAIN_TYPES, apply, is_distributed, prepare
 from .._torch.operation import RESULT_OPTIONS, Call, Expectation, Output, Shape
 from .._torch.overlap import check_writable
 from .._torch.registration import OPERATIONS, register
@@ -24,7 +24,6 @@ from .failure import raise_if_failed
 from .problem import Form, Kind
 
 _MOST_TEMPORARY_BYTES = 64 * 2**20
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
 
 class _Result(NamedTuple):
@@ -87,7 +86,7 @@ def cholesky(
     out_dtype = out_dtype if target is None else target.dtype
     if (
         out is a
-        and type(a) in _PLAIN_TYPES
+        and type(a) in PLAIN_TYPES
         and not torch.compiler.is_compiling()
         and a.nbytes > _MOST_TEMPORARY_BYTES
     ):
@@ -112,7 +111,8 @@ def _factor_in_place(a: Tensor, upper: bool, kernel: str | None) -> Tensor:
 
 def _factor_into(out: Tensor, a: Any, upper: bool, kernel: str | None) -> _Result:
     """The registered op has no `out`, so where PyTorch must see the call, the factor is a new tensor."""
-    if torch.compiler.is_compiling() or is_watched() or not {type(a), type(out)} <= _PLAIN_TYPES or a.is_meta:
+    is_plain = type(a) in PLAIN_TYPES and type(out) in PLAIN_TYPES
+    if torch.compiler.is_compiling() or is_watched() or not is_plain or a.is_meta:
         return cholesky_ex(a, upper=upper, out_dtype=out.dtype, kernel=kernel)
     call = prepare(_CHOLESKY, _CHOLESKY.call((a,), (upper,), (), out, None, kernel))
     increment_versions((out,))

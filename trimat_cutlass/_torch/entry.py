@@ -18,7 +18,7 @@ from .operation import Call, KernelOperation, Operation, as_tuple
 from .registration import OPERATIONS
 from .verification import verification_is_on
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _PLAIN_OPTIONS = (bool, int, float, complex, type(None))
 _add_runner = hidden_from_dynamo(add_runner)
 
@@ -38,7 +38,7 @@ def apply(
         records = False
         for x in tensors if out is None else (*tensors, out):
             if x is not None:
-                if type(x) not in _PLAIN_TYPES:
+                if type(x) not in PLAIN_TYPES:
                     break
                 if x.requires_grad:
                     records = True
@@ -89,7 +89,7 @@ def _dispatch(op: Operation, given: Call) -> Any:
 
 def is_distributed(x: Any) -> bool:
     # Asking with isinstance would import DTensor, which takes longer than all of this package.
-    return type(x) not in _PLAIN_TYPES and isinstance(x, Tensor) and hasattr(x, "device_mesh")
+    return type(x) not in PLAIN_TYPES and isinstance(x, Tensor) and hasattr(x, "device_mesh")
 
 
 def prepare(op: Operation, call: Call) -> Call:

@@ -12,6 +12,7 @@ from .._plan.family import OLDEST_CAPABILITY
 from .._plan.matrix import VECTOR_BYTES
 from .._torch import call_cache
 from .._torch.compat import increment_versions
+from .._torch.entry import PLAIN_TYPES
 from .._torch.overlap import overlaps_itself
 from . import _passes
 from ._newton_schulz import iterate_scaled
@@ -19,7 +20,6 @@ from ._passes import Matrices, padded
 from ._polynomials import STACK_SCALE
 from ._rule import Rule, Weight
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -43,7 +43,7 @@ def layout_of(weight: Weight, flattened: bool) -> Layout | None:
     card = call_cache.card_of(param.device)
     if card is None or card.capability < OLDEST_CAPABILITY or grad.dtype != average.dtype:
         return None
-    if any(type(x) not in _PLAIN_TYPES or x.is_neg() for x in weight):
+    if any(type(x) not in PLAIN_TYPES or x.is_neg() for x in weight):
         return None
     return _layout(tuple(map(likeness, weight)), flattened)
 

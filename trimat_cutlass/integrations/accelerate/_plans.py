@@ -12,12 +12,12 @@ from ..._jit.pool import LIKELY_NEXT
 from ..._torch import call_cache
 from ..._torch.call_cache import SWITCH_RUNNERS, Runner, signature
 from ..._torch.compat import has_names
+from ..._torch.entry import PLAIN_TYPES
 from ..._torch.operation import Call, KernelOperation, Shape
 from ..._torch.verification import run_verified, verification_is_on
 from . import _report as why
 from ._prefetch import Followers, likely_programs
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 MOST_WORKSPACE_BYTES = 240 * 2**20  # with the allocator's rounding, within 256 MB
 STEP_BYTES = 192 * 2**20
 
@@ -41,7 +41,7 @@ def serve(
 ) -> Any:
     """The results, or a string that says why there are none."""
     for x in (*tensors, out):
-        if x is not None and (type(x) not in _PLAIN_TYPES or has_names(x)):
+        if x is not None and (type(x) not in PLAIN_TYPES or has_names(x)):
             return why.SPECIAL_TENSOR
     if out is not None and not out.numel():
         if (out.dtype, out.device) != (tensors[0].dtype, tensors[0].device):
