@@ -6,17 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch import dlpack
-from .._torch.autograd import refuse_gradients
-from .._torch.call_cache import run
-from .._torch.checks import check
-from .._torch.compat import increment_versions, is_watched
 from .._torch.docstrings import documented
-from .._torch.entry import PLAIN_TYPES, apply, is_distributed, prepare
+from .._torch.entry import PLAIN_TYPES, apply
 from .._torch.operation import RESULT_OPTIONS, Call, Expectation, Output, Shape
-from .._torch.overlap import check_writable
 from .._torch.registration import OPERATIONS, register
-from .._torch.verification import run_verified, verification_is_on
+from .._torch.several import apply_into
 from . import bounds
 from .base import Gradients, SolveOperation, mirrored, widened
 from .cholesky_gradient import _cholesky_gradient, factor_tangent
@@ -24,6 +18,7 @@ from .failure import raise_if_failed
 from .problem import Form, Kind
 
 _MOST_TEMPORARY_BYTES = 64 * 2**20
+_NAMES = ("L", "info")
 
 
 class _Result(NamedTuple):
@@ -53,12 +48,7 @@ def cholesky_ex(
     """
     if out is None:
         return _Result(*apply(_CHOLESKY, (a,), (upper,), (), None, out_dtype, kernel))
-    if not isinstance(out, (tuple, list)) or len(out) != 2 or any(x is None for x in out):
-        raise TypeError(f"out has type {type(out).__name__}; expected a pair of tensors (L, info)")
-    factor = _checked_out(a, upper, out[0], out_dtype)
-    info = _checked_info(out[1], factor)
-    results = _factor_into(factor, a, upper, kernel)
-    return _Result(_written(factor, results.L, out[0]), _written(info, results.info, out[1]))
+    return _Result(*apply_into(_CHOLESKY, _CHOLESKY.call((a,), (upper,), (), out, out_dtype, kernel), _NAMES))
 
 
 @documented
@@ -82,75 +72,31 @@ def cholesky(
         >>> tc.cholesky(torch.tensor([[4.0, 2.0], [2.0, 10.0]])).tolist()
         [[2.0, 0.0], [1.0, 3.0]]
     """
-    target = None if out is None else _checked_out(a, upper, out, out_dtype)
-    out_dtype = out_dtype if target is None else target.dtype
-    if (
-        out is a
-        and type(a) in PLAIN_TYPES
-        and not torch.compiler.is_compiling()
-        and a.nbytes > _MOST_TEMPORARY_BYTES
-    ):
-        return _factor_in_place(a, upper, kernel)
-    factor, info = cholesky_ex(a, upper=upper, out_dtype=out_dtype, kernel=kernel)
-    whole: Any = info
-    raise_if_failed(whole.full_tensor() if is_distributed(info) else info)
-    return factor if target is None else _written(target, factor, out)
+    if out is None:
+        factor, info = apply(_CHOLESKY, (a,), (upper,), (), None, out_dtype, kernel)
+        _raise_for(factor, info)
+        return factor
+    call = _CHOLESKY.call((a,), (upper,), (), out, out_dtype, kernel)
+    is_plain = type(a) in PLAIN_TYPES and not torch.compiler.is_compiling()
+    if out is a and is_plain and a.layout == torch.strided and a.nbytes > _MOST_TEMPORARY_BYTES:
+        return _factor_in_place(call)
+    return apply_into(_CHOLESKY, call, _NAMES[:1], _raise_for)[0]
 
 
-def _factor_in_place(a: Tensor, upper: bool, kernel: str | None) -> Tensor:
+def _raise_for(factor: Tensor, info: Tensor) -> None:
+    raise_if_failed(info, "cholesky")
+
+
+def _factor_in_place(call: Call) -> Tensor:
     """A copy waits in the host's memory, so that a failure loses nothing."""
-    kept = a.to("cpu", copy=True)
-    factor, info = _factor_into(a, a, upper, kernel)
+    kept = call.out.to("cpu", copy=True)
+    factor, info = apply_into(_CHOLESKY, call, _NAMES[:1])
     try:
-        raise_if_failed(info)
+        _raise_for(factor, info)
     except torch.linalg.LinAlgError:
-        a.copy_(kept)
+        factor.copy_(kept)
         raise
-    return _written(a, factor, a)
-
-
-def _factor_into(out: Tensor, a: Any, upper: bool, kernel: str | None) -> _Result:
-    """The registered op has no `out`, so where PyTorch must see the call, the factor is a new tensor."""
-    is_plain = type(a) in PLAIN_TYPES and type(out) in PLAIN_TYPES
-    if torch.compiler.is_compiling() or is_watched() or not is_plain or a.is_meta:
-        return cholesky_ex(a, upper=upper, out_dtype=out.dtype, kernel=kernel)
-    call = prepare(_CHOLESKY, _CHOLESKY.call((a,), (upper,), (), out, None, kernel))
-    increment_versions((out,))
-    return _Result(*(run_verified if verification_is_on() else run)(_CHOLESKY, call))
-
-
-def _checked_out(a: Tensor, upper: bool, out: Any, out_dtype: torch.dtype | None) -> Tensor:
-    call = prepare(_CHOLESKY, _CHOLESKY.call((a,), (upper,), (), out, out_dtype))
-    check(_CHOLESKY, call)
-    refuse_gradients(_CHOLESKY, (*call.tensors, call.out))
-    if not torch.compiler.is_compiling():  # where strides may be symbolic
-        check_writable("out", call.out)
-    return call.out
-
-
-def _checked_info(out: Any, factor: Tensor) -> Tensor:
-    info = dlpack.as_tensor("out", out)
-    if not isinstance(info, Tensor) or info.dtype != torch.int32:
-        raise TypeError(f"out[1] is {getattr(info, 'dtype', type(info).__name__)}; expected an int32 tensor")
-    if info.layout != torch.strided:
-        raise TypeError(f"out[1] is a {info.layout} tensor; expected a dense one")
-    if info.shape != factor.shape[:-2] or info.device != factor.device:
-        raise ValueError(
-            f"out[1] has shape {tuple(info.shape)} on {info.device}; "
-            f"expected {tuple(factor.shape[:-2])} on {factor.device}"
-        )
-    if not torch.compiler.is_compiling():
-        check_writable("out[1]", info)
-    return info
-
-
-def _written(target: Tensor, result: Tensor, out: Any) -> Tensor:
-    """`target` is the caller's `out` as a tensor."""
-    if result is not target:
-        target.copy_(result)
-    if dlpack.is_foreign(out):
-        dlpack.release(out, target.device)
-    return target
+    return factor
 
 
 class _Cholesky(SolveOperation):

@@ -6,22 +6,37 @@ import torch
 from torch import Tensor
 
 from .._torch.compat import ORDERED_EFFECT, raise_unless_factored
+from .._torch.entry import is_distributed
 
 
-def _raise_if_failed(info: Tensor) -> None:
-    raise_unless_factored(info, "trimat_cutlass.cholesky", is_matrix=info.dim() == 0)
+def _raise_if_failed(info: Tensor, function: str) -> None:
+    if function != "lu_factor":  # PyTorch words its message by the function's name
+        return raise_unless_factored(info, f"trimat_cutlass.{function}", is_matrix=info.dim() == 0)
+    try:
+        return raise_unless_factored(info, "trimat_cutlass.solve", is_matrix=info.dim() == 0)
+    except (
+        torch.linalg.LinAlgError
+    ):  # for this function PyTorch's is a plain RuntimeError, with no batch index
+        pass
+    index = int(info.flatten().nonzero()[0])
+    raise torch.linalg.LinAlgError(
+        f"trimat_cutlass.lu_factor: {f'(Batch element {index}): ' if info.dim() else ''}"
+        f"pivot {int(info.flatten()[index])} is zero, so U is singular. lu_factor_ex gives the factors anyway"
+    )
 
 
 # PyTorch 2.11 drops its own check from a compiled graph as dead code.
 _op = torch.library.custom_op("trimat_cutlass::_raise_if_failed", _raise_if_failed, mutates_args=())
-_op.register_fake(lambda info: None)
+_op.register_fake(lambda info, function: None)
 _op.register_effect(ORDERED_EFFECT)
 
 
 @_op.register_vmap
-def _batched(_: Any, dims: tuple[int], info: Tensor) -> tuple[None, None]:
-    return _op(info.movedim(dims[0], 0)), None
+def _batched(_: Any, dims: tuple[int, None], info: Tensor, function: str) -> tuple[None, None]:
+    return _op(info.movedim(dims[0], 0), function), None
 
 
-def raise_if_failed(info: Tensor) -> None:
-    (_op if torch.compiler.is_compiling() else _raise_if_failed)(info)
+def raise_if_failed(info: Any, function: str) -> None:
+    """It synchronises. `function` is the public one."""
+    whole = info.full_tensor() if is_distributed(info) else info
+    (_op if torch.compiler.is_compiling() else _raise_if_failed)(whole, function)

@@ -54,7 +54,7 @@ def recorder(op: Operation) -> Callable[..., Any]:
     Autograd looks at each argument, so all that is no tensor comes as one.
     """
     count, saves_result, single = len(op.tensors), op.saves_result, op.results == 1
-    spares_result, reads_layouts = op.spares_result, op.reads_layouts
+    spares_result, reads_layouts, constant_results = op.spares_result, op.reads_layouts, op.constant_results
 
     @functools.cache
     def unsaved(needs: tuple[bool, ...]) -> list[int]:
@@ -74,6 +74,8 @@ def recorder(op: Operation) -> Callable[..., Any]:
             saved[count], ctx.was_changed = saved[count].clone(), lambda: False
         elif spares_result:
             saved[count], ctx.was_changed = compat.watched_alias(saved[count])
+        if constant_results:
+            ctx.mark_non_differentiable(*[result[index] for index in constant_results])
         ctx.save_for_backward(*saved)
         if may_have_tangents:
             ctx.save_for_forward(*tensors)

@@ -165,10 +165,10 @@ def reason_for_torch(call: Call, shape: Shape, card: Card | None) -> str | None:
 
 
 def blank_results(op: Operation, call: Call, shape: Shape) -> list[Tensor]:
-    """Meta tensors that are laid out as the results will be. The first result is `out`, if that is given."""
-    given = [] if call.out is None else [call.out]
+    """Meta tensors that are laid out as the results will be. The first result is `out`, if it can be."""
+    given = [call.out] if call.out is not None and op.takes_out(call) else []
     outputs = op.outputs(call, shape)[len(given) :]
-    return given + [torch.empty(x.shape, dtype=x.dtype, device=_META) for x in outputs]
+    return given + [torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=_META) for x in outputs]
 
 
 def make_runner(
@@ -193,7 +193,7 @@ def make_runner(
             _in_torch, op, lambda *x: op.compute(*x), options, _allocators(results, device)
         )
     assert card is not None
-    if any(map(_is_lazy, (*call.tensors, call.out))):
+    if any(map(_is_lazy, (*call.tensors, call.out))) or not (call.out is None or op.takes_out(call)):
         return indirect
 
     lowering = op.lower(call, *results)
@@ -336,11 +336,12 @@ def _indirectly(
     scalars: tuple[Any, ...],
     out: Tensor | None,
 ) -> Any:
-    """Serves lazy views, and an `out` that overlaps an input, through temporaries."""
+    """Serves lazy views, and an `out` that overlaps an input or has the wrong layout, through temporaries."""
     call = op.call(resolved(tensors), options.flags, scalars, out, options.out_dtype, options.kernel)
     if out is None or (any(map(_is_lazy, tensors)) and not _is_lazy(out)):
         return run(op, call)
-    temporary = torch.empty(out.shape, dtype=out.dtype, device=out.device)
+    first = op.outputs(call, tuple(out.shape))[0]
+    temporary = allocator(out.device)(first.shape, first.strides, out.dtype)
     if keeps_part_of_out(call):
         temporary.copy_(out)
     results = run(op, call._replace(out=temporary))

@@ -41,9 +41,12 @@ def _softmax_gradient(grad: Tensor, probs: Tensor, dim: int, dtype: torch.dtype)
 
 def _raise_unless_factored(info: Tensor, name: str, is_matrix: bool) -> None:
     for index in info.flatten().nonzero()[:1, 0].tolist():
+        place = info.flatten()[index]
+        fault = f"the diagonal element {place} is zero, so the matrix is singular"
+        if "cholesky" in name:
+            fault = f"the leading minor of order {place} is not positive-definite"
         raise torch.linalg.LinAlgError(  # type: ignore[attr-defined]
-            f"{name}: {'' if is_matrix else f'(Batch element {index}): '}"
-            f"the leading minor of order {info.flatten()[index]} is not positive-definite"
+            f"{name}: {'' if is_matrix else f'(Batch element {index}): '}{fault}"
         )
 
 

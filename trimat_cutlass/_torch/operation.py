@@ -41,6 +41,17 @@ class Call(NamedTuple):
 class Output(NamedTuple):
     shape: Shape
     dtype: torch.dtype
+    column_major: bool = False  # each matrix, as the results of `torch.linalg` are
+
+    @property
+    def strides(self) -> Shape:
+        axes = list(range(len(self.shape)))
+        if self.column_major:
+            axes[-2:] = axes[-1], axes[-2]
+        strides, step = [1] * len(axes), 1
+        for axis in reversed(axes):
+            strides[axis], step = step, step * torch.sym_max(self.shape[axis], 1)
+        return tuple(strides)
 
 
 class Lowering(NamedTuple):
@@ -67,7 +78,9 @@ class Operation(abc.ABC):
     # The arguments of its PyTorch op: tensors, flags (bool, SymInt), scalars (Scalar), and RESULT_OPTIONS if
     # it has them. "?" allows None. A released schema grows only at its end, by arguments with defaults.
     schema: str
-    results = 1  # with more than one, functions return a tuple, and there is no `out`
+    results = 1  # with more than one, the op returns a tuple, and `out` goes through several.py
+    # The results that have no gradient, such as those that are only kept for `gradients`.
+    constant_results: tuple[int, ...] = ()
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     operands = 2  # this many leading tensors share one dtype
     # The trailing dimensions that are not batch, of each tensor and then of each result.
@@ -174,6 +187,10 @@ class Operation(abc.ABC):
     def overwritten(self, call: Call) -> int | None:
         """`in_place`, for an operation where that depends on the call."""
         return self.in_place
+
+    def takes_out(self, call: Call) -> bool:
+        """Whether kernels can write the layout of `call.out`. If not, the result is copied there."""
+        return True
 
     def step_bytes(self, call: Call, result: Tensor) -> int:
         """The workspace beyond which a step of its plan goes by pieces, which are slower."""

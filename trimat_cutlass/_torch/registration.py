@@ -53,7 +53,7 @@ def _define(op: Operation, name: str, schema: str, unpack: Callable[[tuple[Any, 
         check_kernel_name(op, call)
         if call.out is not None:
             return None
-        results = tuple(call.tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in outputs)
+        results = tuple(call.tensors[0].new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in outputs)
         return results[0] if op.results == 1 else results
 
     def vmap(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .autograd import refuse_gradients
 from .checks import check
-from .operation import Axes, Call, Operation, Shape, as_tuple
+from .operation import Axes, Call, Operation, Output, as_tuple
 
 
 def apply_sharded(op: Operation, call: Call, apply: Callable[..., Any]) -> Any:
@@ -45,16 +45,15 @@ def apply_sharded(op: Operation, call: Call, apply: Callable[..., Any]) -> Any:
     else:
         part = call._replace(tensors=inputs, out=local(call.out, names[first]))
 
-    def distributed(x: Tensor, shape: Shape, own: Axes, elsewhere: Placement) -> DTensor:
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    def distributed(x: Tensor, output: Output, own: Axes, elsewhere: Placement) -> DTensor:
         placements = _placements(split, own, elsewhere)
-        return DTensor.from_local(x, mesh, placements, shape=torch.Size(shape), stride=strides)
+        return DTensor.from_local(x, mesh, placements, shape=torch.Size(output.shape), stride=output.strides)
 
-    parts = zip(as_tuple(apply(op, *part)), shapes[first:], names[first:], strict=True)
+    parts = zip(as_tuple(apply(op, *part)), outputs, names[first:], strict=True)
     result, *others = (distributed(*each, Partial()) for each in parts)
     if summed:
         reduced = result.redistribute(mesh, _placements(split, names[first], Replicate())).to_local()
-        result = distributed(op.finish_sum(reduced).to(call.dtype), shapes[first], names[first], Replicate())
+        result = distributed(op.finish_sum(reduced).to(call.dtype), outputs[0], names[first], Replicate())
     if others:
         return (result, *others)
     return result if call.out is None else call.out.copy_(result.redistribute(mesh, call.out.placements))
