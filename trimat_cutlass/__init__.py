@@ -7,6 +7,7 @@ from ._products.score_ops import causal_scores, trimat_forward
 from ._products.trtrmm import trtrmm
 from ._solves.cholesky import cholesky, cholesky_ex
 from ._solves.factored import cholesky_inverse, cholesky_solve
+from ._solves.lu.factors import lu_factor, lu_factor_ex
 from ._solves.triangular import trsm, trtri
 from ._torch.explanation import Explanation
 from ._torch.inspection import explain, verify
@@ -31,6 +32,8 @@ __all__ = [
     "gemm",
     "gemmt",
     "is_available",
+    "lu_factor",
+    "lu_factor_ex",
     "optim",
     "syrk",
     "trimat_forward",

@@ -1,0 +1,1 @@
+"""LU with partial pivoting, and the solves, inverses and determinants that come from it."""

@@ -1,0 +1,1 @@
+"""The plans of the kernels in custom_kernels/solves/lu/."""

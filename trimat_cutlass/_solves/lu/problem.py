@@ -1,0 +1,107 @@
+"""The one form in which kernels see every call that makes or uses an LU factorization."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._jit.spec import Repeat
+from ..._plan.kernel import dtype_traits
+from ..._plan.matrix import Matrix, fit_batch
+from ..._plan.raw_layout import RawTensor
+
+
+class Kind(enum.Enum):
+    FACTORS = enum.auto()  # a = P @ L @ U
+    SOLUTION = enum.auto()  # a @ x = b. Without `a`, its factors are given.
+    INVERSE = enum.auto()  # a @ x = I
+    DETERMINANT = enum.auto()  # sign * exp(x) = det(a)
+
+
+class Form(NamedTuple):
+    """A call in views of its own tensors, as matrices, by their slots. Their batches broadcast."""
+
+    kind: Kind
+    tensors: Mapping[str, Tensor]
+    left: bool = True
+    adjoint: bool = False
+
+
+class RawCall(NamedTuple):
+    """The call that an `LUProblem` was made from, for the reference kernel."""
+
+    own: Mapping[str, RawTensor]
+    expanded: Mapping[str, RawTensor]  # to the batch of the call
+    left: bool
+    adjoint: bool
+
+
+class Elimination(NamedTuple):
+    """a = P @ L @ U, by partial pivoting, in one dtype. No size is 0."""
+
+    a: Matrix  # m x n, with any strides
+    lu: Matrix  # column-major, with any column stride. It may be `a`.
+    pivots: Matrix  # int32, 1 x min(m, n), contiguous, counted from 1
+    info: Matrix  # int32, 1 x 1
+    batch: tuple[int, ...]
+
+
+@dataclass
+class LUProblem:
+    """The matrix is on the left. `lu`, `pivots` and `info` broadcast where `b` has the larger batch."""
+
+    POINTERS: ClassVar[tuple[str, ...]] = ("a", "lu", "pivots", "info", "b", "x", "sign")
+    SCALARS: ClassVar[tuple[str, ...]] = ()
+
+    kind: Kind
+    dtype: torch.dtype
+    matrices: Mapping[str, Matrix]  # by slot
+    batch: tuple[int, ...]
+    transposed: bool  # whether the system's matrix is a.mT
+    repeats: tuple[Repeat, ...]
+    raw: RawCall = field(repr=False)
+
+    @property
+    def traits(self) -> frozenset[str]:
+        return dtype_traits(self.dtype)
+
+    @property
+    def factored_batch(self) -> tuple[int, ...]:
+        return self.matrices["lu"].own_sizes(self.batch) if self.kind is Kind.SOLUTION else self.batch
+
+    @property
+    def elimination(self) -> Elimination | None:
+        """For choosing a kernel. What the plan keeps in its workspace has no place yet."""
+        found = self.matrices
+        if "a" not in found or not found["a"].rows:
+            return None
+        a, x = found["a"], found.get("x")
+        lu = found["lu"] if self.kind is not Kind.INVERSE else by_columns(found["x"])
+        blank = Matrix("", torch.int32, 1, 1, 0, 1, (x or lu).batch_strides, aligned=True)
+        pivots = found.get("pivots") or blank._replace(cols=a.cols)
+        return Elimination(a, lu, pivots, found.get("info") or blank, self.factored_batch)
+
+
+def by_columns(square: Matrix) -> Matrix:
+    """The memory of a matrix with contiguous rows or columns, as a column-major one."""
+    return square if square.transposed.row_major else square.transposed
+
+
+def describe(form: Form) -> LUProblem:
+    """The canonical form of a checked call. It reads only sizes, strides, dtypes and alignment."""
+    tensors = form.tensors
+    batch = tensors["lu" if form.kind is Kind.FACTORS else "x"].shape[:-2]
+    expanded = {slot: x.expand(*batch, -1, -1) for slot, x in tensors.items()}
+    own, whole = ({slot: RawTensor.of(slot, x) for slot, x in each.items()} for each in (tensors, expanded))
+    matrices = [Matrix.of(slot, x) for slot, x in expanded.items()]
+    if not form.left:
+        matrices = [x.transposed if x.slot in ("b", "x") else x for x in matrices]
+    fitted, matrices, repeats = fit_batch(batch, matrices)
+    dtype, raw = tensors["a" if "a" in tensors else "lu"].dtype, RawCall(own, whole, form.left, form.adjoint)
+    found = {x.slot: x for x in matrices}
+    return LUProblem(form.kind, dtype, found, fitted, form.adjoint == form.left, repeats, raw)
