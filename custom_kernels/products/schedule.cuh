@@ -209,6 +209,7 @@ struct EngineArguments {
   int streams_a;     // a is large and read once, so it should not push the rest out of L2
   int early_blocks;  // that each worker asks L2 for before the previous kernel has ended
   int unbiased;      // see DecomposedRows
+  int runs_beside;   // it needs nothing of the previous kernel, and waits for that only to end after it
 };
 
 }  // namespace trimat

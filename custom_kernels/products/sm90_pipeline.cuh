@@ -97,7 +97,7 @@ struct ProductPipeline {
       const Job job =
           opaque(schedule).job<kTileM, kTileN, kTriangularB>(args.product, min(index, schedule.jobs - 1));
       const Task ahead = plan(job, blocks_of(args, job));
-      wait_for_previous_kernel();
+      if (!args.runs_beside) wait_for_previous_kernel();
 #pragma unroll 1
       for (int lane = 0; lane < count; ++lane) {
         Task task;

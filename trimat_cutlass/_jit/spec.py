@@ -128,6 +128,7 @@ class Launch(NamedTuple):
     cluster_blocks: int = 1
     # A promise that every other number here is linear in the length of a growing operand: see patching.py.
     blocks_per_length: float | None = None
+    beside_previous: bool = False  # whether it may run at the same time: see Builder.beside_last
 
 
 class Buffer(NamedTuple):

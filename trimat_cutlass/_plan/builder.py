@@ -1,8 +1,9 @@
 """Joins launches into the plan of one call, and lays out their temporary memory."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class Builder:
         self._pointers, self._scalars = pointers, scalars
         self._launches: list[Launch] = []
         self._main_index: int | None = None
+        self._beside_index: int | None = None
         self._workspace: dict[str, Buffer] = {}
         self._tops = [0]  # the end of the memory in use, for each open scope
 
@@ -63,7 +65,24 @@ class Builder:
             self._main_index = len(self._launches)
         if self.card.capability < 90:  # before Hopper, a kernel always waits for the one before it
             launch = launch._replace(dependent_launch=False)
-        self._launches.append(launch)
+        self._launches.append(launch._replace(beside_previous=True) if self.next_runs_beside else launch)
+
+    @contextlib.contextmanager
+    def beside_last(self, taken_sms: int) -> Iterator[None]:
+        """Look-ahead in one stream: a product that is added within runs beside the last launch, on Hopper.
+
+        Neither may use what the other writes. That launch, whose buffers must still be in scope, keeps
+        `taken_sms` busy, and calls let_next_kernel_start() only after wait_for_previous_kernel(). A product
+        that first copies an operand, or is not for the `sm90` engine, waits as usual.
+        """
+        card, self._beside_index = self.card, len(self._launches)
+        self.card = card._replace(sm_count=card.sm_count - taken_sms)
+        yield
+        self.card, self._beside_index = card, None
+
+    @property
+    def next_runs_beside(self) -> bool:
+        return self._beside_index == len(self._launches)
 
     def launch_helper(self, *launch: Any, **options: Any) -> None:
         """From the fields of a `Launch` that is not main, and whose kernel allows a dependent launch."""

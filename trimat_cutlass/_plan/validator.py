@@ -108,7 +108,7 @@ def _memory_faults(plan: Plan, results: Collection[str]) -> Iterator[str]:
     live: dict[str, range] = {}
     for index, launch in enumerate(plan.launches):
         written.update(x.slot for x in _pointers(launch) if x.writes)
-        live = {slot: span for slot, span in live.items() if last_use[slot] >= index}
+        live = {slot: span for slot, span in live.items() if last_use[slot] >= index - launch.beside_previous}
         for slot in [x.slot for x in _pointers(launch) if x.size and x.slot in plan.workspace]:
             offset, size = plan.workspace[slot]
             if slot not in written:

@@ -125,7 +125,9 @@ class Engine:
         tile, count = grid.tile, split_tiles * grid.rows * grid.cols
         sums = builder.buffer("partial sums", count * splits * max(p.dtype.itemsize, 4)) if count else None
         values = (sums and sums._replace(writes=True), *product_values(p))
-        builder.launch(self.main_launch(p, tile, workers, engine_arguments(p, schedule, streams_a), values))
+        arguments = engine_arguments(p, schedule, streams_a)
+        arguments.runs_beside = builder.next_runs_beside
+        builder.launch(self.main_launch(p, tile, workers, arguments, values))
         if sums:
             split_k.reduce(p, builder, sums, schedule, count, tile[:2])
 
