@@ -1,4 +1,5 @@
-// Reciprocal square roots with no branch, which would keep other work from running under their latency.
+// Reciprocals and reciprocal square roots with no branch, which would keep other work from running under
+// their latency.
 #pragma once
 #include "arch/numeric.cuh"
 
@@ -10,6 +11,15 @@ TRIMAT_INLINE T rough_rsqrt(T x) {
   T y;
   if constexpr (kSame<T, float>) asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   if constexpr (kSame<T, double>) asm("rsqrt.approx.ftz.f64 %0, %1;" : "=d"(y) : "d"(x));
+  return y;
+}
+
+// To the same bits. Subnormal results are zero.
+template <class T>
+TRIMAT_INLINE T rough_reciprocal(T x) {
+  T y;
+  if constexpr (kSame<T, float>) asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  if constexpr (kSame<T, double>) asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(y) : "d"(x));
   return y;
 }
 

@@ -11,6 +11,9 @@ TRIMAT_INLINE void sync_from_anywhere() { asm volatile("barrier.sync 0;" ::: "me
 TRIMAT_INLINE void store_release(uint32* word, uint32 value) {
   asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
 }
+TRIMAT_INLINE void count_release(uint32* word) {
+  asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(word) : "memory");
+}
 TRIMAT_INLINE uint32 load_acquire(const uint32* word) {
   uint32 value;
   asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");

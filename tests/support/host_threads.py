@@ -8,13 +8,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from cuda.bindings import driver
 
 from tests.support.built import built
 from trimat_cutlass._jit.source import full_source
 
 _EMULATOR = Path(__file__).with_name("emulator")
 _REPLACED = "|".join(re.findall(r"(?m)^(?:\w+ )+(\w+)\(", (_EMULATOR / "ptx.h").read_text()))
-_NAMESPACES = ("", "::sm80", "::sm90", "::simt", "::panels", "::solves")
+_NAMESPACES = ("", "::sm80", "::sm90", "::simt", "::panels", "::solves", "::solves::lu", "::solves::qr")
 _EDITS = {
     rf"(TRIMAT_INLINE \w+ )({_REPLACED})\(": r"\1unused_\2(",
     r"struct Barrier \{": "struct UnusedBarrier {",
@@ -36,7 +37,7 @@ _FAULTS = (
     "its threads wait for each other forever",
     "it writes beyond its shared memory",
     "its threads meet at __syncthreads from different lines",
-    "it makes a misaligned access, or uses a cluster, which the emulator lacks",
+    "it makes a misaligned access, or one to another block that has ended or that the emulator lacks",
 )
 
 
@@ -70,9 +71,14 @@ def _library(program):
 
 
 def run_threads(seen, resident=1):
-    """`resident` blocks run at a time. More than one would share any static shared memory."""
+    """`resident` blocks or clusters run at a time. More than one would share any static shared memory."""
     config = seen.config
-    sizes = config.gridDimX, config.blockDimX, config.sharedMemBytes, resident
+    names = driver.CUlaunchAttributeID
+    attributes = config.attrs if config.numAttrs else ()
+    clusters = [
+        x.value.clusterDim.x for x in attributes if x.id == names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    ]
+    sizes = config.gridDimX, config.blockDimX, config.sharedMemBytes, max(clusters, default=1), resident
     fault = _FAULTS[_library(seen.program).launch(ctypes.c_void_p(seen.parameters), *sizes)]
     assert not fault, f"{seen.program.entry}: {fault}"
 

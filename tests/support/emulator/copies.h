@@ -81,6 +81,14 @@ void wait_at_barrier(unsigned address, unsigned parity) {
   progressed = true;
 }
 
+void store_in_block(unsigned rank, unsigned address, const void* from, int bytes, unsigned barrier) {
+  const Block* other = block_of_cluster(rank);
+  if (!other) refuse();
+  memory = other->shared;
+  std::memcpy(HOST_SHARED(address), from, bytes), count_at_barrier(barrier, 0, -bytes);
+  memory = block->shared;
+}
+
 void load_box(const Box& box, unsigned barrier) {
   const Map& map = *static_cast<const Map*>(box.map);
   for_each_vector(box, [&](char* shared, const char* global, int bytes) {

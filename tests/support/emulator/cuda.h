@@ -41,6 +41,7 @@ HOST_UNARY(log)
 HOST_UNARY(log2)
 HOST_UNARY(sqrt)
 HOST_UNARY(tanh)
+HOST_BINARY(copysign)
 HOST_BINARY(fmax)
 HOST_BINARY(fmin)
 HOST_INLINE float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
@@ -92,6 +93,10 @@ HOST_INLINE unsigned __cvta_generic_to_shared(const void* pointer) {
 }
 
 inline unsigned atomicAdd(unsigned* word, unsigned x) { return (*word += x) - x; }
+inline int atomicExch(int* word, int x) {
+  const int old = *word;
+  return *word = x, old;
+}
 inline int atomicMin(int* word, int x) {
   const int old = *word;
   return *word = min(old, x), old;
@@ -102,6 +107,14 @@ inline int atomicMin(int* word, int x) {
 #define __syncwarp host::sync_warp
 HOST_INLINE unsigned __ballot_sync(unsigned, bool vote) { return host::ballot(vote); }
 HOST_INLINE bool __any_sync(unsigned, bool vote) { return host::ballot(vote); }
+template <class T>
+T __reduce_max_sync(unsigned, T x) {
+  return host::largest_in_warp(x);
+}
+template <class T>
+T __reduce_min_sync(unsigned, T x) {
+  return -host::largest_in_warp(-static_cast<long long>(x));
+}
 
 template <class T>
 T __shfl_sync(unsigned, T x, int lane, int width = 32) {
@@ -136,9 +149,10 @@ void call(void (*kernel)(Parameters...), void** parameters) {
 
 // Comes after the kernel, and defines the function that Python calls.
 #define HOST_ENTRY(entry)                                                                               \
-  extern "C" __attribute__((visibility("default"))) int launch(                                         \
-      void** parameters, unsigned blocks, unsigned threads, unsigned shared_bytes, unsigned resident) { \
+  extern "C" __attribute__((visibility("default"))) int launch(void** parameters, unsigned blocks,      \
+                                                               unsigned threads, unsigned shared_bytes, \
+                                                               unsigned cluster, unsigned resident) {   \
     alignas(1024) static char arena[host::kArenaBytes];                                                 \
     const auto kernel = [](void** parameters) { host::call(entry, parameters); };                       \
-    return host::run({kernel, parameters, arena, blocks, threads, shared_bytes, resident});             \
+    return host::run({kernel, parameters, arena, blocks, threads, shared_bytes, cluster, resident});    \
   }

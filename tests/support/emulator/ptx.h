@@ -1,5 +1,5 @@
 // The kernels' functions that are written in PTX. Each one defined here replaces those of its name.
-// There are no clusters.
+// Clusters have only the operations of arch/cluster.cuh.
 #pragma once
 #include "cuda.h"
 
@@ -23,11 +23,17 @@ HOST_INLINE T opaque(T x) {
 }
 HOST_INLINE int late_lane_index() { return threadIdx.x % 32; }
 
-// These two are as far off as the card's may be.
+// These are as far off as the card's may be.
 template <class T>
 T rough_rsqrt(T x) {
   const bool is_subnormal = x != 0 && !__builtin_isnormal(x) && __builtin_isfinite(x);
   return 1 / sqrt(is_subnormal ? 0 : x) * T(sizeof(T) == 4 ? 1 + 0x1p-22 : 1 + 0x1p-20);
+}
+template <class T>
+T rough_reciprocal(T x) {
+  const T y = 1 / (__builtin_isnormal(x) || !__builtin_isfinite(x) ? x : 0 * x);
+  return (__builtin_isnormal(y) || !__builtin_isfinite(y) ? y : 0 * y) *
+         T(sizeof(T) == 4 ? 1 + 0x1p-23 : 1 + 0x1p-20);
 }
 inline float rough_tanh(float x) { return tanh(x) * (1 - 0x1p-12f); }
 
@@ -101,6 +107,7 @@ void load_two_relaxed(const Word* words, Word& first, Word& second) {
 }
 inline unsigned load_acquire(const unsigned* word) { return load_relaxed(word); }
 inline void store_release(unsigned* word, unsigned value) { *word = value, host::signal(true); }
+inline void count_release(unsigned* word) { store_release(word, *word + 1); }
 
 namespace sm80 {
 
@@ -146,7 +153,11 @@ struct Barrier {
   void arrive_in_block(unsigned) const { host::refuse(); }
 };
 
-inline void sync_cluster() { host::refuse(); }
+inline void sync_cluster() { host::sync_cluster(); }
+template <class T>
+void store_in_block(unsigned rank, unsigned address, T x, unsigned done) {
+  host::store_in_block(rank, address, &x, sizeof(x), done);
+}
 
 inline void publish_barrier_inits() {}
 inline void publish_to_async() {}

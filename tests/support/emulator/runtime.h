@@ -14,7 +14,7 @@ struct Launch {
   void (*kernel)(void** parameters);
   void** parameters;
   char* arena;  // holds the blocks' dynamic shared memory, within 32 bits of the kernel's static one
-  unsigned blocks, threads, shared_bytes, resident;
+  unsigned blocks, threads, shared_bytes, cluster_blocks, resident;  // the last counts clusters
 };
 constexpr int kArenaBytes = 1 << 24;
 int run(const Launch& launch);
@@ -34,6 +34,9 @@ void sync_warp();
 void join_named_barrier(int index, int threads, bool waits);
 unsigned long long shuffle(unsigned long long offer, int lane);
 unsigned ballot(bool vote);
+long long largest_in_warp(long long offer);
+void sync_cluster();
+void store_in_block(unsigned rank, unsigned address, const void* from, int bytes, unsigned barrier);
 
 // Words by which blocks signal to each other.
 void poll();

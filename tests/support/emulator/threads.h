@@ -6,6 +6,7 @@
 #pragma once
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 #include <vector>
@@ -73,7 +74,7 @@ struct Thread {
   void* resume[5];
   bool started = false, done;
   const Barrier* awaited;
-  unsigned openings, exchanges, looks;
+  unsigned openings, exchanges, looks, cluster_syncs;
   Queue<Copy> copies;
   Queue<Box> stores;
 };
@@ -90,16 +91,25 @@ struct Block {
   char* shared;
   Barrier barrier, named_barriers[16];
   bool any;
+  unsigned cluster_arrivals;  // at any of its cluster's barriers so far
   Thread threads[1024];
   Warp warps[32];
 };
 
 const Launch* launch;
 Block* block;
+std::vector<Block*> running;
 void* scheduler[5];
 
 Thread& self() { return block->threads[threadIdx.x]; }
 Warp& own_warp() { return block->warps[threadIdx.x / 32]; }
+
+// Null once it has ended.
+Block* block_of_cluster(unsigned rank) {
+  const unsigned index = block->index / launch->cluster_blocks * launch->cluster_blocks + rank;
+  const auto found = std::ranges::find(running, index, &Block::index);
+  return rank < launch->cluster_blocks && found != running.end() ? *found : nullptr;
+}
 
 // swapcontext would make a system call.
 [[gnu::noipa]] void jump(void** to) { __builtin_longjmp(to, 1); }
@@ -174,13 +184,13 @@ bool sweep(Block* chosen) {
 }
 
 void prepare(Block& fresh, unsigned index) {
-  fresh.index = index, fresh.barrier = {int(blockDim.x)};
+  fresh.index = index, fresh.barrier = {int(blockDim.x)}, fresh.cluster_arrivals = 0;
   std::memset(fresh.shared, kPoison, launch->shared_bytes + kGuardBytes);
   for (Barrier& barrier : fresh.named_barriers) barrier = {};
   for (Warp& warp : fresh.warps) warp.barrier = {}, warp.products.clear();
   for (unsigned i = 0; i < blockDim.x; ++i) {
     Thread& thread = fresh.threads[i];
-    thread.done = false, thread.awaited = nullptr, thread.exchanges = thread.looks = 0;
+    thread.done = false, thread.awaited = nullptr, thread.exchanges = thread.looks = thread.cluster_syncs = 0;
     thread.copies.clear(), thread.stores.clear();
     ++fresh.warps[i / 32].barrier.members;
   }
@@ -196,18 +206,21 @@ bool has_overrun(const Block& ended) {
 int run(const Launch& given) {
   static std::vector<Block*>
       spare;  // a launch that fails leaves its blocks out: their threads are not at rest
-  std::vector<Block*> running;
+  running.clear();
   launch = &given, gridDim.x = given.blocks, blockDim.x = given.threads, diverged = refused = false;
   const unsigned room = (given.shared_bytes + kGuardBytes + 1023) / 1024 * 1024;
-  if (given.resident * room > kArenaBytes) __builtin_trap();
+  const unsigned resident = given.resident * given.cluster_blocks;
+  if (resident * room > kArenaBytes) __builtin_trap();
   std::vector<char*> places;
-  for (unsigned i = given.resident; i--;) places.push_back(given.arena + i * room);
+  for (unsigned i = resident; i--;) places.push_back(given.arena + i * room);
   for (unsigned unstarted = given.blocks, idle = 0; unstarted || !running.empty();) {
-    if (unstarted && !places.empty()) {
-      if (spare.empty()) spare.push_back(new Block);
-      running.push_back(spare.back()), spare.pop_back();
-      running.back()->shared = places.back(), places.pop_back();
-      prepare(*running.back(), --unstarted);
+    if (unstarted && places.size() >= given.cluster_blocks) {
+      for (unsigned i = 0; i < given.cluster_blocks; ++i) {
+        if (spare.empty()) spare.push_back(new Block);
+        running.push_back(spare.back()), spare.pop_back();
+        running.back()->shared = places.back(), places.pop_back();
+        prepare(*running.back(), --unstarted);
+      }
       sweep(running.back()), idle = 0;
       continue;
     }
@@ -249,6 +262,22 @@ unsigned ballot(bool vote) {
   unsigned votes = 0;
   for (int lane = 0; lane < 32; ++lane) votes |= (of_lanes[lane] & 1) << lane;
   return votes;
+}
+
+long long largest_in_warp(long long offer) {
+  const auto* of_lanes = reinterpret_cast<const long long*>(exchange(offer));
+  return *std::max_element(of_lanes, of_lanes + 32);
+}
+
+void sync_cluster() {
+  for (unsigned rank = 0; rank < launch->cluster_blocks; ++rank) {
+    Block* other = block_of_cluster(rank);
+    other ? void(++other->cluster_arrivals) : refuse();
+  }
+  progressed = true;
+  const unsigned awaited = ++self().cluster_syncs * launch->cluster_blocks * blockDim.x;
+  while (block->cluster_arrivals < awaited) poll();
+  progressed = true;
 }
 
 void poll() { self().awaited = nullptr, yield(); }
