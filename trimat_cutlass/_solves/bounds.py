@@ -11,7 +11,7 @@ from .base import mirrored, triangle
 from .problem import Form, Kind
 
 
-def _allowance(n: int, operands: torch.dtype, result: torch.dtype) -> float:
+def allowance_for(n: int, operands: torch.dtype, result: torch.dtype) -> float:
     """Relative to the size of the terms: for `n` of them in the working type, and the result's rounding."""
     working = torch.finfo(torch.promote_types(operands, torch.float32)).eps
     return (16 + math.sqrt(n)) * working + (torch.finfo(result).eps if result.itemsize == 2 else 0)
@@ -22,7 +22,7 @@ def _size(x: Tensor) -> Tensor:
     return x.double().abs().clamp_min_(torch.finfo(x.dtype).tiny)
 
 
-def _all_finite(x: Tensor) -> Tensor:
+def all_finite(x: Tensor) -> Tensor:
     return x.isfinite().all((-2, -1), keepdim=True)
 
 
@@ -36,7 +36,7 @@ def _factors(form: Form) -> list[Tensor]:
     return [a, a.mT] if form.upper else [a.mT, a]
 
 
-def _small(like: Tensor, allowance: float, observe: Callable[..., Tensor]) -> Expectation:
+def small(like: Tensor, allowance: float, observe: Callable[..., Tensor]) -> Expectation:
     zero = torch.zeros_like(like, dtype=torch.float64)
     return Expectation(zero, zero + allowance, observe=observe)
 
@@ -82,18 +82,18 @@ def of_systems(form: Form, dtype: torch.dtype, alpha: float = 1.0) -> list[Expec
         is_compared &= torch.arange(n, device=exact.device) == (n - 1 if form.upper else 0)
     special = exact.where(is_compared, 0)
     return [
-        _small(exact, len(factors) * _allowance(n, form.a.dtype, dtype), residual),
+        small(exact, len(factors) * allowance_for(n, form.a.dtype, dtype), residual),
         Expectation(special, torch.zeros_like(special), observe=lambda x: columns(x).where(is_compared, 0)),
     ]
 
 
 def of_zeros(like: Tensor, upper: bool) -> Expectation:
     """The other triangle of a triangular result."""
-    return _small(like, 0, lambda x, *_: triangle(x, not upper, True))
+    return small(like, 0, lambda x, *_: triangle(x, not upper, True))
 
 
 def _of_symmetry(like: Tensor) -> Expectation:
-    return _small(like, 0, lambda x: (x - x.mT).masked_fill((x == x.mT) | (x.isnan() & x.mT.isnan()), 0))
+    return small(like, 0, lambda x: (x - x.mT).masked_fill((x == x.mT) | (x.isnan() & x.mT.isnan()), 0))
 
 
 def of_symmetric_inverse(form: Form, dtype: torch.dtype) -> list[Expectation]:
@@ -104,9 +104,9 @@ def of_symmetric_inverse(form: Form, dtype: torch.dtype) -> list[Expectation]:
     identity = torch.eye(exact.shape[-1], dtype=exact.dtype, device=exact.device)
     w = torch.linalg.solve_triangular(lower, identity, upper=False).abs()
     half = exact.abs() @ (lower.abs() @ w)
-    allowance = _allowance(exact.shape[-1], form.a.dtype, dtype)
+    allowance = allowance_for(exact.shape[-1], form.a.dtype, dtype)
     bound = allowance * (half + half.mT + w.mT @ w + torch.finfo(dtype).tiny)
-    excused = ~(_all_finite(exact.to(dtype)) & _all_finite(lower))
+    excused = ~(all_finite(exact.to(dtype)) & all_finite(lower))
     return [
         Expectation(
             exact.masked_fill(excused, 0),
@@ -120,15 +120,15 @@ def of_symmetric_inverse(form: Form, dtype: torch.dtype) -> list[Expectation]:
 def of_gradient(factor: Tensor, grad: Tensor, exact: Tensor, dtype: torch.dtype) -> list[Expectation]:
     """The residual of `tril(2 * x @ L) = tril(grad)`, under `L.mT` and against its largest term."""
     lower, rhs = factor.double().tril(), grad.double().tril()
-    excused = ~(_all_finite(exact.to(dtype)) & _all_finite(lower))
+    excused = ~(all_finite(exact.to(dtype)) & all_finite(lower))
 
     def residual(x: Tensor) -> Tensor:
         size = lower.abs().mT @ (2 * _size(x) @ lower.abs() + rhs.abs())
         ratio = (lower.mT @ (2 * x.double() @ lower - rhs)).tril() / size.amax((-2, -1), keepdim=True)
         return ratio.masked_fill(excused & ratio.isnan(), 0)
 
-    allowance = 2 * _allowance(exact.shape[-1], factor.dtype, dtype)
-    return [_small(exact, allowance, residual), _of_symmetry(exact)]
+    allowance = 2 * allowance_for(exact.shape[-1], factor.dtype, dtype)
+    return [small(exact, allowance, residual), _of_symmetry(exact)]
 
 
 def of_factor(
@@ -150,14 +150,16 @@ def of_factor(
         """How far `info` lies from the failures of the matrices that rounding cannot tell from `a`."""
         if not info.any():  # the residual shows whether that is true
             return info.double()
-        shift = torch.diag_embed(n * _allowance(n, a.dtype, torch.float64) * diagonal.abs().nan_to_num(0, 0))
+        shift = torch.diag_embed(
+            n * allowance_for(n, a.dtype, torch.float64) * diagonal.abs().nan_to_num(0, 0)
+        )
         found = info, info_of(whole - shift), info_of(whole + shift)
         own, first, last = (x.double().where(x > 0, n + 1) for x in found)
         return own - own.clamp(first, last)
 
     zeros = of_zeros(whole, upper)
     return [
-        _small(whole, _allowance(n, a.dtype, dtype), residual),
+        small(whole, allowance_for(n, a.dtype, dtype), residual),
         zeros._replace(observe=lambda x, info: zeros.observe(x).where(info[..., None, None] == 0, 0)),
-        _small(diagonal[..., 0], 0, misplaced),
+        small(diagonal[..., 0], 0, misplaced),
     ]

@@ -148,4 +148,5 @@ def bind(
         raise ValueError(
             f"out is given; expected none, since {function.__name__} only copies its result there"
         )
-    return op, prepare(op, op.named_call(bound.arguments, bound.arguments.get("out")))
+    op, call = op.bind(bound.arguments)
+    return op, prepare(op, call)

@@ -219,6 +219,10 @@ class Operation(abc.ABC):
 class KernelOperation(Operation):
     """An operation with CUDA kernels of its own. Any other is made of such operations, in `compute`."""
 
+    def bind(self, arguments: dict[str, Any]) -> tuple[KernelOperation, Call]:
+        """The operation and the call that the arguments of its public function stand for."""
+        return self, self.named_call(arguments, arguments.get("out"))
+
     @abc.abstractmethod
     def family(self) -> Family[Any]:
         """Import it in here, so that the package's import stays short."""

@@ -24,7 +24,7 @@ def apply_into(
 
     That is a tensor for one name, and a tuple for more. `raise_for` sees the results before any is written.
     """
-    given = _as_tuple(call.out, names)
+    given = as_outs(call.out, names)
     call = prepare(op, call._replace(out=given[0]))
     outputs = op.outputs(call, check(op, call))
     targets = [call.out]
@@ -52,7 +52,7 @@ def apply_into(
     return (*targets, *results[len(targets) :])
 
 
-def _as_tuple(out: Any, names: Sequence[str]) -> Sequence[Any]:
+def as_outs(out: Any, names: Sequence[str]) -> Sequence[Any]:
     if len(names) == 1:
         return (out,)
     if not isinstance(out, (tuple, list)) or len(out) != len(names) or any(x is None for x in out):
