@@ -8,6 +8,9 @@ from ._products.trtrmm import trtrmm
 from ._solves.cholesky import cholesky, cholesky_ex
 from ._solves.factored import cholesky_inverse, cholesky_solve
 from ._solves.lu.factors import lu_factor, lu_factor_ex
+from ._solves.qr.factors import qr
+from ._solves.qr.least_squares import lstsq
+from ._solves.qr.reflectors import geqrf, householder_product
 from ._solves.triangular import trsm, trtri
 from ._torch.explanation import Explanation
 from ._torch.inspection import explain, verify
@@ -31,10 +34,14 @@ __all__ = [
     "explain",
     "gemm",
     "gemmt",
+    "geqrf",
+    "householder_product",
     "is_available",
+    "lstsq",
     "lu_factor",
     "lu_factor_ex",
     "optim",
+    "qr",
     "syrk",
     "trimat_forward",
     "trmm",

@@ -9,7 +9,19 @@ from .._torch.compat import ORDERED_EFFECT, raise_unless_factored
 from .._torch.entry import is_distributed
 
 
+def _raise_if_deficient(info: Tensor) -> None:
+    """`info` has an entry for each right-hand side."""
+    if info if info.numel() == 1 else info.any():
+        where = f"(Batch element {int(info.any(-1).flatten().nonzero()[0])}): " if info.dim() > 1 else ""
+        raise torch.linalg.LinAlgError(  # type: ignore[attr-defined]
+            f"trimat_cutlass.lstsq: {where}the rank of a is deficient to working precision, so the solution "
+            "is not determined. Add rows that regularise it, or use float64 or torch.linalg.pinv"
+        )
+
+
 def _raise_if_failed(info: Tensor, function: str) -> None:
+    if function == "lstsq":
+        return _raise_if_deficient(info)
     if function != "lu_factor":  # PyTorch words its message by the function's name
         return raise_unless_factored(info, f"trimat_cutlass.{function}", is_matrix=info.dim() == 0)
     try:

@@ -1,0 +1,1 @@
+"""The QR factorization by Householder reflectors, and least squares."""

@@ -1,0 +1,1 @@
+"""The kernels of QR, and the plans that are made of them."""
