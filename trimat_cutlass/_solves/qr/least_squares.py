@@ -36,8 +36,8 @@ def lstsq(a: Tensor, b: Tensor, *, out: Tensor | None = None, kernel: str | None
         torch.linalg.LinAlgError: a matrix's rank is deficient to working precision. The message gives its
             batch index.
     Example:
-        >>> tc.lstsq(torch.ones(4, 1), torch.tensor([1.0, 2.0, 4.0, 5.0]))
-        tensor([3.])
+        >>> tc.lstsq(torch.ones(4, 1), torch.tensor([1.0, 2.0, 3.0, 4.0]))
+        tensor([2.5000])
     """
     if out is not None:
         return apply_into(_LSTSQ, _LSTSQ.call((a, b), (), (), out, None, kernel), ("x",), _raise_for)[0]
