@@ -40,7 +40,7 @@ def launch(
     values: tuple[Value, ...]
     batch, a, x = step.batch, step.a, step.x
     with builder:
-        signals = _zeros(builder, handoff_bytes + signal_bytes) if signal_bytes else None
+        signals = zeros(builder, handoff_bytes + signal_bytes) if signal_bytes else None
         handoff = signals._replace(size=handoff_bytes) if signals and handoff_bytes else None
         signals = signals and signals._replace(offset=handoff_bytes, size=signal_bytes)
         if isinstance(step, Substitution):
@@ -64,7 +64,7 @@ def _has_vectors(x: Matrix) -> bool:
     return lines.vector_rows and lines.cols * x.dtype.itemsize % VECTOR_BYTES == 0
 
 
-def _zeros(builder: Builder, size: int) -> Pointer:
+def zeros(builder: Builder, size: int) -> Pointer:
     one = (1,) * BATCH_RANK
     rows = ceil_div(size, 4 * _CLEARED_ROW)
     words = builder.matrix("signals", torch.float32, one, rows, _CLEARED_ROW, _CLEARED_ROW)
