@@ -11,6 +11,7 @@ import pytest
 from cuda.bindings import driver
 
 from tests.support.built import built
+from trimat_cutlass._jit.driver import LaunchAttribute, LaunchConfig
 from trimat_cutlass._jit.source import full_source
 
 _EMULATOR = Path(__file__).with_name("emulator")
@@ -70,15 +71,18 @@ def _library(program):
     return ctypes.CDLL(_built(text, _KERNEL_OPTIONS, _built('#include "runtime.cpp"', _RUNTIME_OPTIONS)))
 
 
+def _cluster_blocks(config):
+    """The bindings do not read the attributes of a configuration that they did not make."""
+    own = LaunchConfig.from_address(config.getPtr())
+    attributes = (LaunchAttribute * own.attribute_count).from_address(own.attributes)
+    wanted = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    return next((x.value[0] for x in attributes if x.id == wanted), 1)
+
+
 def run_threads(seen, resident=1):
     """`resident` blocks or clusters run at a time. More than one would share any static shared memory."""
     config = seen.config
-    names = driver.CUlaunchAttributeID
-    attributes = config.attrs if config.numAttrs else ()
-    clusters = [
-        x.value.clusterDim.x for x in attributes if x.id == names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    ]
-    sizes = config.gridDimX, config.blockDimX, config.sharedMemBytes, max(clusters, default=1), resident
+    sizes = config.gridDimX, config.blockDimX, config.sharedMemBytes, _cluster_blocks(config), resident
     fault = _FAULTS[_library(seen.program).launch(ctypes.c_void_p(seen.parameters), *sizes)]
     assert not fault, f"{seen.program.entry}: {fault}"
 
