@@ -99,8 +99,8 @@ KERNELS = {
     "Softmax and attention": "softmax sm90 sm80 decode products tiled",
 }
 BENCH_GROUPS = (
-    "S T G A B D W P L V C M J orders residuals steps variants solve_variants between sm80 backward long "
-    "sizes sweep cliffs solve_cliffs host llama gpt2"
+    "S T G A B D W P L V C Q M J orders residuals steps variants solve_variants between sm80 backward long "
+    "sizes sweep cliffs solve_cliffs qr_cliffs host llama gpt2"
 )
 DTYPES = "float16|bfloat16|float32|float64|complex64|complex128"
 # a|b stands for a line with a, and one with b.
@@ -118,6 +118,7 @@ COMMAND_LINES = [
     "bench --peer cublas|eager|layouts|matmul|sdpa|torch.compile",
     "bench --op trsm|trtri|cholesky_ex|cholesky_backward|cholesky_solve|cholesky_inverse",
     "bench --op trsm_backward|trtri_backward|cholesky_solve_backward|cholesky_inverse_backward",
+    "bench --accelerate --op qr|geqrf|householder_product|lstsq --complete|--r-only",
     "emit causal_attention_backward|cholesky_ex",
     f"emit {'|'.join(OP_ARGUMENTS)} --shape 1,8,8 --kernel tiled --arch sm_90 --ptx",
     f"emit --dtype {DTYPES} --out-dtype float32",

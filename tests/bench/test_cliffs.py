@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 
 from tests.bench.support import CPU, H100_RATES, command
+from tests.support.switch import switch_on
 from trimat_cutlass._bench import cliffs, tables
 from trimat_cutlass._bench.case import PRECISIONS, Case
-from trimat_cutlass._bench.families import SOLVES
+from trimat_cutlass._bench.families import CLIFF_RECIPES
 from trimat_cutlass._bench.report import Report, Row
 from trimat_cutlass._bench.runner import Runner
 from trimat_cutlass._bench.timing import WallTimer
@@ -56,7 +57,7 @@ def test_the_shapes_cover_every_operation_precision_and_layout_within_bounds():
 
 def test_the_solves_have_shapes_of_their_own_that_pytorch_can_hold():
     cases = cliffs.cases(0, 300, "solve_cliffs")
-    assert {case.op for case in cases} == SOLVES
+    assert {case.op for case in cases} == {recipe.name for recipe in CLIFF_RECIPES["solve_cliffs"]}
     assert {case.precision for case in cases} == {"bfloat16", "float16", "float32", "float64"}
     assert any("shared" in case.variant.flags for case in cases)
     for case in cases:
@@ -79,6 +80,19 @@ def test_a_run_checks_every_shape_and_can_be_saved(group, on_cpu, small_shapes, 
     assert f"trimat bench {group} --seed 7 --count 40" in text and "Of 40 random shapes, 0 failed" in text
     assert bench.run(command(group, "--load", saved)) == 0
     assert capsys.readouterr().out == text
+
+
+def test_pytorchs_own_call_can_be_timed_under_the_switch(on_cpu, small_shapes, monkeypatch, capsys):
+    switch_on(CPU, monkeypatch)
+    monkeypatch.setenv("TRIMAT_NATIVE_GATE", "0")
+    shapes = "--shape", "1,4", "--shape", "2,99"
+    words = "--accelerate", "--budget", 1, "--json"
+    assert bench.run(command("--op", "cholesky_ex", "--dtype", "float32", *shapes, *words)) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [set(row["errors"]) for row in rows] == [{"passed on", "eager"}, {"taken over", "eager"}]
+    assert bench.run(command("solve_cliffs", "--count", 2, *words[:-1])) == 0
+    text = capsys.readouterr().out
+    assert "below 0.95x" in text and "--peer eager --accelerate" in text
 
 
 def test_the_worst_shapes_come_first():

@@ -47,9 +47,9 @@ def test_the_call_its_peers_and_its_reference_agree(recipe, monkeypatch):
 @every_operation
 def test_a_slightly_wrong_result_does_not_agree(recipe):
     for case in itertools.islice(small_cases(recipe), 0, None, 3):
-        call, references = case.sample(CPU).contender(None)
+        call, references, observe = case.sample(CPU).contender(None)
         results, tolerance = call(), TOLERANCES[case.precision]
-        results = results if isinstance(results, tuple) else (results,)
+        results = observe(*results) if isinstance(results, tuple) else observe(results)
         for result, reference in zip(results, references, strict=True):
             if reference.untouched:
                 result.fill_(torch.nan)

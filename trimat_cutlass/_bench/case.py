@@ -34,6 +34,7 @@ class Case:
     kernel: str | None = None
     peers: tuple[str, ...] = ()  # families; by default the strongest that the operation has
     baseline: Case | None = None  # another call of this project, which then is the only peer
+    accelerated: bool = False  # whether PyTorch's own call is timed under `accelerate()`, in place of ours
 
     def sample(self, device: torch.device = META) -> Sample:
         return RECIPES[self.op].sample(self.shape, PRECISIONS[self.precision], self.variant, device)
@@ -51,6 +52,7 @@ class Case:
         """What measures this call alone."""
         words = ["trimat bench --op", self.op, "--dtype", self.precision, *variant_words(self.variant)]
         words += ["--shape", ",".join(map(str, self.shape)), *(f"--peer {family}" for family in self.peers)]
+        words += ["--accelerate"] * self.accelerated
         return " ".join(words + [f"--kernel {self.kernel}"] * bool(self.kernel))
 
 

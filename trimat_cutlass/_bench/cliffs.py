@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from .._torch.sample import ROLES, Recipe, Variant
 from .case import PRECISIONS, Case
-from .families import FLAGS, RECIPES, SOLVES
+from .families import CLIFF_RECIPES, FLAGS
 
-GROUPS = ("cliffs", "solve_cliffs")  # of the products and attention, and of the solves
+GROUPS = tuple(CLIFF_RECIPES)
 SEED, COUNT = 0, 500
-CLIFF = 0.85  # of PyTorch's speed
+CLIFF, SWITCH_CLIFF = 0.85, 0.95  # of PyTorch's speed, for a direct call and under `accelerate()`
 # These bound the memory and the time of a shape. The second is what a triangle of order 4096 takes.
 MOST_BYTES, MOST_OPERATIONS = 2**28, 2**36
 
@@ -24,8 +24,8 @@ def cases(seed: int, count: int, group: str = "cliffs") -> list[Case]:
 
 
 def _case(name: str, group: str) -> Case:
-    rng, solves = random.Random(name), group == "solve_cliffs"
-    recipe = rng.choice([x for x in RECIPES.values() if x.largest_sizes and (x.name in SOLVES) == solves])
+    rng, solves = random.Random(name), group != "cliffs"
+    recipe = rng.choice([x for x in CLIFF_RECIPES[group] if x.largest_sizes])
     precisions = [name for name, dtype in PRECISIONS.items() if dtype in recipe.dtypes]
     precision = rng.choice([name for name in precisions if not (solves and name == "tf32")])
     variant = Variant(
@@ -39,7 +39,8 @@ def _case(name: str, group: str) -> Case:
         shape = _shape(rng, recipe, batched, rounded)
         case = Case(name, recipe.name, precision, shape, variant, group, peers=("eager",))
         # PyTorch solves with a copy of a shared triangle for each matrix, so it counts as often.
-        operations, traffic = (replace(case, variant=Variant()) if solves else case).sample().useful_work()
+        unshared = Variant(tuple(flag for flag in variant.flags if flag != "shared"))
+        operations, traffic = (replace(case, variant=unshared) if solves else case).sample().useful_work()
         if recipe.size_names.endswith(",D"):  # PyTorch and the check may store every score
             operations *= max(1, _HEAD_OF_A_SCORE // shape[-1])
         if operations <= MOST_OPERATIONS and traffic <= MOST_BYTES:

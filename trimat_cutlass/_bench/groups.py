@@ -88,6 +88,14 @@ ROWS = {
         Case("C10", "cholesky_backward", "float32", (1, 4096)),
         Case("C11", "cholesky_solve", "float32", (1, 4096, 16)),
         Case("C12", "cholesky_inverse", "float32", (1, 4096)),
+        Case("Q1", "qr", "float32", (1, 4096, 4096)),
+        Case("Q2", "qr", "float64", (1, 4096, 4096)),
+        Case("Q3", "qr", "float32", (1, 1024, 1024)),
+        Case("Q4", "qr", "float32", (1, 100_000, 256)),
+        Case("Q5", "geqrf", "float32", (64, 512, 512)),
+        Case("Q6", "geqrf", "float32", (4096, 64, 64)),
+        Case("Q7", "qr", "float32", (1024, 32, 16)),
+        Case("Q8", "lstsq", "float32", (1, 65536, 1024, 1)),
     )
 }
 
@@ -122,7 +130,7 @@ def _variants() -> Iterator[Case]:
 
 
 def _solve_variants() -> Iterator[Case]:
-    for row in (row for row in ROWS.values() if row.group in ("V", "C")):
+    for row in (row for row in ROWS.values() if row.group in ("V", "C", "Q")):
         case = replace(row, group="solve_variants", baseline=row)
         for flag in ("upper", "right", "unit"):
             if flag in RECIPES[row.op].flags:

@@ -125,6 +125,14 @@ def recurrence(draw: Draw, steps: int, batch: int, n: int) -> Step:
     return step
 
 
+def basis_refresh(draw: Draw, order: int) -> Step:
+    """A step of orthogonal iteration on the statistics of the gradients. Rounding may flip a sign."""
+    gradients = draw(order, 2 * order)
+    a = gradients @ gradients.mT / order
+    basis = torch.linalg.qr(draw(order, order).double()).Q.to(a.dtype).contiguous()
+    return lambda: (torch.linalg.qr(a @ basis).Q.abs(),)
+
+
 def masked_product(draw: Draw, n: int) -> Step:
     a, b = draw(n, n), draw(n, n)
     return lambda: (a.tril() @ b,)

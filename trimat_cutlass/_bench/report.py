@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+TAKEN_OVER, PASSED_ON = "taken over", "passed on"  # in place of a kernel's name, under `accelerate()`
+
 
 @dataclass
 class Row:

@@ -1,5 +1,6 @@
 """The residuals of solves beside PyTorch's, for condition numbers up to each dtype's limit."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from .._solves.cholesky import cholesky_ex
 from .._solves.triangular import trsm, trtri
+from . import qr_residuals
 from .report import Figure
 
 ORDER = 2048
@@ -14,7 +16,8 @@ _EXPONENTS = {torch.float32: (2, 4, 5, 6), torch.float64: (2, 6, 10, 14)}  # of 
 
 
 def figures(device: torch.device) -> Iterator[Figure]:
-    return (Figure(title, own, "epsilons", f"PyTorch {peer:.2f}") for title, own, peer in measure(device))
+    for title, own, peer in itertools.chain(measure(device), qr_residuals.measure(device)):
+        yield Figure(title, own, "epsilons", f"PyTorch {peer:.2f}")
 
 
 def measure(device: torch.device, n: int = ORDER) -> Iterator[tuple[str, float, float]]:

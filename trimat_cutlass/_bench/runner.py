@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import functools
 import multiprocessing
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
@@ -14,11 +14,13 @@ from .._jit import cache
 from .._jit.pool import cores
 from .._jit.spec import Card, Program
 from .._torch.sample import Contender, Reference, Sample, launches
+from ..integrations.accelerate import accelerate
+from ..integrations.accelerate._gate import build as build_gate
 from . import cliffs, cublas
 from .case import Case, matmul_precision
 from .families import RECIPES
 from .reference import TOLERANCES, errors
-from .report import Row
+from .report import PASSED_ON, TAKEN_OVER, Row
 from .roofline import roofline_us
 from .timing import FEWEST_ROUNDS, Timing, WallTimer, timer_for
 
@@ -26,7 +28,7 @@ Rates = dict[str, float]
 
 _BUDGETS_MS = {"variants": 100, "between": 15, "sizes": 30, "orders": 40, "sweep": 30}
 # A backward pass wakes another thread, whose time varies too much for a few rounds.
-_BUDGETS_MS |= {"cliffs": 10, "solve_cliffs": 40, "solve_variants": 40}
+_BUDGETS_MS |= {"cliffs": 10, "solve_variants": 40, **dict.fromkeys(cliffs.GROUPS[1:], 40)}
 _ROW_BUDGET_MS = 200
 _NEVER_SWEPT = ("reference", "torch", "tri_*")
 _TILED_MOST_OPERATIONS = 2e9  # Beyond this it cannot win, and would take most of the sweep's time.
@@ -100,27 +102,50 @@ class Runner:
 
     def _race(self, case: Case, row: Row) -> None:
         sample = case.sample(self.timer.device)
-        row.kernel, kernels = self._kernels(case, sample)
-        contenders = {name: sample.contender(kernel) for name, kernel in kernels.items()}
-        contenders.update(self._peers(case, sample))
-        for name, contender in list(contenders.items()):
+        if case.accelerated:
+            timings = self._timings(case, {"eager": sample.eager}, row)
+            build_gate(wait=True)
+            with accelerate() as handle:  # Throwing the switch takes too long for the two to take turns.
+                switched = self._timings(case, {TAKEN_OVER: sample.eager}, row)
+            row.kernel = TAKEN_OVER if handle.report().taken else PASSED_ON
+            if switched:
+                timings[row.kernel] = switched[TAKEN_OVER]
+            self._check(case, dict.fromkeys(timings, sample.eager), timings, [TAKEN_OVER, PASSED_ON], row)
+        else:
+            row.kernel, kernels = self._kernels(case, sample)
+            contenders = {name: sample.contender(kernel) for name, kernel in kernels.items()}
+            contenders.update(self._peers(case, sample))
+            timings = self._timings(case, contenders, row)
+            self._check(case, {name: contenders[name] for name in timings}, timings, kernels, row)
+
+    def _timings(self, case: Case, contenders: dict[str, Contender], row: Row) -> dict[str, Timing]:
+        calls = {}
+        for name, contender in contenders.items():
             try:
                 contender.call()  # Loading, compiling and making handles stay out of the race.
+                calls[name] = contender.call
             except Exception as error:
                 row.failures[name] = describe(error)
-                del contenders[name]
-        if not contenders:
-            return
-
         budget = self.budget_ms or _BUDGETS_MS.get(case.group, _ROW_BUDGET_MS)
-        calls = {name: contender.call for name, contender in contenders.items()}
         # One round tells a cliff from noise, and more would let a slow shape hold up all the others.
-        timer = self.timer if RECIPES[case.op].in_graphs else WallTimer(self.timer.device)
-        timings = timer.race(calls, budget, 1 if case.group in cliffs.GROUPS else FEWEST_ROUNDS)
+        rounds = 1 if case.group in cliffs.GROUPS else FEWEST_ROUNDS
+        in_graphs = RECIPES[case.op].in_graphs and not case.accelerated
+        timer = self.timer if in_graphs else WallTimer(self.timer.device)
+        return timer.race(calls, budget, rounds) if calls else {}
+
+    def _check(
+        self,
+        case: Case,
+        contenders: dict[str, Contender],
+        timings: dict[str, Timing],
+        kernels: Collection[str],
+        row: Row,
+    ) -> None:
         for name, error_size in _errors(contenders, timings).items():
             (row.kernels if name in kernels else row.peers)[name] = timings[name].microseconds
-            tolerance = TOLERANCES[case.precision] * (1 if name in kernels else _PEER_SLACK)
-            if case.group in cliffs.GROUPS and name not in kernels:  # it may add a million terms one by one
+            is_ours = name in kernels and name != PASSED_ON
+            tolerance = TOLERANCES[case.precision] * (1 if is_ours else _PEER_SLACK)
+            if case.group in cliffs.GROUPS and not is_ours:  # it may add a million terms one by one
                 tolerance = max(tolerance, TOLERANCES["bfloat16"])
             if error_size <= tolerance:
                 row.errors[name] = error_size
@@ -177,7 +202,8 @@ def _errors(contenders: dict[str, Contender], timings: dict[str, Timing]) -> dic
     """The worst error of each contender. A reference that several share is computed once."""
     claims: dict[Reference, dict[str, torch.Tensor]] = {}
     for name, contender in contenders.items():
-        for reference, result in zip(contender.references, timings[name].results, strict=True):
+        observed = contender.observe(*timings[name].results)
+        for reference, result in zip(contender.references, observed, strict=True):
             claims.setdefault(reference, {})[name] = result
     worst = dict.fromkeys(contenders, 0.0)
     for reference, results in claims.items():

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from . import cliffs
-from .report import Report, Row
+from .report import PASSED_ON, TAKEN_OVER, Report, Row
 
 Cells = Sequence[str]
 _NEAR_BEST = 0.1
@@ -89,8 +89,9 @@ def _cliffs(rows: Sequence[Row], markdown: bool) -> list[str]:
     if not timed:
         return [f"{summary}, and none has a ratio."]
     ratios = [ratio for ratio, _ in timed]
-    below = [sum(ratio < bar for ratio in ratios) for bar in (cliffs.CLIFF, 1)]
-    summary += f", {below[0]} are below {speed_up(cliffs.CLIFF)} of PyTorch and {below[1]} below 1x."
+    cliff = cliffs.SWITCH_CLIFF if timed[0][1].kernel in (TAKEN_OVER, PASSED_ON) else cliffs.CLIFF
+    below = [sum(ratio < bar for ratio in ratios) for bar in (cliff, 1)]
+    summary += f", {below[0]} are below {speed_up(cliff)} of PyTorch and {below[1]} below 1x."
     summary += f" The median is {speed_up(statistics.median(ratios))}."
     lines = [
         (

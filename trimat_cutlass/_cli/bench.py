@@ -46,9 +46,13 @@ def register(subparsers: Any) -> None:
     )
     add("--dtype", choices=PRECISIONS, default="bfloat16", help="for --shape (bfloat16)")
     add("--peer", choices=_PEERS, action="append", default=[], help="for --shape (the strongest)")
-    add("--seed", type=int, default=cliffs.SEED, help="of the random shapes of both cliffs (%(default)s)")
+    add("--seed", type=int, default=cliffs.SEED, help="of the random shapes of the cliffs (%(default)s)")
     add("--count", type=options.positive, default=cliffs.COUNT, help="how many of them (%(default)s)")
-    add("--kernel", help="force this kernel in every row")
+    ours = parser.add_mutually_exclusive_group()
+    ours.add_argument("--kernel", help="force this kernel in every row")
+    ours.add_argument(
+        "--accelerate", action="store_true", help="time PyTorch's own call with accelerate() and without"
+    )
     add(
         "--sweep",
         action="store_true",
@@ -116,12 +120,13 @@ def selection(args: argparse.Namespace) -> tuple[list[Case], list[str]]:
         case = Case(f"shape{index}", args.op, args.dtype, shape, variant, group, peers=tuple(args.peer))
         case.sample()  # It refuses wrong sizes and options.
         cases.append(case)
-    return [replace(case, kernel=args.kernel or case.kernel) for case in cases], special_groups
+    cases = [replace(case, kernel=args.kernel or case.kernel, accelerated=args.accelerate) for case in cases]
+    return cases, special_groups
 
 
 def _measuring_words(args: argparse.Namespace) -> list[str]:
     """The arguments that repeat this measurement, without the paths that it was written to."""
-    words = [*args.names, *_plotted(args), *["--sweep"] * args.sweep]
+    words = [*args.names, *_plotted(args), *["--sweep"] * args.sweep, *["--accelerate"] * args.accelerate]
     if any(name.lower() in cliffs.GROUPS for name in args.names):
         words += ["--seed", str(args.seed), "--count", str(args.count)]
     if args.shape:

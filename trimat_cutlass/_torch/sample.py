@@ -43,6 +43,8 @@ class Reference(NamedTuple):
 class Contender(NamedTuple):
     call: Callable[[], Any]  # returns a tensor, or a tuple with one for each reference
     references: tuple[Reference, ...]
+    # From the results to what the references stand for, where rounding may change the results themselves.
+    observe: Callable[..., tuple[Tensor, ...]] = lambda *results: results
 
 
 Peers = dict[str, Contender]
