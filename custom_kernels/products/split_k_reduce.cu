@@ -19,7 +19,8 @@ template <int kTileM, int kTileN>
 struct Summands {
   using Buffer = PartialTiles<Sum, kTileM, kTileN>;
   using Value = typename Buffer::Piece;
-  static constexpr int kCount = 4, kInFlight = 32 / sizeof(Sum), kMostSharers = 8;
+  // With 32 registers an SM holds eight blocks, so that a wave of tiles is added up in one wave.
+  static constexpr int kCount = 4, kInFlight = 16 / sizeof(Sum), kMostSharers = 8;
   const EngineArguments& args;
   const Value* first = nullptr;  // of its partial sums
   bool is_stored = false;
@@ -85,13 +86,13 @@ extern "C" __global__ void __launch_bounds__(trimat::kThreads)
   Total total[Item::kCount] = {};
 #pragma unroll 1
   for (uint32 split = sharer; item.first && split < splits; split += Item::kInFlight * sharers) {
-    Item::Value values[Item::kInFlight];
+    Item::Value values[Item::kInFlight] = {};
 #pragma unroll
     for (int j = 0; j < Item::kInFlight; ++j) {
       if (split + j * sharers < splits) values[j] = item.first[uint64(split + j * sharers) * item.stride];
     }
 #pragma unroll
-    for (int j = 0; j < Item::kInFlight && split + j * sharers < splits; ++j) {
+    for (int j = 0; j < Item::kInFlight; ++j) {
       for (int i = 0; i < Item::kCount; ++i) total[i] = total[i] + convert<Total>(values[j].x[i]);
     }
   }
