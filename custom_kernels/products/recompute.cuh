@@ -156,9 +156,12 @@ TRIMAT_INLINE void recompute_suspects(Sum (&sums)[kSlabs][kPerSlab], const Produ
     for (int first = 0; first < kAll; first += Exact::kCount) {
       Exact exact{p, top + first / kPerSlab * 16, left + first % kPerSlab * 2};
       uint32 suspects = 0;
-      for_each_in_slab<Exact::kCount>(exact.top, exact.left, [&](int i, int row, int col) {
+#pragma unroll 1
+      for (int i = 0; i < Exact::kCount; ++i) {
+        const int row = exact.top + late_lane_index() / 4 + fragment_row(i),
+                  col = exact.left + late_lane_index() % 4 * 2 + fragment_column(i);
         suspects |= is_suspect<In>(parked[first + i], p, row, col) << i;
-      });
+      }
       const auto is_open = [&] {
         bool open = false;
 #pragma unroll
@@ -170,9 +173,10 @@ TRIMAT_INLINE void recompute_suspects(Sum (&sums)[kSlabs][kPerSlab], const Produ
         for_block(number, [&](BatchIndex matrix, int k) { exact.add_span(matrix, k + within); });
         within = (within + Exact::kSpan) % kBlockK, number += within == 0;
       }
+      Sum* const mended = &parked[first];
 #pragma unroll
       for (int i = 0; i < Exact::kCount; ++i) {
-        if (suspects >> i & 1) parked[first + i] = Sum(exact.sums[i]);
+        if (suspects >> i & 1) mended[i] = Sum(exact.sums[i]);
       }
     }
   }

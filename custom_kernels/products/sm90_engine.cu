@@ -66,7 +66,6 @@ TRIMAT_INLINE void mask_triangular_b(const EngineArguments& args, Pipeline pipel
   });
 }
 
-template <bool kUnbiased>
 TRIMAT_INLINE void decompose_b(const EngineArguments& args, Pipeline pipeline, int warp) {
   static_assert(!k3xTF32 || kTileN <= 4 * 32, "a warp decomposes one panel");
   const uint32 panel = 32 * warp * kLineBytes;
@@ -74,8 +73,9 @@ TRIMAT_INLINE void decompose_b(const EngineArguments& args, Pipeline pipeline, i
     if (Config::kTriangularB && mask_b<kBlockK, 32>(args.product, pipeline.b_of(stage) + panel,
                                                     col + 32 * warp, block, opaque(threadIdx.x) % 32))
       __syncwarp();
-    decompose_panel<Config::kBKMajor, kUnbiased>(pipeline.b_of(stage) + panel,
-                                                 pipeline.b_low_of(stage) + panel);
+    const uint32 high = pipeline.b_of(stage) + panel, low = pipeline.b_low_of(stage) + panel;
+    args.unbiased ? decompose_panel<Config::kBKMajor, true>(high, low)
+                  : decompose_panel<Config::kBKMajor, false>(high, low);
     return true;
   });
 }
@@ -264,8 +264,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPe
     if (Config::kTriangularB && !k3xTF32 && warp > 0) mask_triangular_b(args, pipeline);
   } else if (k3xTF32 && warpgroup == 1) {
     give_up_registers<Config::kDecomposerRegisters>();
-    if (warp < Pipeline::kDecomposingWarps)
-      args.unbiased ? decompose_b<true>(args, pipeline, warp) : decompose_b<false>(args, pipeline, warp);
+    if (warp < Pipeline::kDecomposingWarps) decompose_b(args, pipeline, warp);
   } else {
     take_registers<Config::kConsumerRegisters>();
     consume(args, pipeline, d, warpgroup - 1 - k3xTF32, warp);
