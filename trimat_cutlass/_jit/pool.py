@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable
 from concurrent import futures
 
 from . import cache
+from .source import located_source
 from .spec import Program
 
 Job = tuple[Program, str]  # and its architecture
@@ -74,8 +75,12 @@ class Pool:
         return [self._code[job] for job in jobs if not self._code[job].done()]
 
     def _add_workers(self) -> None:
+        count = min(len(self._queue), min(cores(), _MOST_WORKERS) - self._workers)
+        # NVRTC parses one program at a time, so of those that start together, the longest go first.
+        starting = [self._queue.popleft() for _ in range(count)]
+        self._queue.extendleft(sorted(starting, key=lambda job: len(located_source(job[0]))))
         with contextlib.suppress(RuntimeError):  # at the limit of threads, or while Python exits
-            for _ in range(min(len(self._queue), min(cores(), _MOST_WORKERS) - self._workers)):
+            for _ in starting:
                 # Not a daemon: NVRTC must not be unloaded under it.
                 threading.Thread(target=self._work, name="trimat_cutlass compiler", daemon=False).start()
                 self._workers += 1
