@@ -16,6 +16,7 @@ import trimat_cutlass as tc
 from tests.support.attention_gradients import gradient_faults, run_backward
 from tests.support.attention_harness import Case
 from tests.support.attention_ops import assert_close, causal_attention, make, with_gradients
+from tests.support.exhaustive import only_exhaustive
 from trimat_cutlass._attention import backward
 from trimat_cutlass._attention.ops import _causal_attention_saving, attention_by_token
 from trimat_cutlass._attention.problem import Kind
@@ -221,7 +222,7 @@ def test_both_passes_take_one_plan_each(host_card):
 SHAPES = (2, 4, 9, 64), (2, 2, 11, 64), (2, 2, 11, 64)
 
 
-@pytest.mark.parametrize("way", ["eager", "under a mode", "checkpointed", "compiled"])
+@pytest.mark.parametrize("way", ["eager", "under a mode", "checkpointed", only_exhaustive("compiled")])
 def test_the_result_may_be_changed_in_place(target, way):
     def changed(*inputs):
         result = tc.causal_attention(*inputs)

@@ -154,7 +154,9 @@ def check_empty_sizes(kernel, dtype):
     assert probs[:, 0].tolist() == [[0.25, 0.25, 0.25, 0.25, 0]] * 2, "a head size of 0"
 
 
-@pytest.mark.parametrize("dtype", [BF16, HALF, FLOAT, DOUBLE], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [BF16, FLOAT, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (HALF, DOUBLE))], ids=str
+)
 def test_the_softmax_of_a_full_card_matches_float64(monkeypatch, dtype):
     threads = plain._softmax_threads
     monkeypatch.setattr(plain, "_softmax_threads", lambda *x: threads(*x[:3], x[3]._replace(sm_count=0)))
@@ -167,7 +169,9 @@ def test_the_softmax_of_a_full_card_matches_float64(monkeypatch, dtype):
     ("kernel", "dtype"),
     [
         *itertools.product(("sm90", "sm80"), (BF16, HALF, FLOAT)),
-        *itertools.product(("softmax", "tiled"), (BF16, HALF, FLOAT, DOUBLE)),
+        *itertools.product(("softmax", "tiled"), (BF16, FLOAT, DOUBLE)),
+        ("softmax", HALF),
+        pytest.param("tiled", HALF, marks=pytest.mark.exhaustive),
         *itertools.product(("reference",), (BF16, DOUBLE)),
     ],
     ids=str,

@@ -13,7 +13,7 @@ import trimat_cutlass as tc
 from tests.support.attention_gradients import gradient_faults
 from tests.support.attention_harness import Case, fault_of
 from tests.support.attention_ops import assert_close, causal_attention, causal_probs, plain, with_gradients
-from tests.support.exhaustive import only_exhaustive
+from tests.support.exhaustive import only_exhaustive, share
 from tests.support.product_ops import INF, NAN, assert_same
 from trimat_cutlass._attention import form
 from trimat_cutlass._attention.problem import Kind
@@ -78,7 +78,7 @@ def taking_sinks(function, operands, **options):
 def test_random_calls_and_their_gradients_against_the_definition(target, monkeypatch):
     monkeypatch.setattr(form, "BLOCK_ROWS", 8)
     rng = random.Random(0)
-    for _ in range(60 if target.type == "cpu" else 12):
+    for _ in range(share(60) if target.type == "cpu" else 12):
         inputs, options = random_call(rng, DOUBLE, target, 4)
         op, operands, more = rng.choice(
             [

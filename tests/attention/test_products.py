@@ -58,7 +58,7 @@ def cases_of(kind, dtype):
         )
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_most=2)
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [*itertools.product((Kind.PROBS, Kind.ATTENTION), (FLOAT, DOUBLE)), (Kind.PROBS, torch.bfloat16)],
@@ -83,6 +83,7 @@ def backward_cases(dtype):
     yield replace(base, diagonal=-2, **EVERY_OPTION)
 
 
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FLOAT, DOUBLE], ids=str)
 def test_gradients_by_blocks_match_float64(card, dtype):
     faults = [x for case in backward_cases(dtype) for x in gradient_faults("blocks", case, card, "tiled")]

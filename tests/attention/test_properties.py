@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 import trimat_cutlass as tc
 from tests.products.test_properties import SEEDED, strided
 from tests.support.attention_ops import assert_close, plain
+from tests.support.exhaustive import share
 from tests.support.product_ops import NAN
 
 
-@settings(SEEDED, max_examples=150)
+@settings(SEEDED, max_examples=share(150))
 @given(st.data())
 def test_any_layout_gives_the_result(target, data):
     draw = data.draw

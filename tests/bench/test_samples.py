@@ -7,6 +7,7 @@ import torch
 
 import trimat_cutlass as tc
 from tests.bench.support import CPU, H100
+from tests.support.exhaustive import some
 from trimat_cutlass._bench.case import PRECISIONS, Case
 from trimat_cutlass._bench.families import RECIPES
 from trimat_cutlass._bench.reference import TOLERANCES, errors
@@ -38,7 +39,7 @@ def test_every_operation_has_a_sample():
 def test_the_call_its_peers_and_its_reference_agree(recipe, monkeypatch):
     monkeypatch.setattr(samples, "SLICE_ELEMENTS", 100)
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    for case in small_cases(recipe):
+    for case in some(small_cases(recipe)):
         row = Runner(WallTimer(CPU), budget_ms=0.001).run(case)
         assert not row.failures and "eager" in row.errors, (case.call, row.failures)
         assert all(map(launches, case.sample().explain(H100, None))), case.call

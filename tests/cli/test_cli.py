@@ -63,6 +63,7 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+@pytest.mark.exhaustive
 def test_python_dash_m_lists_every_command():
     text = subprocess.check_output(
         [sys.executable, "-m", "trimat_cutlass", "--help"], cwd=CHECKOUT, text=True

@@ -17,7 +17,6 @@ from tests.integrations.tiny_models import (
     left_padded,
     transformers,
 )
-from tests.support.exhaustive import only_exhaustive
 
 CHECKOUT = Path(__file__).parents[2]
 PRETRAINED = "distilbert/distilgpt2"
@@ -80,9 +79,8 @@ def test_bfloat16_is_as_accurate_as_eager(architecture, device):
         assert ours <= 2 * theirs
 
 
-@pytest.mark.parametrize(
-    ("architecture", "options"), [only_exhaustive("llama", {}), ("mistral", {"sliding_window": 8})]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("architecture", "options"), [("llama", {}), ("mistral", {"sliding_window": 8})])
 def test_decoding_with_a_static_cache_compiles_to_one_graph(architecture, options):
     torch.compiler.reset()
     model, inputs, graphs = build(architecture, **options), left_padded(), []

@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.cache_worker import ARCH, PROGRAM
-from tests.support.exhaustive import only_exhaustive
 from trimat_cutlass._jit import cache, source, toolchain
 
 CHECKOUT = Path(__file__).parents[2]
@@ -98,7 +97,8 @@ def test_a_process_killed_while_storing_leaves_no_entry(code):
     assert not [path for path in cache.folder().rglob("*") if path.is_file()]
 
 
-@pytest.mark.parametrize("fault", ["full-disk", only_exhaustive("unprivileged")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("fault", ["full-disk", "unprivileged"])
 def test_a_disk_that_cannot_be_written_costs_only_a_warning(fault, root, code):
     if fault == "unprivileged":
         root.mkdir()

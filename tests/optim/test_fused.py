@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from tests.support.exhaustive import only_exhaustive
 from tests.support.muon_cases import exact_iteration, update_of
 from trimat_cutlass._jit.spec import Card
 from trimat_cutlass._jit.toolchain import compile_program
@@ -201,7 +202,10 @@ def test_autograd_notices_the_step(card, only_fused):
 
 @pytest.mark.parametrize(
     "trace",
-    [lambda step, *x: make_fx(step)(*x), lambda step, *x: torch.compile(step, backend="aot_eager")],
+    [
+        lambda step, *x: make_fx(step)(*x),
+        only_exhaustive(lambda step, *x: torch.compile(step, backend="aot_eager")),
+    ],
     ids=["make_fx", "compile"],
 )
 def test_a_traced_step_still_moves_the_parameters(trace, card):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.exhaustive import only_exhaustive
 from tests.support.muon_cases import QUINTIC, exact_iteration
 from trimat_cutlass._jit.spec import Card
 from trimat_cutlass._plan.validator import validate
@@ -21,7 +22,9 @@ def test_the_plan_is_valid(shape):
     assert work.workspace_bytes + 2 * size < 2e9
 
 
-@pytest.mark.parametrize("shape", [(64, 1024, 8192), (64, 1024, 8256), (1, 8256, 8256), (1, 16384, 8256)])
+@pytest.mark.parametrize(
+    "shape", [(64, 1024, 8192), only_exhaustive((64, 1024, 8256)), (1, 8256, 8256), (1, 16384, 8256)]
+)
 def test_the_kernel_gets_no_sum_that_would_drift(shape, host_card):
     host_card.driver.on_launch = lambda seen: lengths.extend(
         [seen.parameter(0, SymmetricArguments).engine.product.k] if "symmetric" in seen.program.entry else []

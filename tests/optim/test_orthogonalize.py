@@ -24,6 +24,7 @@ def check_error(kind, shape, device, reference):
         assert error(ours, exact) <= 1.5 * error(theirs, exact)
 
 
+@pytest.mark.sampled("kind", "target")
 @pytest.mark.parametrize("shape", [(48, 192), (100, 35), (64, 64)])
 @pytest.mark.parametrize("kind", HARD)
 def test_the_error_is_within_one_and_a_half_of_pytorchs(kind, shape, target):

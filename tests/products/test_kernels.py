@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import random
+import re
 
 import pytest
 import torch
@@ -83,15 +84,19 @@ def traits_of(case, programs):
 
 
 def share_of(kernel, cases, card):
-    """The cases of a few of an engine's programs, since each takes seconds to compile."""
-    if not kernel.startswith(("sm80", "sm90", "simt")) or kernel == "sm90_scores":
+    """The cases of a few of a kernel's programs, since each takes seconds to compile."""
+    if kernel.startswith("tri_"):
         return cases
     groups, traits = collections.defaultdict(list), collections.defaultdict(set)
     for case in random.Random(kernel).sample(cases, len(cases)):
         programs = [x.program for x in PRODUCTS.choose(problem(case), card, kernel).plan.launches]
-        main = next(program for program in programs if program.entry not in HELPERS)
+        main = next((program for program in programs if program.entry not in HELPERS), None)
         groups[main].append(case)
         traits[main] |= traits_of(case, programs)
+    if kernel.startswith("cutlass"):  # every other one of PLANS
+        return [
+            case for group in sorted(groups.values(), key=lambda x: cases.index(x[0]))[::2] for case in group
+        ]
     chosen = list(cover(traits))
     most = math.ceil(len(cases) / 3 / len(chosen))
     return [case for program in chosen for case in groups[program][:most]]
@@ -138,8 +143,19 @@ def serves(kernel, dtype):
 # Slow compiles go first. The kernels that pick a tile go last, when the cache has their programs.
 ORDER = sorted(KERNELS, key=lambda kernel: (not kernel.startswith("cutlass"), kernel in ("sm80", "sm90")))
 PAIRS = [pair for pair in itertools.product(ORDER, DTYPES) if serves(*pair)]
+# A name that only picks among tiles, which have their own cases, runs in one dtype by default.
+PICKERS = {kernel.rpartition("_")[0] for kernel in KERNELS if re.search(r"_\d+x\d+$", kernel)}
 each_pair = pytest.mark.parametrize(
-    ("kernel", "dtype"), PAIRS, ids=[f"{k}-{dtype_name(t)}" for k, t in PAIRS]
+    ("kernel", "dtype"),
+    [
+        pytest.param(
+            kernel,
+            dtype,
+            id=f"{kernel}-{dtype_name(dtype)}",
+            marks=[pytest.mark.exhaustive] * (kernel in PICKERS and dtype != torch.float32),
+        )
+        for kernel, dtype in PAIRS
+    ],
 )
 
 
@@ -223,11 +239,12 @@ def test_large_forms_have_cases(monkeypatch, kernel, dtype, cases, has_form):
 
 @pytest.mark.gpu
 @each_large_form
-def test_large_form_matches_float64(monkeypatch, kernel, dtype, cases, has_form):
+def test_large_form_matches_float64(exhaustive, monkeypatch, kernel, dtype, cases, has_form):
     card = Card.of_device(torch.cuda.current_device())
     cases, card = in_large_form(monkeypatch, card, kernel, cases(dtype), has_form)
     if not cases:
         pytest.skip(f"{kernel} does not run on sm_{card.capability}")
+    cases = cases if exhaustive else share_of(kernel, cases, card)
     assert_all_right(cases, "cuda", functools.partial(launch, kernel, card))
 
 

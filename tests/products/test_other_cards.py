@@ -19,6 +19,7 @@ from tests.products.test_kernels import (
     problem,
     served,
 )
+from tests.support.exhaustive import some
 from tests.support.product_cases import DENSE, OPERAND, Case, general_cases
 from tests.support.product_ops import CASES, NAN, assert_same, integers, make, plain, wide
 from trimat_cutlass._cli import catalogue
@@ -132,7 +133,7 @@ def test_panels_mean_the_product(host_card, many_panels, monkeypatch, dtype):
     monkeypatch.setattr(panels, "_ALIGNMENT", 16)
     cases = [case for case in general_cases(dtype) if multiplications(case) < 3e6]
     assert_all_right(
-        list(served("panels", cases, HOPPER)), "cpu", functools.partial(launch, "panels", HOPPER)
+        some(served("panels", cases, HOPPER)), "cpu", functools.partial(launch, "panels", HOPPER)
     )
 
 

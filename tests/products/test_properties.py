@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import trimat_cutlass as tc
+from tests.support.exhaustive import share
 from tests.support.product_ops import NAN, assert_same, integers, plain, wide
 from trimat_cutlass._torch.overlap import overlaps_itself
 
@@ -72,7 +73,7 @@ def draw_dtype(draw, op, device):
     )
 
 
-@settings(SEEDED, max_examples=200)
+@settings(SEEDED, max_examples=share(200))
 @given(st.data())
 def test_any_layout_gives_the_result(target, data):
     op, shapes, options = draw_call(data.draw)
@@ -85,7 +86,7 @@ def test_any_layout_gives_the_result(target, data):
     assert_same(op(*inputs, **options, out=out), expected, case)
 
 
-@settings(SEEDED, max_examples=150)
+@settings(SEEDED, max_examples=share(150))
 @given(st.data())
 def test_any_layout_gives_the_gradients(host_card, data):
     op, shapes, options = draw_call(data.draw)

@@ -67,6 +67,7 @@ def test_higher_derivatives(op, shapes, options):
     )
 
 
+@pytest.mark.exhaustive
 def test_gradients_for_each_entry_and_compiled():
     a, b = make([(16, 16), (2, 3, 16, 16)])
 
@@ -89,6 +90,7 @@ ENGINES = [
 ]
 
 
+@pytest.mark.sampled(at_most=4)
 @pytest.mark.parametrize(("kernel", "dtype"), ENGINES, ids=str)
 @pytest.mark.parametrize("place", ["host_card", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_each_engine_adds_up_a_batch(request, place, kernel, dtype):

@@ -128,7 +128,7 @@ def test_parameters_need_no_grad_for_out():
     assert tc.trmm(a, a).requires_grad
 
 
-@pytest.mark.sampled(at_most=2)
+@pytest.mark.sampled(at_most=1)
 @every_op
 def test_compile_with_dynamic_shapes(op, shapes, options):
     compiled = torch.compile(lambda *x: op(*x, **options), backend="aot_eager", fullgraph=True, dynamic=True)

@@ -39,7 +39,7 @@ def test_every_public_operation_is_listed():
     assert {name for name in OPERATIONS if name in tc.__all__} == {*CALLS}
 
 
-@pytest.mark.sampled(at_most=4)
+@pytest.mark.sampled(at_most=2)
 @pytest.mark.parametrize("name", [name for name in CALLS if name != "cholesky_ex"])
 def test_compiled_autograd_follows_an_eager_call(name, device):
     torch.compiler.reset()
@@ -50,6 +50,7 @@ def test_compiled_autograd_follows_an_eager_call(name, device):
     torch.testing.assert_close([x.grad for x in inputs], want)
 
 
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize("terms", [2, 16], ids=["joined to k", "summed in the kernel"])
 def test_compiled_autograd_adds_up_a_broadcast(terms, device):
     torch.compiler.reset()

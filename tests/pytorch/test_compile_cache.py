@@ -16,6 +16,7 @@ def rewritten(a, b):
     return a.tril() @ b
 
 
+@pytest.mark.exhaustive("cpu")
 @pytest.mark.parametrize("function", [direct, rewritten])
 def test_a_new_version_brings_its_own_formulas(function, device, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))

@@ -35,6 +35,7 @@ def exact(factor, grad):
     return pytorchs(factor @ factor.mT, grad)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [F32, F64, torch.bfloat16], ids=str)
 def test_it_is_pytorchs_and_symmetric_and_reads_only_triangles(card, method, dtype):
     rng = random.Random(str(dtype))
@@ -65,7 +66,7 @@ def test_halves_leave_the_formula_only_the_corners(monkeypatch):
     assert orders == [1128, 1024, 1024, 1024]
 
 
-@pytest.mark.sampled(at_most=3)
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize("dtype", JITTERS, ids=str)
 def test_a_kernel_s_hyperparameter_gets_as_accurate_a_gradient_as_from_pytorch(card, method, dtype):
     """Its terms cancel, and so must their errors. For a scale it is known: the factor goes by its root."""

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import trimat_cutlass as tc
+from tests.support.exhaustive import share
 from tests.support.product_ops import NAN, assert_same
 from tests.support.solve_ops import (
     PLAIN,
@@ -95,7 +96,7 @@ def test_a_kernel_gives_the_result(card, early_recursion, kernel, op, dtype):
     rng = random.Random(f"{kernel} {op.__name__} {dtype}")
     inverts_by_columns = kernel == "vector" and op in (trtri, cholesky_inverse)
     orders = ORDERS[kernel][: 4 if kernel == "strips" and op is not trsm else None]
-    for n in (5, 33) if inverts_by_columns else orders * (3 if op is trsm else 1):
+    for n in (5, 33) if inverts_by_columns else orders * (share(3) if op is trsm else 1):
         if (kernel, op) != ("small", cholesky) or n <= 16:
             check(op, kernel, n, dtype, card, rng)
 
@@ -121,6 +122,7 @@ def test_a_full_card_of_batched_takes_eight_systems(card, monkeypatch, dtype):
     call_cache.clear()
 
 
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 def test_wide_and_long_strips(card, monkeypatch, dtype):
     monkeypatch.setattr(strips, "_slabs", lambda step, card: 1 + (step.x.cols > 16))

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import trimat_cutlass as tc
+from tests.support.exhaustive import only_exhaustive
 from tests.support.product_ops import INF, NAN, assert_same
 from tests.support.solve_ops import (
     PLAIN,
@@ -61,7 +62,10 @@ def of_symmetric(function, op, options):
     return (lambda a: bound((a + a.mT) / 2)) if op is cholesky else bound
 
 
-@every_case
+@pytest.mark.parametrize(
+    ("op", "columns", "batches", "options"),
+    [*CASES[:8], *(only_exhaustive(*x.values, id=x.id) for x in CASES[8:])],
+)
 def test_derivatives_of_two_orders_in_both_modes(op, columns, batches, options):
     function, inputs = of_symmetric(op, op, options), make(op, columns, batches, options)
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=False)

@@ -7,12 +7,24 @@ import random
 import pytest
 
 _LEFT_OUT = pytest.StashKey[int]()
+_run = {"exhaustive": False}
 
 
 @pytest.fixture(scope="session")
 def exhaustive(pytestconfig):
     """For a test that loops over its cases."""
     return pytestconfig.getoption("--exhaustive")
+
+
+def share(count):
+    """How many of `count` random or like cases to run: all with --exhaustive, else a third."""
+    return count if _run["exhaustive"] else -(-count // 3)
+
+
+def some(cases):
+    """A seeded `share` of them, in their order."""
+    cases = list(cases)
+    return [cases[i] for i in sorted(random.Random(0).sample(range(len(cases)), share(len(cases))))]
 
 
 def only_exhaustive(*values, **options):
@@ -31,6 +43,10 @@ def cover(traits):
 def pytest_addoption(parser):
     summary = "add the sweeps over architectures and cases, packaging, and other libraries' suites"
     parser.addoption("--exhaustive", action="store_true", help=summary)
+
+
+def pytest_configure(config):
+    _run["exhaustive"] = config.getoption("--exhaustive")
 
 
 def _place(item):

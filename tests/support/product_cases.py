@@ -252,8 +252,8 @@ PLANS = {
         _trmm("rrr", upper=True),
         _trmm("crr", unit=True),
         _trmm("rrr", left=False, upper=True, unit=True),
-        _trmm("rcc", upper=True, unit=True),
         _gemm("rrr"),
+        _trmm("rcc", upper=True, unit=True),
     ],
     ("cutlass_sm80", torch.complex64): [
         _trmm("rrr"),

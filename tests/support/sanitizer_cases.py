@@ -139,11 +139,11 @@ FAMILIES = {
 
 # The sanitizer is slow to start, so quick families share a process. One that changes a setting is last.
 _TOGETHER = (
-    ("sm90_scores", "sm90_large_forms"),
+    ("muon_sm90", "sm90_scores", "sm90_large_forms"),
     ("sm90_float64", "cutlass_sm90", "sm90_tf32"),
-    ("few_rows", "steps", "simt"),
+    ("sm80", "few_rows", "steps", "simt"),
     ("no_copy", "cutlass_sm80"),
-    ("attention_products", "attention_simt"),
+    ("attention_sm80", "attention_products", "attention_simt"),
 )
 PROCESSES = (*((name,) for name in FAMILIES if not any(name in group for group in _TOGETHER)), *_TOGETHER)
 
@@ -151,11 +151,15 @@ PROCESSES = (*((name,) for name in FAMILIES if not any(name in group for group i
 def run(family, exhaustive):
     calls, dtypes, kernels = FAMILIES[family]
     unused, choose = set(kernels), Random(0).choice
-    for dtype in dtypes:
-        for op, arguments, options in calls(dtype):
+    # Where all dtypes have the same calls, by default a kernel gets each call in one of them.
+    turns = len(dtypes) if calls in (product_calls, solve_calls) and not exhaustive else 1
+    for turn, dtype in enumerate(dtypes):
+        for index, (op, arguments, options) in enumerate(calls(dtype)):
             served = sorted(set(kernels) & set(tc.explain(op, *arguments, **options).candidates))
             if family == "sm90" and served and not exhaustive:  # whose tiles have many slow programs
                 served = [choose(sorted(unused.intersection(served)) or served)]
+            else:
+                served = [x for x in served if (index + index // 4 + kernels.index(x) - turn) % turns == 0]
             for kernel in served:
                 op(*arguments, **options, kernel=kernel)
                 unused.discard(kernel)

@@ -87,6 +87,7 @@ def test_a_factor_that_only_part_of_the_batch_shares(upper, columns, first, swit
     assert "cholesky_solve gradient" in handle.report().taken
 
 
+@pytest.mark.exhaustive("cpu")
 def test_compiled_autograd_follows_an_eager_call(switched):
     torch.compiler.reset()
     a = identity(switched, 4).requires_grad_()

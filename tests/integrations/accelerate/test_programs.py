@@ -27,6 +27,7 @@ def small_jobs(switched, monkeypatch):
     monkeypatch.setattr(bench, "_gpu", lambda: torch.empty(0, device=switched).device)
 
 
+@pytest.mark.exhaustive("cpu")
 def test_the_benchmarks_jobs_are_measured_and_checked(small_jobs, monkeypatch, capsys):
     assert bench.run(command("J", "--json")) == 0, capsys.readouterr().err
     rows = json.loads(capsys.readouterr().out)["rows"]

@@ -9,6 +9,7 @@ import torch
 import trimat_cutlass as tc
 from tests.integrations.accelerate.program_operations import OPERATIONS, OUT_FORMS
 from tests.integrations.accelerate.random_programs import draw, observe
+from tests.support.exhaustive import share
 from trimat_cutlass._torch import autograd
 from trimat_cutlass.integrations.accelerate import _overrides
 
@@ -80,7 +81,7 @@ def test_every_overridden_kernel_has_an_operation():
 
 @pytest.mark.parametrize("first", OPERATIONS)
 def test_eager(first, switched):
-    count = TIMES * (80 if first in _overrides._GRADIENTS or "attention" in first else 15)
+    count = TIMES * share(90 if first in _overrides._GRADIENTS or "attention" in first else 24)
     taken = check((draw(first, index) for index in range(count)), switched)
     if any(first in part for part in _overrides._KERNELS.values()):
         assert first.partition(".")[0].removesuffix("_") in taken
@@ -91,7 +92,7 @@ def test_eager(first, switched):
 @pytest.mark.sampled(at_most=4)
 @pytest.mark.parametrize("first", [name for name in OPERATIONS if name not in OUT_FORMS])
 def test_compiled(first, switched):
-    count = TIMES * (6 if first in REWRITTEN else 1)
+    count = TIMES * (share(9) if first in REWRITTEN else 1)
     taken = check((draw(first, index, forward="compiled") for index in range(count)), switched)
     assert first not in REWRITTEN or any(name.startswith("compiled") for name in taken)
 
