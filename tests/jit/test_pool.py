@@ -45,6 +45,15 @@ def test_a_plan_and_what_is_likely_next_compile_at_once_and_only_the_plan_is_wai
     assert len(compiled) == 3
 
 
+def test_of_the_programs_that_start_together_the_longest_go_first(compiling, monkeypatch):
+    started, programs = [], [Program("kernel", "", "\n" * size) for size in (1, 3, 4, 2, 9)]
+    own = compiling(started.append)
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: None)
+    own._submit(programs, ARCH, urgent=True)
+    own._work()
+    assert [len(program.text) for program in started] == [4, 3, 2, 1, 9]
+
+
 def test_errors_reach_the_caller_and_a_wrong_guess_does_not(compiling):
     def hook(program):
         time.sleep(0.01)
@@ -70,9 +79,10 @@ def test_only_a_long_stall_is_explained_and_only_once(compiling, monkeypatch, ca
 # The package itself would import PyTorch, which takes longer than all of this.
 INTERRUPTED = """
 import os, signal, sys, threading, time, types
-for name in ("jit", "jit.cache", "jit.spec"):
+for name in ("jit", "jit.cache", "jit.source", "jit.spec"):
     sys.modules[name] = types.ModuleType(name)
 sys.modules["jit"].__path__, sys.modules["jit.spec"].Program = [sys.argv[1]], str
+sys.modules["jit.source"].located_source = str
 from jit import cache, pool
 
 def cubin(program, arch):
