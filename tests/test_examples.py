@@ -17,6 +17,7 @@ SMALL = {
     "muon": ("--shape 1 64 192 --shape 3 32 128", "gemm"),
     "gaussian_cholesky": ("--n 64 --samples 128 --steps 10", "trmm"),
     "gaussian_process": ("--n 100 --steps 10", "trsm"),
+    "kalman_filter": ("--tracks 8 --steps 12", "trsm"),
     "linear_attention": ("--heads 2 --chunks 3 --chunk-length 64", "trmm"),
 }
 
@@ -55,6 +56,15 @@ def test_the_gaussian_process_finds_the_noise_and_plots(monkeypatch, tmp_path, c
     noise = re.search(r"the noise is ([\d.]+) ", capsys.readouterr().out)[1]
     assert float(noise) == pytest.approx(0.2, rel=0.15)
     assert (tmp_path / "gaussian_process.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_kalman_filter_beats_its_sensor_and_plots(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(SMALL, "kalman_filter", ("--tracks 64 --steps 40", "trsm"))
+    assert run("kalman_filter", "cpu", monkeypatch) == 0
+    found = re.search(r"off by ([\d.]+) m, .* by ([\d.]+) m, .* expects ([\d.]+) m", capsys.readouterr().out)
+    sensor, filtered, expected = map(float, found.groups())
+    assert filtered < 0.75 * sensor and filtered == pytest.approx(expected, rel=0.1)
+    assert (tmp_path / "kalman_filter.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.exhaustive("cpu")

@@ -10,6 +10,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import trimat_cutlass as tc
 from tests.support import attention_ops as attention
+from tests.support import qr_ops
 from tests.support import solve_ops as solves
 from tests.support.product_ops import assert_same, make, plain
 
@@ -150,6 +151,31 @@ def check_solves(line):
     assert out[0].full_tensor()[[0, 1, 3]].eq(2).all() and out[1].full_tensor().tolist() == [0, 0, 1, 0]
 
 
+def check_qr(line):
+    a, b = qr_ops.operands(tc.lstsq, 5, 3, 4, ((4,), (4,)))
+    for op, inputs, placements in (
+        (tc.qr, [a], [S(0)]),
+        (lambda x: tc.qr(x, "r").R, [a], [S(0)]),
+        (tc.geqrf, [a], [S(0)]),
+        (tc.householder_product, torch.geqrf(a), [S(0), S(0)]),
+        (tc.lstsq, [a, b], [S(0), S(0)]),
+        (tc.lstsq, [a, b], [R, S(2)]),
+    ):
+        sharded = [x.requires_grad_() for x in spread(line, inputs, [[p] for p in placements])]
+        whole = [x.clone().requires_grad_() for x in inputs]
+        results, expected = (qr_ops.as_tuple(op(*x)) for x in (sharded, whole))
+        assert all(x.placements == (placements[-1],) for x in results)
+        results = [x.full_tensor() for x in results]
+        for each in (results, expected):
+            sum(x.sin().sum() for x in each).backward()
+        found = [*results, *(x.grad.full_tensor() for x in sharded)]
+        for pair in zip(found, [*expected, *(x.grad for x in whole)], strict=True):
+            solves.assert_close(*pair)
+    a[2] = 1
+    with pytest.raises(torch.linalg.LinAlgError, match="Batch element 2"):  # on every rank
+        tc.lstsq(*spread(line, [a, b], [[S(0)]] * 2))
+
+
 def check_compile(line):
     a, b = make([(4, 4), (4, 8)])
     compiled = torch.compile(lambda x, y: tc.syrk(tc.trmm(x, y)), backend="aot_eager", fullgraph=True)
@@ -164,4 +190,5 @@ def check_all(world):
     check_attention(line)
     check_attention_options(line)
     check_solves(line)
+    check_qr(line)
     check_compile(line)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.compat import ORDERED_EFFECT, raise_unless_factored
+from .._torch.compat import ORDERED_EFFECT, is_watched, raise_unless_factored
 from .._torch.entry import is_distributed
 
 
@@ -51,4 +51,4 @@ def _batched(_: Any, dims: tuple[int, None], info: Tensor, function: str) -> tup
 def raise_if_failed(info: Any, function: str) -> None:
     """It synchronises. `function` is the public one."""
     whole = info.full_tensor() if is_distributed(info) else info
-    (_op if torch.compiler.is_compiling() else _raise_if_failed)(whole, function)
+    (_op if torch.compiler.is_compiling() or is_watched() else _raise_if_failed)(whole, function)

@@ -81,8 +81,7 @@ def test_hard_matrices_at_the_ends_of_the_range(card, end, dtype):
     a = a / a.norm(dim=-2, keepdim=True).clamp_min(limits.tiny)
     a, theirs = a * (limits.max / 16 if end == "huge" else limits.tiny / limits.eps), torch.linalg.qr(a)
     for kernel in kernels(qr, a):
-        q, r = qr(a, kernel=kernel)
-        assert_as_stable(skew(q), skew(theirs.Q), names, dtype, kernel)
+        assert_as_stable(skew(qr(a, kernel=kernel).Q), skew(theirs.Q), names, dtype, kernel)
         assert tc.verify(qr, a, kernel=kernel), kernel
 
 

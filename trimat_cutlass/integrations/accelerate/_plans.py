@@ -28,7 +28,7 @@ class Rules(NamedTuple):
     refusal: Callable[[Call], str | None]
     strides: Callable[[Shape], Sequence[int]]  # of PyTorch's result
     followers: Followers
-    pytorch_copies_result: bool = False  # whether PyTorch has a workspace of that size, so that we may too
+    pytorchs_bytes: Callable[[Call], int] = lambda call: 0  # of its own workspace, which we may have too
 
 
 def serve(
@@ -94,7 +94,7 @@ def _plan(op: KernelOperation, rules: Rules, call: Call) -> Runner | str:
         functools.partial(likely_programs, rules.followers, op, call, results[0], STEP_BYTES)
     )
     try:
-        room = MOST_WORKSPACE_BYTES + rules.pytorch_copies_result * results[0].nbytes
+        room = MOST_WORKSPACE_BYTES + rules.pytorchs_bytes(call)
         return call_cache.make_runner(op, call, shape, None, results, room, STEP_BYTES)
     except MemoryError:
         return why.MEMORY

@@ -98,7 +98,7 @@ def _refusal(call: Call) -> str | None:
 
 
 _RULES = Rules(_refusal, by_columns, after_solve)
-_INVERSE_RULES = _RULES._replace(pytorch_copies_result=True)
+_INVERSE_RULES = _RULES._replace(pytorchs_bytes=lambda call: call.tensors[0].nbytes)
 
 
 def _warn_of_deprecation(function: Any, operands: int) -> None:
