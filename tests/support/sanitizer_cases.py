@@ -6,12 +6,14 @@ from random import Random
 import torch
 
 import trimat_cutlass as tc
+from tests.support import qr_ops
 from tests.support import solve_ops as solves
 from tests.support.muon_cases import take_muon_steps
 from trimat_cutlass._attention.backward import _causal_attention_gradients
 from trimat_cutlass._attention.ops import _causal_attention_saving
 from trimat_cutlass._products.kernels import scores, sm90
 from trimat_cutlass._solves.cholesky_gradient import _cholesky_gradient
+from trimat_cutlass._solves.qr import dispatch as qr_dispatch
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 
@@ -115,6 +117,15 @@ def solve_calls(dtype):
         )
 
 
+def qr_calls(dtype):
+    for count, m, n in [(5, 13, 5), (3, 7, 30), (2, 63, 61), (2, 131, 67), (1, 70, 133), (1, 2100, 35)]:
+        a = qr_ops.well_conditioned(count, m, n).to("cuda", dtype)
+        yield tc.qr, (a,), {"mode": "complete" if m < 100 else "reduced"}
+        yield tc.lstsq, (a, random(dtype, count, m, 3)), {}
+        if m > n:
+            yield tc.householder_product, tc.geqrf(a), {}
+
+
 FAMILIES = {
     "muon_sm90": (take_muon_steps, (F32,), ()),
     "sm90": (product_calls, (BF16, F32), ("sm90_256x256", "sm90_128x256", "sm90_128x128", "sm90_64x64")),
@@ -134,6 +145,7 @@ FAMILIES = {
     "attention_products": (stored_attention_calls, (F32, F64), ("products", "decode", "blocks")),
     "attention_simt": (attention_calls, (BF16,), ("softmax", "tiled", "reference")),
     "solves": (solve_calls, (BF16, F64), ("small", "vector", "batched", "strips", "sm80")),
+    "qr": (qr_calls, (F32, F64), [name for name in qr_dispatch.KERNELS if name != "reference"]),
 }
 
 
