@@ -88,6 +88,10 @@ SCHEMAS = {
     **{name: f"({arguments}) -> Tensor" for name, arguments in ARGUMENTS.items()},
     **{f"{name}_out": f"(Tensor(a!) out, {arguments}) -> ()" for name, arguments in ARGUMENTS.items()},
     "cholesky_ex": f"(Tensor a, bool upper, {LAST}) -> (Tensor, Tensor)",
+    "qr": "(Tensor a, bool complete, str? kernel) -> (Tensor, Tensor)",
+    "geqrf": "(Tensor a, str? kernel) -> (Tensor, Tensor)",
+    "householder_product": "(Tensor a, Tensor tau, str? kernel) -> Tensor",
+    "lstsq": "(Tensor a, Tensor b, str? kernel) -> (Tensor, Tensor)",
 }
 # By their heading in docs/kernels.md. Tile names are diagnostics.
 KERNELS = {
