@@ -20,6 +20,9 @@ TRIMAT_INLINE uint32 load_acquire(const uint32* word) {
   return value;
 }
 
+// Between two looks at a word, for a thread that is in no hurry.
+TRIMAT_INLINE void sleep_nanoseconds(uint32 time) { asm volatile("nanosleep.u32 %0;" ::"r"(time)); }
+
 // These order nothing else, but move all eight bytes at once.
 TRIMAT_INLINE void store_relaxed(uint64* word, uint64 value) {
   asm volatile("st.relaxed.gpu.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
@@ -42,6 +45,36 @@ TRIMAT_INLINE void load_two_relaxed(const uint64* words, uint64& first, uint64& 
                : "=l"(first), "=l"(second)
                : "l"(words)
                : "memory");
+}
+
+// Sixteen bytes, of which each element is moved by itself.
+template <class T>
+TRIMAT_INLINE void load_vector_relaxed(const T* at, T* x) {
+  if constexpr (kSame<T, float>) {
+    asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])
+                 : "l"(at)
+                 : "memory");
+  } else {
+    asm volatile("ld.relaxed.gpu.global.v2.f64 {%0, %1}, [%2];"
+                 : "=d"(x[0]), "=d"(x[1])
+                 : "l"(at)
+                 : "memory");
+  }
+}
+template <class T>
+TRIMAT_INLINE void store_vector_relaxed_if(bool wanted, T* at, const T* x) {
+  if constexpr (kSame<T, float>) {
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.relaxed.gpu.global.v4.f32 [%1], {%2, %3, %4, %5};\n}" ::
+            "r"(int(wanted)),
+        "l"(at), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  } else {
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.relaxed.gpu.global.v2.f64 [%1], {%2, %3};\n}" ::"r"(
+            int(wanted)),
+        "l"(at), "d"(x[0]), "d"(x[1]));
+  }
 }
 
 }  // namespace trimat

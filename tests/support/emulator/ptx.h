@@ -105,6 +105,17 @@ template <class Word>
 void load_two_relaxed(const Word* words, Word& first, Word& second) {
   first = words[0], host::poll_sometimes(), second = words[1];
 }
+template <class T>
+void load_vector_relaxed(const T* at, T* x) {
+  if (size_t(at) % 16) host::refuse();
+  x[0] = at[0], host::poll_sometimes();
+  for (int i = 1; i < 16 / sizeof(T); ++i) x[i] = at[i];
+}
+template <class T>
+void store_vector_relaxed_if(bool wanted, T* at, const T* x) {
+  for (int i = 0; wanted && i < 16 / sizeof(T); ++i) store_relaxed(at + i, x[i]);
+}
+inline void sleep_nanoseconds(unsigned) {}
 inline unsigned load_acquire(const unsigned* word) { return load_relaxed(word); }
 inline void store_release(unsigned* word, unsigned value) { *word = value, host::signal(true); }
 inline void count_release(unsigned* word) { store_release(word, *word + 1); }

@@ -72,27 +72,6 @@ class QrProblem:
         return math.prod(self.batch)
 
 
-class Factorization(NamedTuple):
-    """As LAPACK's geqrf: the column-major `x` gets R and the reflectors. `x` may be `a`."""
-
-    a: Matrix
-    x: Matrix
-    tau: Matrix
-    batch: tuple[int, ...]
-
-
-class Formation(NamedTuple):
-    """As LAPACK's orgqr: the column-major `q` gets the first columns of the product of the reflectors.
-
-    They lie below the diagonal of the first `tau.rows` columns of `reflectors`, which may be `q`.
-    """
-
-    reflectors: Matrix
-    tau: Matrix
-    q: Matrix
-    batch: tuple[int, ...]
-
-
 def least_singular_value(dtype: torch.dtype) -> float:
     """A matrix with columns of norm 1 has full rank if all of its singular values are greater.
 

@@ -1,62 +1,128 @@
-"""Plans a whole call from factorizations, formations of Q, substitutions and products."""
+"""Plans a whole call, within its bound on workspace."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
 
 from ...._plan.builder import Builder
-from ...._plan.matrix import Matrix
+from ...._plan.matrix import Matrix, batch_halves
 from ...._plan.move import move
 from ...._products.problem import Structure
 from ...dispatch import BY_BEST_STEPS
-from ...kernels.pieces import triangle_band
 from ...kernels.recursive import Planner
 from ...problem import Substitution
-from ..problem import Factorization, Formation, Kind, QrProblem
-from . import rank
-from .steps import factor, form_q
+from ..problem import Kind, QrProblem
+from . import rank, small, tall
+from .blocked import WIDEST, Blocking
+from .buffers import columns
+
+_SPARE_BYTES = 60 * 10**6
+_PRODUCT_BYTES = 2**24  # the least that a product may take for its copies and its split-K
 
 
-def plan(p: QrProblem, builder: Builder) -> None:
-    if p.kind is Kind.GEQRF:
-        assert p.x and p.tau
-        factor(Factorization(p.a, p.x, p.tau, p.batch), builder)
-    elif p.kind is Kind.HOUSEHOLDER_PRODUCT:
-        assert p.tau and p.q
-        form_q(Formation(p.a, p.tau, p.q, p.batch), builder)
+class Method(NamedTuple):
+    """What a kernel's name stands for."""
+
+    is_small: bool = False
+    widest: int = WIDEST  # of the panels
+    product_kernel: str | None = None
+
+
+def plan(method: Method, p: QrProblem, builder: Builder) -> None:
+    """The workspace may be as large as the results, or as the copy of its input that takes their place."""
+    results, inputs = (
+        sum(math.prod(x.own_sizes(p.batch)) * x.rows * x.cols * x.dtype.itemsize for x in matrices if x)
+        for matrices in ((p.x, p.q), (p.a, p.b))
+    )
+    step_bytes = builder.step_bytes
+    builder.step_bytes = min(step_bytes, max(results // 2, _PRODUCT_BYTES))
+    _plan_within(method, p, builder, max(results, inputs) + _SPARE_BYTES)
+    builder.step_bytes = step_bytes
+
+
+def _plan_within(method: Method, p: QrProblem, builder: Builder, room: int) -> None:
+    """By halves of the batch where it does not fit, and at last by narrower panels."""
+    mark = builder.mark()
+    with builder:
+        _plan(method, p, builder)
+    if builder.bytes_since(mark) <= room or (p.matrices == 1 and method.widest == 1):
+        return
+    builder.undo_since(mark)
+    if p.matrices == 1:
+        _plan_within(method._replace(widest=method.widest // 2), p, builder, room)
+        return
+    for batch, part in batch_halves(p.batch, p.batch.index(max(p.batch))):
+        parts = {slot: part(x) for slot in p.POINTERS if (x := getattr(p, slot))}
+        _plan_within(method, replace(p, batch=batch, **parts), builder, room)  # type: ignore[arg-type]
+
+
+def _plan(method: Method, p: QrProblem, builder: Builder) -> None:
+    planner = Planner(BY_BEST_STEPS._replace(product_kernel=method.product_kernel), builder, p.batch, 0)
+    if p.kind is Kind.LSTSQ:
+        _lstsq(method, p, planner)
+    elif method.is_small:
+        small.launch(builder, p.batch, p.a, x=p.x, tau=p.tau, q=p.q)
     elif p.kind is Kind.QR:
-        _qr(p, builder)
+        assert p.x
+        _qr(method, planner, p.a, p.x, p.q)
+    elif p.kind is Kind.GEQRF:
+        assert p.x and p.tau
+        Blocking(planner, p.x, p.tau.rows, method.widest).factor(p.a, p.x, p.tau)
     else:
-        _lstsq(p, builder)
+        assert p.q and p.tau
+        Blocking(planner, p.q, p.tau.rows, method.widest).form_q(p.a, p.tau, p.q)
 
 
-def _columns(builder: Builder, like: Matrix, batch: tuple[int, ...], rows: int, cols: int) -> Matrix:
-    return builder.matrix("columns", like.dtype, batch, cols, rows, rows).transposed
+def _qr(method: Method, planner: Planner, a: Matrix, r: Matrix, q: Matrix | None) -> None:
+    if method.is_small:
+        small.launch(planner.builder, planner.batch, a, x=r, q=q)
+    else:
+        widest = q if q and q.cols > a.cols else a
+        Blocking(planner, widest, min(a.rows, a.cols), method.widest).qr(a, r, q)
 
 
-def _factored(builder: Builder, a: Matrix, batch: tuple[int, ...]) -> Factorization:
-    x, tau = _columns(builder, a, batch, a.rows, a.cols), _columns(builder, a, batch, min(a.rows, a.cols), 1)
-    factor(step := Factorization(a, x, tau, batch), builder)
-    return step
+def joins_right_hand_sides(p: QrProblem) -> bool:
+    """Whether `b` goes through the factorization as further columns. If not, Q is formed."""
+    assert p.b
+    return p.a.rows >= p.a.cols and p.b.cols <= max(p.a.cols, 32) and p.a.own_sizes(p.batch) == p.batch
 
 
-def _qr(p: QrProblem, builder: Builder) -> None:
-    assert p.x
-    _, x, tau, batch = _factored(builder, p.a, p.batch)
-    move(builder, None, p.x, batch)
-    move(builder, x.block(0, 0, p.x.rows, x.cols), p.x, batch, triangle_band(p.x, upper=True))
-    if p.q:
-        form_q(Formation(x, tau, p.q, batch), builder)
-
-
-def _lstsq(p: QrProblem, builder: Builder) -> None:
+def _lstsq(method: Method, p: QrProblem, planner: Planner) -> None:
     assert p.b and p.x and p.info
-    is_tall, own = p.a.rows >= p.a.cols, p.a.own_sizes(p.batch)
-    _, x, tau, _ = _factored(builder, p.a if is_tall else p.a.transposed, own)
-    q, r = _columns(builder, x, own, x.rows, x.cols), x.block(0, 0, x.cols, x.cols)
-    form_q(Formation(x, tau, q, own), builder)
-    planner = Planner(BY_BEST_STEPS, builder, p.batch, 0)
-    if is_tall:
-        planner.multiply(Structure.DENSE, q.transposed, p.b, None, p.x, 1.0)
-        planner.substitute(Substitution(r, p.x, p.x, p.batch, upper=True))
+    builder, n = planner.builder, min(p.a.rows, p.a.cols)
+    if joins_right_hand_sides(p):
+        both = _triangulate_with(method, planner, p.a, p.b)
+        r = both.block(0, 0, n, n)
+        planner.substitute(Substitution(r, both.block(0, n, n, p.b.cols), p.x, p.batch, upper=True))
     else:
-        y = _columns(builder, x, p.batch, p.b.rows, p.b.cols)
-        planner.substitute(Substitution(r.transposed, p.b, y, p.batch))
-        planner.multiply(Structure.DENSE, q, y, None, p.x, 1.0)
+        a, own = p.a if p.a.rows >= p.a.cols else p.a.transposed, p.a.own_sizes(p.batch)
+        q, r = (columns(builder, a.dtype, own, rows, n) for rows in (a.rows, n))
+        with builder:
+            _qr(method, replace(planner, batch=own), a, r, q)
+        if a is p.a:
+            planner.multiply(Structure.DENSE, q.transposed, p.b, None, p.x, 1.0)
+            planner.substitute(Substitution(r, p.x, p.x, p.batch, upper=True))
+        else:
+            y = columns(builder, a.dtype, p.batch, n, p.b.cols)
+            planner.substitute(Substitution(r.transposed, p.b, y, p.batch))
+            planner.multiply(Structure.DENSE, q, y, None, p.x, 1.0)
     rank.judge(builder, r, p.info, p.batch)
+
+
+def _triangulate_with(method: Method, planner: Planner, a: Matrix, b: Matrix) -> Matrix:
+    """A matrix whose first rows have R, and beside it those of `Q.mT @ b`."""
+    builder, batch, cols = planner.builder, planner.batch, a.cols + b.cols
+    blocking = Blocking(planner, a._replace(cols=cols), a.cols, method.widest)
+    if method.is_small or not blocking.panels:
+        both = columns(builder, a.dtype, batch, a.cols, cols)
+        if method.is_small:
+            small.launch(builder, batch, a, more=b, x=both)
+        else:
+            tall.triangulate(builder, batch, a, both, None, a.cols, b)
+        return both
+    both = columns(builder, a.dtype, batch, a.rows, cols)
+    move(builder, a, both.block(0, 0, a.rows, a.cols), batch)
+    move(builder, b, both.block(0, a.cols, a.rows, b.cols), batch)
+    with builder:
+        blocking.factor(both, both, columns(builder, a.dtype, batch, a.cols, 1), needs_reflectors=False)
+    return both

@@ -1,0 +1,125 @@
+"""The QR kernels at the edges of their strips, leaves and panels, against LAPACK in float64."""
+
+import pytest
+import torch
+
+import trimat_cutlass as tc
+from trimat_cutlass._solves.qr.kernels import blocked, panel, tall
+from trimat_cutlass._torch import call_cache
+
+DTYPES = [torch.float32, torch.float64]
+
+
+@pytest.fixture
+def patch(monkeypatch):
+    call_cache.clear()
+    yield monkeypatch.setattr
+    call_cache.clear()
+
+
+@pytest.fixture
+def early_blocking(patch):
+    """Small matrices get panels, and leaves of two levels, as large ones do."""
+    for module in (blocked, tall):
+        patch(module, "MOST_ROWS", 128)
+    patch(tall, "_LEAF_ROWS", (64,))
+    patch(tall, "_ONE_RUN_BYTES", 0)
+    for name, value in {"_NARROWEST": 8, "_WIDEST_TALL": 16, "_PANEL_BYTES": 0, "_TAIL_BYTES": 0}.items():
+        patch(blocked, name, value)
+
+
+def random(shape, dtype, device, layout="rows"):
+    values = torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(sum(shape))).to(device)
+    if layout == "columns":
+        return values.mT.contiguous().mT
+    return values.repeat_interleave(2, -1)[..., 1::2] if layout == "strided" else values
+
+
+def assert_close(actual, expected, epsilons):
+    error = (actual.cpu().double() - expected).abs().amax()
+    assert error <= epsilons * torch.finfo(actual.dtype).eps * expected.abs().amax()
+
+
+def check(a, kernel, modes=("reduced", "r")):
+    """Every element of every call. The last columns of a random square matrix are sensitive to rounding."""
+    exact, (m, n) = a.cpu().double(), a.shape[-2:]
+    epsilons = 32 if m >= 2 * n else 32 * max(m, 8)
+    packed, tau = torch.geqrf(exact)
+    for actual, expected in zip(tc.geqrf(a, kernel=kernel), (packed, tau), strict=True):
+        assert_close(actual, expected, epsilons)
+    for mode in modes:
+        for actual, expected in zip(tc.qr(a, mode, kernel=kernel), torch.linalg.qr(exact, mode), strict=True):
+            assert actual.shape == expected.shape
+            if expected.numel():
+                assert_close(actual, expected, epsilons)
+    given = [x.to(a.dtype) for x in (packed[..., :m], tau[..., : max(min(m, n) - 1, 1)])]
+    q = tc.householder_product(*(x.to(a.device) for x in given), kernel=kernel)
+    assert_close(q, torch.linalg.householder_product(*(x.double() for x in given)), 32)
+    if kernel == "small" and n > 64:  # it would factor the transpose
+        return
+    b = random((*a.shape[:-1], 3), a.dtype, a.device)
+    solution = torch.linalg.lstsq(exact, b.cpu().double(), driver="gelsd").solution
+    assert_close(tc.lstsq(a, b, kernel=kernel), solution, epsilons * float(torch.linalg.cond(exact).amax()))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1), (35, 2, 1), (9, 4, 5), (3, 13, 7), (16, 16), (3, 17, 9), (33, 33), (49, 3), (64, 64), (5, 125)],
+    ids=str,
+)
+def test_small(card, shape, dtype):
+    check(random(shape, dtype, card), "small", ("reduced", "complete", "r"))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [
+        ((1, 1), "rows"),
+        ((2, 9, 9), "rows"),
+        ((7, 19), "strided"),
+        ((132, 16), "rows"),
+        ((2, 130, 11), "columns"),
+    ],
+    ids=str,
+)
+def test_one_launch(card, shape, layout, dtype):
+    check(random(shape, dtype, card, layout), "blocked")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "modes"),
+    [
+        ((2, 40, 33), ("reduced", "complete")),
+        ((26, 50), ("reduced",)),
+        ((2, 131, 5), ("reduced", "complete", "r")),
+        ((650, 9), ("reduced", "r")),
+        ((141, 30), ("reduced", "r")),
+    ],
+    ids=str,
+)
+def test_panels_and_leaves(card, early_blocking, shape, modes, dtype):
+    check(random(shape, dtype, card), "blocked", modes)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("index", [1, 2])
+def test_longer_strips_rotate_their_slots(card, patch, index, dtype):
+    strip = panel.STRIPS[dtype][index]
+    patch(panel, "STRIPS", {dtype: (strip,)})
+    a = random((32 * strip.rows + 3, 128 // (dtype.itemsize // 4) + 11), dtype, card, "columns")
+    for actual, expected in zip(tc.qr(a, kernel="blocked"), torch.linalg.qr(a.cpu().double()), strict=True):
+        assert_close(actual, expected, 64)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "shape",
+    [(1025, 500), (4096, 300), (4097, 130), (2049, 1000), (70001, 33), (40, 300, 140), (3, 9000, 20)],
+    ids=str,
+)
+def test_large(shape, dtype):
+    check(random(shape, dtype, "cuda"), "blocked")

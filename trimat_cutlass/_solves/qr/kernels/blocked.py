@@ -1,0 +1,137 @@
+"""Blocked Householder QR: panels, whose reflectors the product kernels apply, and a tail in one launch."""
+
+import math
+from dataclasses import dataclass, field
+
+from ...._plan.matrix import Matrix
+from ...._plan.move import move
+from ...kernels.pieces import Range, block, triangle_band
+from ...kernels.recursive import Planner
+from . import block_reflector, panel, tall
+from .buffers import columns
+from .panel import MOST_ROWS
+
+WIDEST = 256
+_WIDEST_TALL = 128
+_NARROWEST = 64
+# Bytes of registers on each SM. With more in its strips, FMAs bound a launch, not its critical path.
+_PANEL_BYTES, _TAIL_BYTES = 2**17, 2**17
+
+
+@dataclass
+class Blocking:
+    """Of `count` reflectors of `like`, which has the most columns that they are applied to."""
+
+    planner: Planner
+    like: Matrix
+    count: int
+    widest: int
+    panels: list[Range] = field(init=False)
+    tail: Range = field(init=False)  # may be empty
+    triangles: dict[Range, Matrix] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.builder, self.batch = self.planner.builder, self.planner.batch
+        self.panels, start = [], 0
+        while start < self.count and not self._ends_from(start):
+            self.panels.append(Range(start, min(self._width(self.like.rows - start), self.count - start)))
+            start += self.panels[-1].size
+        self.tail = Range(start, self.count - start)
+
+    def _load(self, rows: int, cols: int) -> float:
+        return (
+            math.prod(self.batch)
+            * max(rows, 128)
+            * cols
+            * self.like.dtype.itemsize
+            / self.builder.card.sm_count
+        )
+
+    def _width(self, rows: int) -> int:
+        width = min(self.widest, _WIDEST_TALL if rows > MOST_ROWS else WIDEST)
+        while width > _NARROWEST and self._load(rows, width) > _PANEL_BYTES:
+            width //= 2
+        return width
+
+    def _ends_from(self, start: int) -> bool:
+        rows, cols, count = self.like.rows - start, self.like.cols - start, self.count - start
+        if rows > MOST_ROWS:
+            return cols <= min(self.widest, _WIDEST_TALL) * 1.25 and count <= min(self.widest, _WIDEST_TALL)
+        if self.widest < WIDEST:
+            return cols <= self.widest
+        return count <= _NARROWEST // 2 or cols <= 2 * _NARROWEST or self._load(rows, cols) <= _TAIL_BYTES
+
+    def keep_triangles(self) -> None:
+        """For `form_q`, from `factor`."""
+        for own in self.panels:
+            self.triangles[own] = columns(self.builder, self.like.dtype, self.batch, own.size, own.size)
+
+    def factor(self, a: Matrix, x: Matrix, tau: Matrix, needs_reflectors: bool = True) -> None:
+        """As geqrf. Without `needs_reflectors`, what lies below the diagonal is unspecified."""
+        builder, batch = self.builder, self.batch
+        if self.panels and a != x:
+            move(builder, a, x, batch)
+        for own in self.panels:
+            packed, rest = _from(x, own.start, own.size), _from(x, own.start)
+            updates = rest.cols > own.size
+            with builder:
+                needs_v = updates or own in self.triangles
+                reflectors = tall.factor(builder, batch, packed, packed, block(tau, own), needs_v)
+                if needs_v:
+                    reflectors = reflectors or block_reflector.unpack(builder, batch, packed, block(tau, own))
+                    v = reflectors.matrix(batch)
+                    t = self.triangles.get(own) or columns(builder, x.dtype, batch, own.size, own.size)
+                    block_reflector.make_triangle(self.planner, v, block(tau, own), t)
+                if updates:
+                    others = block(rest, None, Range(own.size, rest.cols - own.size))
+                    block_reflector.apply(self.planner, v, t, others, transposed=True)
+        if self.tail.size:
+            source, rest = (_from(each, self.tail.start) for each in (x if self.panels else a, x))
+            with builder:
+                if needs_reflectors:
+                    tall.factor(builder, batch, source, rest, block(tau, self.tail), keeps=False)
+                else:
+                    r = rest.block(0, 0, self.tail.size, rest.cols)
+                    tall.triangulate(builder, batch, source, r, None, self.tail.size)
+
+    def form_q(self, packed: Matrix, tau: Matrix, q: Matrix) -> None:
+        """As orgqr, from the last panel to the first. `packed` may be `q`."""
+        builder, batch, end = self.builder, self.batch, q.cols
+        for own in reversed([*self.panels, self.tail] if self.tail.size else self.panels):
+            reflected, rest = _from(packed, own.start, own.size), _from(q, own.start)
+            is_one_launch = own == self.tail and rest.rows <= MOST_ROWS
+            identity = q.block(0, own.start, own.start if is_one_launch else q.rows, end - own.start)
+            with builder:
+                reflectors = block_reflector.unpack(
+                    builder, batch, reflected, block(tau, own), identity, own.start
+                )
+                if is_one_launch:
+                    panel.form(builder, batch, reflectors, None, rest)
+                else:
+                    v, t = reflectors.matrix(batch), self.triangles.get(own)
+                    if t is None:
+                        t = columns(builder, q.dtype, batch, own.size, own.size)
+                        block_reflector.make_triangle(self.planner, v, block(tau, own), t)
+                    block_reflector.apply(self.planner, v, t, rest, transposed=False)
+            end = own.start
+
+    def qr(self, a: Matrix, r: Matrix, q: Matrix | None) -> None:
+        """It factors within a result that is large enough. `q` may be `a`."""
+        builder, batch = self.builder, self.batch
+        if not self.panels and (a.rows <= MOST_ROWS or r.rows == a.cols):
+            return tall.triangulate(builder, batch, a, r, q, self.count)
+        x = r if r.rows == a.rows else q or columns(builder, a.dtype, batch, a.rows, a.cols)
+        tau = columns(builder, a.dtype, batch, self.count, 1)
+        if q:
+            self.keep_triangles()
+        self.factor(a, x, tau, needs_reflectors=bool(q))
+        if x is not r:
+            move(builder, x.block(0, 0, r.rows, r.cols), r, batch, triangle_band(r, upper=True))
+        if q:
+            self.form_q(x, tau, q)
+        return move(builder, None, r, batch, (-r.rows, -1))
+
+
+def _from(x: Matrix, start: int, cols: int | None = None) -> Matrix:
+    """From this place on the diagonal to the last row, and to the last column unless `cols` are given."""
+    return x.block(start, start, x.rows - start, x.cols - start if cols is None else cols)
