@@ -7,7 +7,10 @@ from ._products.score_ops import causal_scores, trimat_forward
 from ._products.trtrmm import trtrmm
 from ._solves.cholesky import cholesky, cholesky_ex
 from ._solves.factored import cholesky_inverse, cholesky_solve
+from ._solves.lu.determinant import slogdet
 from ._solves.lu.factors import lu_factor, lu_factor_ex
+from ._solves.lu.inverse import inv, inv_ex
+from ._solves.lu.solves import lu_solve, solve, solve_ex
 from ._solves.qr.factors import qr
 from ._solves.qr.least_squares import lstsq
 from ._solves.qr.reflectors import geqrf, householder_product
@@ -36,12 +39,18 @@ __all__ = [
     "gemmt",
     "geqrf",
     "householder_product",
+    "inv",
+    "inv_ex",
     "is_available",
     "lstsq",
     "lu_factor",
     "lu_factor_ex",
+    "lu_solve",
     "optim",
     "qr",
+    "slogdet",
+    "solve",
+    "solve_ex",
     "syrk",
     "trimat_forward",
     "trmm",

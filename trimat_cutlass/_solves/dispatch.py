@@ -109,7 +109,7 @@ def _vector_beats_tiles(step: Substitution, card: Card) -> bool:
     return shape.microseconds < sm80.thin_microseconds(*sizes) and not _vector_refusal(shape)
 
 
-def _batched_limit(p: Solve, card: Card) -> str | None:
+def _batched_limit(p: Solve | Substitution, card: Card) -> str | None:
     if not p.b:
         return "it is for a few right-hand sides, which an inverse does not have"
     if p.a.rows > batched.MOST_ORDER:
@@ -117,7 +117,7 @@ def _batched_limit(p: Solve, card: Card) -> str | None:
     return "it counts systems in 32 bits" if math.prod(p.batch) * p.x.cols > MAX_BLOCKS else None
 
 
-def _suits_batched(p: Solve, card: Card) -> bool:
+def _suits_batched(p: Solve | Substitution, card: Card) -> bool:
     """Only many matrices hide one warp's long critical path. 16 bits also save their float32 copies."""
     n, cols, itemsize = p.a.rows, p.x.cols, p.a.dtype.itemsize
     matrices = math.prod(p.batch) / card.sm_count
@@ -211,5 +211,12 @@ def _substitute_by_best(step: Substitution, builder: Builder) -> None:
     _METHODS[_best(step, builder.card)[0]].substitute(step, builder)
 
 
+def _substitute_by_default(step: Substitution, builder: Builder) -> None:
+    is_batched = _suits_batched(step, builder.card) and not _batched_limit(step, builder.card)
+    (batched.substitute if is_batched else _substitute_by_best)(step, builder)
+
+
 BY_BEST_STEPS = Method(_substitute_by_best, None, _recurses)
+BY_DEFAULT = Method(_substitute_by_default, None, _recurses)  # as `trsm` would, so also by `batched`
+BY_CUTLASS = _METHODS["cutlass_sm80"]
 SOLVES = Family(KERNELS, _heuristic)

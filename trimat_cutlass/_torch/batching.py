@@ -37,5 +37,7 @@ def batched(op: Operation, call: Call, dims: Call, size: int) -> tuple[Any, Any]
         write_out(op, whole)
         return None, None
     pairs = zip(as_tuple(op.functional(*op.flatten(whole))), op.outputs(entry, op.shape(entry)), strict=True)
-    results = tuple(x.view(size, *output.shape) for x, output in pairs)
-    return (results[0], 0) if op.results == 1 else (results, (0,) * op.results)
+    # A result that depends only on inputs which are not mapped is not mapped either.
+    found = [(x.view(size, *y.shape), 0) if x.shape[0] == size else (x.view(y.shape), None) for x, y in pairs]
+    results, mapped_dims = zip(*found, strict=True)
+    return found[0] if op.results == 1 else (results, mapped_dims)

@@ -50,7 +50,8 @@ def apply_sharded(op: Operation, call: Call, apply: Callable[..., Any]) -> Any:
         return DTensor.from_local(x, mesh, placements, shape=torch.Size(output.shape), stride=output.strides)
 
     parts = zip(as_tuple(apply(op, *part)), outputs, names[first:], strict=True)
-    result, *others = (distributed(*each, Partial()) for each in parts)
+    elsewhere = Partial() if summed or op.sums_broadcasts else Replicate()
+    result, *others = (distributed(*each, elsewhere) for each in parts)
     if summed:
         reduced = result.redistribute(mesh, _placements(split, names[first], Replicate())).to_local()
         result = distributed(op.finish_sum(reduced).to(call.dtype), outputs[0], names[first], Replicate())

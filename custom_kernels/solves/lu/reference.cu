@@ -79,9 +79,13 @@ TRIMAT_INLINE void solve_system(const RawLU& p, int64 matrix, int64 system, doub
     return of.start(matrix) + (p.left ? of.at(i, system) : of.at(system, i));
   };
   const auto x = [&](int64 i) -> double& { return wide[i * step]; };
+  bool is_valid = true;
   const auto exchange = [&](int64 k) {
     const int64 row = int64(p.pivots[p.pivots_layout.start(matrix) + p.pivots_layout.at(0, k)]) - 1;
-    if (row < 0 || row >= n) return;
+    if (row < 0 || row >= n) {
+      is_valid = false;
+      return;
+    }
     const double own = x(k);
     x(k) = x(row), x(row) = own;
   };
@@ -97,7 +101,7 @@ TRIMAT_INLINE void solve_system(const RawLU& p, int64 matrix, int64 system, doub
     if (!transposed) x(i) /= entry(i, i);
   }
   for (int64 k = n - 1; k >= 0 && transposed; --k) exchange(k);
-  for (int64 i = 0; i < n; ++i) static_cast<T*>(p.x)[at(p.x_layout, i)] = x(i);
+  for (int64 i = 0; i < n; ++i) static_cast<T*>(p.x)[at(p.x_layout, i)] = is_valid ? x(i) : sqrt(-1.0);
 }
 
 template <class T>

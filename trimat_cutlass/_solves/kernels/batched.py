@@ -18,21 +18,27 @@ def side_for(n: int) -> int:
     return next((side for side in _SIDES if n <= side), _SIDES[-1])
 
 
-def _columns(p: Solve, card: Card) -> int:
+def _columns(step: Substitution, card: Card) -> int:
     """Those that a triangle's lanes solve together. More share its reads, but lengthen the critical path."""
-    is_full = math.prod(p.batch) >= FULL_CARD * card.sm_count
-    return 1 if p.x.cols == 1 else 8 if p.x.cols > 4 and is_full and p.a.dtype.itemsize < 8 else 4
+    is_full = math.prod(step.batch) >= FULL_CARD * card.sm_count
+    return 1 if step.x.cols == 1 else 8 if step.x.cols > 4 and is_full and step.a.dtype.itemsize < 8 else 4
 
 
 def plan(p: Solve, builder: Builder) -> None:
     """It converts 16 bits by itself, and solves with a factor and its transpose in one launch."""
-    n, columns, twice = p.a.rows, _columns(p, builder.card), p.kind is Kind.FACTORED
+    twice = p.kind is Kind.FACTORED
+    substitute(
+        Substitution(p.a, p.b, p.x, p.batch, p.upper, p.unit, 1.0 if twice else "alpha"), builder, twice
+    )
+
+
+def substitute(step: Substitution, builder: Builder, twice: bool = False) -> None:
+    n, x, columns = step.a.rows, step.x, _columns(step, builder.card)
     side = side_for(n)
-    warp_bytes = 32 // side * (side * (side + 1) + n * columns) * p.working_dtype.itemsize
+    warp_bytes = 32 // side * (side * (side + 1) + n * columns) * max(step.a.dtype.itemsize, 4)
     warps = min(max(_BLOCK_BYTES // warp_bytes, 1), 4)
-    step = Substitution(p.a, p.b, p.x, p.batch, p.upper, p.unit, 1.0 if twice else "alpha")
-    detail = f"to {dtype_name(p.x.dtype)}, {side} lanes by {columns}{', long' * (n > side)}"
+    detail = f"to {dtype_name(x.dtype)}, {side} lanes by {columns}{', long' * (n > side)}"
     config = {"kSide": side, "kColumns": columns, "kLong": n > side}
-    code = solve_program(step, "batched", detail, Out=p.x.dtype, **config)
-    blocks = ceil_div(math.prod(p.batch) * ceil_div(p.x.cols, columns) * side, 32 * warps)
+    code = solve_program(step, "batched", detail, Out=x.dtype, **config)
+    blocks = ceil_div(math.prod(step.batch) * ceil_div(x.cols, columns) * side, 32 * warps)
     launch(builder, step, code, blocks, 32 * warps, warps * warp_bytes, twice=twice)

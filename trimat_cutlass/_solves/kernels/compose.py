@@ -8,13 +8,13 @@ from . import gradient
 from .pieces import mirror, working_buffer
 from .recursive import Method, Planner
 
-_SPARE_BYTES = 2**25
+SPARE_BYTES = 2**25
 
 
 def plan(method: Method, p: Solve, builder: Builder) -> None:
     a, b, x, batch = p.a, p.b, p.x, p.batch
     room = 0 if p.has_buffer else math.prod(batch) * x.rows * x.cols * x.dtype.itemsize // 2
-    planner = Planner(method, builder, batch, _SPARE_BYTES + room)
+    planner = Planner(method, builder, batch, SPARE_BYTES + room)
 
     if p.info:
         planner.factor(Factorization(a, x, p.info, batch))

@@ -9,18 +9,27 @@ from ..._jit.spec import Card
 from ..._plan.family import Family
 from ..._plan.kernel import Kernel, dtype_traits
 from ..._plan.raw_layout import raw_layout_limit
-from .kernels import compose, factor, reference
-from .problem import LUProblem
+from .kernels import compose, factor, reference, small_solve
+from .problem import Kind, LUProblem
 
 TYPES = dtype_traits(torch.float32, torch.float64)
 
 
 def _limit(name: str, p: LUProblem, card: Card) -> str | None:
-    step = p.elimination
-    return factor.limit(name, step, card) if step else None
+    if name == "cutlass_sm80" and p.kind is Kind.SOLUTION:
+        solved = (p.matrices[slot] for slot in ("lu", "x"))
+        if not all(x.row_major or x.transposed.row_major for x in solved):
+            return "the factors and the result must have contiguous rows or contiguous columns"
+    if step := p.elimination:
+        return factor.limit(name, step, card)
+    if name == "small" and p.matrices["x"].rows > small_solve.ORDERS[-1]:
+        return f"it is for orders up to {small_solve.ORDERS[-1]}"
+    return None
 
 
 def _reference_limit(p: LUProblem, card: Card) -> str | None:
+    if p.kind is Kind.PERMUTATION:
+        return "a permutation is exact, and needs no reference"
     return raw_layout_limit(next(iter(p.raw.expanded.values())))
 
 
@@ -37,6 +46,9 @@ KERNELS = {
 def _heuristic(p: LUProblem, card: Card) -> Iterator[tuple[str, str]]:
     if step := p.elimination:
         yield factor.best(step, card)
+    else:
+        yield "small", "factors this small fit in registers"
+        yield "blocked", "the pivots become a permutation, and each triangle gets the best kernel of trsm"
 
 
 LU = Family(KERNELS, _heuristic)

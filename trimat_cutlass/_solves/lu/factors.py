@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._torch import call_cache
 from ..._torch.checks import check_rank
 from ..._torch.docstrings import documented
 from ..._torch.entry import apply
@@ -14,10 +15,10 @@ from ..._torch.registration import OPERATIONS, register
 from ..._torch.several import apply_into
 from ..base import Gradients
 from ..failure import raise_if_failed
+from . import bounds
 from .base import LUOperation, factor_outputs, has_contiguous_columns
+from .derivatives import factors_gradient, factors_tangent
 from .problem import Form, Kind
-
-_NAMES = ("LU", "pivots", "info")
 
 
 class _Factors(NamedTuple):
@@ -48,7 +49,8 @@ def lu_factor_ex(
     """
     if out is None:
         return _FactorsAndInfo(*apply(_LU_FACTOR, (a,), (), (), None, None, kernel))
-    return _FactorsAndInfo(*apply_into(_LU_FACTOR, _LU_FACTOR.call((a,), (), (), out, None, kernel), _NAMES))
+    call = _LU_FACTOR.call((a,), (), (), out, None, kernel)
+    return _FactorsAndInfo(*apply_into(_LU_FACTOR, call, _FactorsAndInfo._fields))
 
 
 @documented
@@ -72,13 +74,19 @@ def lu_factor(a: Tensor, *, out: tuple[Tensor, Tensor] | None = None, kernel: st
         _raise_for(*results)
     else:
         results = apply_into(
-            _LU_FACTOR, _LU_FACTOR.call((a,), (), (), out, None, kernel), _NAMES[:2], _raise_for
+            _LU_FACTOR, _LU_FACTOR.call((a,), (), (), out, None, kernel), _Factors._fields, _raise_for
         )
     return _Factors(results[0], results[1])
 
 
 def _raise_for(lu: Tensor, pivots: Tensor, info: Tensor) -> None:
     raise_if_failed(info, "lu_factor")
+
+
+def exact_factors(a: Tensor) -> tuple[Tensor, ...]:
+    """By the reference, for `verify`."""
+    kernel = "reference" if call_cache.card_of(a.device) else "torch"
+    return call_cache.run(_LU_FACTOR, _LU_FACTOR.call((a,), (), (), kernel=kernel))
 
 
 class _LuFactor(LUOperation):
@@ -107,10 +115,17 @@ class _LuFactor(LUOperation):
             result.copy_(found)
 
     def expected(self, call: Call, reference: Callable[[Call], Any]) -> list[Expectation]:
-        raise NotImplementedError
+        return bounds.of_factors(call.tensors[0], exact_factors)
+
+    def saves(self, needed: Sequence[bool]) -> Sequence[bool]:
+        return (False,)
 
     def gradients(self, call: Call, result: Any, grad: Any, needed: Sequence[bool]) -> Gradients:
-        raise NotImplementedError
+        return (factors_gradient(result[0], result[1], grad[0]),)
+
+    def tangent(self, call: Call, tangents: Sequence[Any]) -> tuple[Tensor, None, None]:
+        lu, pivots, _ = lu_factor_ex(call.tensors[0])
+        return factors_tangent(lu, pivots, tangents[0]), None, None
 
 
 # `explain` and `verify` know a function by its name.

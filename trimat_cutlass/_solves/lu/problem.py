@@ -21,6 +21,7 @@ class Kind(enum.Enum):
     SOLUTION = enum.auto()  # a @ x = b. Without `a`, its factors are given.
     INVERSE = enum.auto()  # a @ x = I
     DETERMINANT = enum.auto()  # sign * exp(x) = det(a)
+    PERMUTATION = enum.auto()  # P @ x = b
 
 
 class Form(NamedTuple):
@@ -51,6 +52,17 @@ class Elimination(NamedTuple):
     batch: tuple[int, ...]
 
 
+class Systems(NamedTuple):
+    """a @ x = b, or a.mT @ x = b, given the factors of a. `b` is None for the identity, and is not `x`."""
+
+    lu: Matrix
+    pivots: Matrix
+    b: Matrix | None
+    x: Matrix
+    batch: tuple[int, ...]
+    transposed: bool
+
+
 @dataclass
 class LUProblem:
     """The matrix is on the left. `lu`, `pivots` and `info` broadcast where `b` has the larger batch."""
@@ -62,7 +74,7 @@ class LUProblem:
     dtype: torch.dtype
     matrices: Mapping[str, Matrix]  # by slot
     batch: tuple[int, ...]
-    transposed: bool  # whether the system's matrix is a.mT
+    transposed: bool  # whether the system's matrix is a.mT, or P.mT
     repeats: tuple[Repeat, ...]
     raw: RawCall = field(repr=False)
 
@@ -71,23 +83,18 @@ class LUProblem:
         return dtype_traits(self.dtype)
 
     @property
-    def factored_batch(self) -> tuple[int, ...]:
-        return self.matrices["lu"].own_sizes(self.batch) if self.kind is Kind.SOLUTION else self.batch
-
-    @property
     def elimination(self) -> Elimination | None:
-        """For choosing a kernel. What the plan keeps in its workspace has no place yet."""
+        """Its factorization, if it has one. What is no result of the call gets its slot from the plan."""
         found = self.matrices
         if "a" not in found or not found["a"].rows:
             return None
-        a, x = found["a"], found.get("x")
-        lu = found["lu"] if self.kind is not Kind.INVERSE else by_columns(found["x"])
-        blank = Matrix("", torch.int32, 1, 1, 0, 1, (x or lu).batch_strides, aligned=True)
-        pivots = found.get("pivots") or blank._replace(cols=a.cols)
-        return Elimination(a, lu, pivots, found.get("info") or blank, self.factored_batch)
+        lu = _by_columns(found["x"]) if self.kind is Kind.INVERSE else found["lu"]
+        blank = Matrix("", torch.int32, 1, 1, 0, 1, lu.batch_strides, aligned=True)
+        pivots, info = found.get("pivots", blank._replace(cols=lu.cols)), found.get("info", blank)
+        return Elimination(found["a"], lu, pivots, info, lu.own_sizes(self.batch))
 
 
-def by_columns(square: Matrix) -> Matrix:
+def _by_columns(square: Matrix) -> Matrix:
     """The memory of a matrix with contiguous rows or columns, as a column-major one."""
     return square if square.transposed.row_major else square.transposed
 
@@ -95,13 +102,13 @@ def by_columns(square: Matrix) -> Matrix:
 def describe(form: Form) -> LUProblem:
     """The canonical form of a checked call. It reads only sizes, strides, dtypes and alignment."""
     tensors = form.tensors
-    batch = tensors["lu" if form.kind is Kind.FACTORS else "x"].shape[:-2]
+    result = tensors["lu" if form.kind is Kind.FACTORS else "x"]
+    batch = result.shape[:-2]
     expanded = {slot: x.expand(*batch, -1, -1) for slot, x in tensors.items()}
     own, whole = ({slot: RawTensor.of(slot, x) for slot, x in each.items()} for each in (tensors, expanded))
     matrices = [Matrix.of(slot, x) for slot, x in expanded.items()]
     if not form.left:
         matrices = [x.transposed if x.slot in ("b", "x") else x for x in matrices]
     fitted, matrices, repeats = fit_batch(batch, matrices)
-    dtype, raw = tensors["a" if "a" in tensors else "lu"].dtype, RawCall(own, whole, form.left, form.adjoint)
-    found = {x.slot: x for x in matrices}
-    return LUProblem(form.kind, dtype, found, fitted, form.adjoint == form.left, repeats, raw)
+    found, raw = {x.slot: x for x in matrices}, RawCall(own, whole, form.left, form.adjoint)
+    return LUProblem(form.kind, result.dtype, found, fitted, form.adjoint == form.left, repeats, raw)

@@ -1,11 +1,84 @@
 """Plans a whole call from a factorization, permutations and substitutions."""
 
+import math
+
+import torch
+
 from ...._plan.builder import Builder
-from ..problem import LUProblem
-from . import factor
+from ...._plan.matrix import Matrix, fit_batch, merge_batch
+from ...._plan.move import move
+from ...._products.problem import fold_batch_into_columns
+from ...dispatch import BY_CUTLASS, BY_DEFAULT
+from ...kernels.compose import SPARE_BYTES
+from ...kernels.pieces import working_buffer
+from ...kernels.recursive import Planner
+from ...problem import Substitution
+from ..problem import Kind, LUProblem, Systems
+from . import determinant, factor, permute, small_solve
 
 
 def plan(kernel: str, p: LUProblem, builder: Builder) -> None:
-    if step := p.elimination:
+    found, step = p.matrices, p.elimination
+    if p.kind is Kind.PERMUTATION:
+        return permute.rows(builder, found["pivots"], found["b"], found["x"], p.batch, undo=p.transposed)
+    is_fused = kernel == "small" and p.kind in (Kind.SOLUTION, Kind.INVERSE) and _fits_one_launch(found["x"])
+    if step:
+        if p.kind is Kind.INVERSE:
+            step = step._replace(pivots=builder.matrix("pivots", torch.int32, p.batch, 1, *[step.a.cols] * 2))
+            step = step._replace(lu=working_buffer(builder, step.lu, p.batch)) if is_fused else step
+        elif p.kind is Kind.DETERMINANT:
+            step = step._replace(info=builder.matrix("info", torch.int32, p.batch, 1, 1, 1))
         with builder:
             factor.plan(step, builder, kernel)
+    if p.kind is Kind.FACTORS:
+        return None
+    if p.kind is Kind.DETERMINANT:
+        return determinant.plan(p, builder)
+    lu, pivots = (step.lu, step.pivots) if step else (found["lu"], found["pivots"])
+    systems = Systems(lu, pivots, found.get("b"), found["x"], p.batch, p.transposed)
+    if is_fused:
+        return small_solve.plan(systems, builder)
+    return (_solve_transposed if p.transposed else _solve if systems.b else _invert)(kernel, systems, builder)
+
+
+def _fits_one_launch(x: Matrix) -> bool:
+    return x.rows <= small_solve.ORDERS[-1] and x.cols <= small_solve.MOST_COLUMNS
+
+
+def _solve(kernel: str, step: Systems, builder: Builder) -> None:
+    lu, pivots, b, x, batch, _ = step
+    assert b
+    permute.rows(builder, pivots, b, x, batch, undo=False)
+    spare_bytes = SPARE_BYTES + math.prod(batch) * x.rows * x.cols * x.dtype.itemsize // 2
+    _substitute(kernel, Substitution(lu, x, x, batch, unit=True), builder, spare_bytes)
+    _substitute(kernel, Substitution(lu, x, x, batch, upper=True), builder, spare_bytes)
+
+
+def _solve_transposed(kernel: str, step: Systems, builder: Builder) -> None:
+    lu, pivots, b, x, batch, _ = step
+    solved = working_buffer(builder, x, batch)
+    if lu.own_sizes(batch) != batch:  # the batch of a copy can become more columns
+        move(builder, b, solved, batch)
+        b = solved
+    _substitute(kernel, Substitution(lu.transposed, b, solved, batch), builder)
+    _substitute(kernel, Substitution(lu.transposed, solved, solved, batch, upper=True, unit=True), builder)
+    permute.rows(builder, pivots, solved, x, batch, undo=True)
+
+
+def _invert(kernel: str, step: Systems, builder: Builder) -> None:
+    """Solves for the identity before its rows are exchanged, whose zeros save a third of the work."""
+    lu, pivots, _, x, batch, _ = step
+    solved = working_buffer(builder, x, batch)
+    _substitute(kernel, Substitution(lu, None, solved, batch, unit=True), builder)
+    _substitute(kernel, Substitution(lu, solved, solved, batch, upper=True), builder)
+    permute.rows(builder, pivots, solved.transposed, x.transposed, batch, undo=True)
+
+
+def _substitute(kernel: str, step: Substitution, builder: Builder, spare_bytes: int = SPARE_BYTES) -> None:
+    if step.b == step.x:
+        sizes, matrices = fold_batch_into_columns(*merge_batch(step.batch, [step.a, step.x]))
+        batch, (a, x), _ = fit_batch(sizes, matrices)
+        step = step._replace(a=a, b=x, x=x, batch=batch)
+    method = BY_CUTLASS if kernel == "cutlass_sm80" else BY_DEFAULT
+    with builder:
+        Planner(method, builder, step.batch, spare_bytes).substitute(step)
