@@ -14,6 +14,7 @@ from trimat_cutlass._bench.reference import TOLERANCES, errors
 from trimat_cutlass._bench.runner import Runner
 from trimat_cutlass._bench.timing import WallTimer
 from trimat_cutlass._products import samples
+from trimat_cutlass._torch.registration import OPERATIONS
 from trimat_cutlass._torch.sample import ROLES, Variant, launches
 
 every_operation = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
@@ -31,8 +32,8 @@ def small_cases(recipe):
 
 
 def test_every_operation_has_a_sample():
-    operations = {getattr(tc, name) for name in tc.__all__ if hasattr(torch.ops.trimat_cutlass, name)}
-    assert {next(small_cases(recipe)).sample().function for recipe in RECIPES.values()} == operations
+    sampled = {next(small_cases(recipe)).sample().function.__name__ for recipe in RECIPES.values()}
+    assert {OPERATIONS[x] for x in sampled} == {OPERATIONS[x] for x in tc.__all__ if x in OPERATIONS}
 
 
 @every_operation

@@ -88,6 +88,15 @@ ROWS = {
         Case("C10", "cholesky_backward", "float32", (1, 4096)),
         Case("C11", "cholesky_solve", "float32", (1, 4096, 16)),
         Case("C12", "cholesky_inverse", "float32", (1, 4096)),
+        Case("U1", "lu_factor_ex", "float32", (1, 1024)),
+        Case("U2", "lu_factor_ex", "float32", (1, 4096)),
+        Case("U3", "lu_factor_ex", "float64", (1, 4096)),
+        Case("U4", "solve", "float32", (1, 16384, 16)),
+        Case("U5", "lu_factor_ex", "float32", (64, 512)),
+        Case("U6", "lu_factor_ex", "float32", (4096, 64)),
+        Case("U7", "inv", "float32", (1, 4096)),
+        Case("U8", "inv", "float32", (1024, 64)),
+        Case("U9", "solve", "float32", (65536, 8, 1)),
         Case("Q1", "qr", "float32", (1, 4096, 4096)),
         Case("Q2", "qr", "float64", (1, 4096, 4096)),
         Case("Q3", "qr", "float32", (1, 1024, 1024)),
@@ -130,7 +139,7 @@ def _variants() -> Iterator[Case]:
 
 
 def _solve_variants() -> Iterator[Case]:
-    for row in (row for row in ROWS.values() if row.group in ("V", "C", "Q")):
+    for row in (row for row in ROWS.values() if row.group in ("V", "C", "U", "Q")):
         case = replace(row, group="solve_variants", baseline=row)
         for flag in ("upper", "right", "unit"):
             if flag in RECIPES[row.op].flags:

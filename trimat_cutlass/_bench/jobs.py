@@ -49,6 +49,7 @@ JOBS = {
     "J4": Job(_NORMAL, programs.normal_log_prob, "float32", (4096, 1024)),
     "J5": Job(_EXACT, programs.exact_likelihood, "float32", (200,), "gpytorch", gains=False),
     "J6": Job("compiled a.tril() @ b", programs.masked_product, "bfloat16", (4096,), is_compiled=True),
+    "J7": Job("kernel ridge regression", programs.kernel_ridge, "float32", (8192, 16)),
     "J8": Job("SOAP's refresh, qr(a @ basis)", programs.basis_refresh, "float32", (4096,)),
     "J9": _model("GPT-2 training step", programs.gpt2_training, "float32", (4, 1024, 12, 64), slack=4),
     "J10": Job("tanh(state @ w) and gradient", programs.recurrence, "float32", (200, 32, 64), gains=False),

@@ -125,6 +125,19 @@ def recurrence(draw: Draw, steps: int, batch: int, n: int) -> Step:
     return step
 
 
+def kernel_ridge(draw: Draw, points: int, dimensions: int) -> Step:
+    """An RBF kernel matrix, and its weights by the general solver, as most programs have it."""
+    x = draw(points, dimensions)
+    y = x.sum(-1, keepdim=True).sin() + draw(points, 1) / 8
+
+    def step() -> tuple[Tensor, ...]:
+        kernel = torch.exp(torch.cdist(x, x).square() / (-2 * dimensions))
+        kernel.diagonal().add_(0.1)
+        return (torch.linalg.solve(kernel, y),)
+
+    return step
+
+
 def basis_refresh(draw: Draw, order: int) -> Step:
     """A step of orthogonal iteration on the statistics of the gradients. Rounding may flip a sign."""
     gradients = draw(order, 2 * order)

@@ -17,7 +17,7 @@ def allowance_for(n: int, operands: torch.dtype, result: torch.dtype) -> float:
     return (16 + math.sqrt(n)) * working + (torch.finfo(result).eps if result.itemsize == 2 else 0)
 
 
-def _size(x: Tensor) -> Tensor:
+def floored_size(x: Tensor) -> Tensor:
     """In float64. Below the smallest normal number, rounding errors no longer shrink."""
     return x.double().abs().clamp_min_(torch.finfo(x.dtype).tiny)
 
@@ -69,7 +69,7 @@ def of_systems(form: Form, dtype: torch.dtype, alpha: float = 1.0) -> list[Expec
 
     def residual(result: Tensor) -> Tensor:
         x = columns(result).masked_fill(has_no_residual, 0)
-        value, size = x.double(), _size(x)
+        value, size = x.double(), floored_size(x)
         for factor in factors:
             value, size = factor @ value, factor.abs() @ size
         ratio = (value - rhs) / size.masked_fill(has_no_residual, 0).amax(-2, keepdim=True)
@@ -123,7 +123,7 @@ def of_gradient(factor: Tensor, grad: Tensor, exact: Tensor, dtype: torch.dtype)
     excused = ~(all_finite(exact.to(dtype)) & all_finite(lower))
 
     def residual(x: Tensor) -> Tensor:
-        size = lower.abs().mT @ (2 * _size(x) @ lower.abs() + rhs.abs())
+        size = lower.abs().mT @ (2 * floored_size(x) @ lower.abs() + rhs.abs())
         ratio = (lower.mT @ (2 * x.double() @ lower - rhs)).tril() / size.amax((-2, -1), keepdim=True)
         return ratio.masked_fill(excused & ratio.isnan(), 0)
 

@@ -31,7 +31,7 @@ from .factored import cholesky_inverse, cholesky_solve
 from .triangular import trsm, trtri
 
 
-def _square(make: Maker, count: int, n: int) -> Tensor:
+def dominant_square(make: Maker, count: int, n: int) -> Tensor:
     """Either triangle is well conditioned, also with a unit diagonal, and is that of a definite matrix."""
     a = make("a", *products.batch_of(count), n, n)
     if not a.is_meta:
@@ -39,7 +39,7 @@ def _square(make: Maker, count: int, n: int) -> Tensor:
     return a
 
 
-def _exact(function: Callable[..., Any], args: tuple[Tensor, ...], shape: Sizes) -> Reference:
+def exact_reference(function: Callable[..., Any], args: tuple[Tensor, ...], shape: Sizes) -> Reference:
     """Every entry depends on many others, so its spread is the size of a typical one.
 
     The function may also give the spread of a last sum, after its result.
@@ -65,7 +65,7 @@ def _in_pytorch(plain: Callable[..., Tensor], args: tuple[Tensor, ...], exact: R
 
 
 @dataclass
-class _SolveSample(Sample):
+class SolveSample(Sample):
     plain: Callable[..., Tensor] = field(kw_only=True)  # the same function in PyTorch
 
 
@@ -76,17 +76,20 @@ def _sample(
     args: tuple[Tensor, ...],
     keywords: dict[str, Any],
     counts: tuple[int, int],
-) -> _SolveSample:
+) -> SolveSample:
     """`plain` takes the same arguments and keywords. The result is like the right-hand sides, if any."""
     plain = partial(plain, **keywords)
-    exact = _exact(plain, args, tuple(args[function is trsm].shape))
-    eager, kind = _in_pytorch(plain, args, exact), _FactorSample if function is cholesky_ex else _SolveSample
+    exact = exact_reference(plain, args, tuple(args[function is trsm].shape))
+    eager, kind = _in_pytorch(plain, args, exact), _FactorSample if function is cholesky_ex else SolveSample
     return kind(make, function, args, keywords, (exact,), counts, eager, plain=plain)
 
 
-def _trsm(make: Maker, count: int, m: int, n: int) -> _SolveSample:
+def _trsm(make: Maker, count: int, m: int, n: int) -> SolveSample:
     triangles, right = 1 if make.has("shared") else count, make.has("right")
-    a, b = _square(make, triangles, m), make("b", *products.batch_of(count), *((n, m) if right else (m, n)))
+    a, b = (
+        dominant_square(make, triangles, m),
+        make("b", *products.batch_of(count), *((n, m) if right else (m, n))),
+    )
     keywords = {"upper": make.has("upper"), "left": not right, "unitriangular": make.has("unit")}
     size = products.triangle_size(m)
     counts = count * size * n, triangles * size + 2 * b.numel()
@@ -104,8 +107,11 @@ def _cubic_counts(count: int, n: int, thirds: int) -> tuple[int, int]:
     return thirds * count * n * (n + 1) * (n + 2) // 6, count * (products.triangle_size(n) + n * n)
 
 
-def _trtri(make: Maker, count: int, n: int) -> _SolveSample:
-    a, keywords = _square(make, count, n), {"upper": make.has("upper"), "unitriangular": make.has("unit")}
+def _trtri(make: Maker, count: int, n: int) -> SolveSample:
+    a, keywords = (
+        dominant_square(make, count, n),
+        {"upper": make.has("upper"), "unitriangular": make.has("unit")},
+    )
     identity = cache(lambda dtype: torch.eye(n, dtype=dtype, device=a.device))
 
     def plain(x: Tensor, **keywords: bool) -> Tensor:
@@ -114,7 +120,7 @@ def _trtri(make: Maker, count: int, n: int) -> _SolveSample:
     return _sample(make, trtri, plain, (a,), keywords, _cubic_counts(count, n, 1))
 
 
-class _FactorSample(_SolveSample):
+class _FactorSample(SolveSample):
     """Only the factor is compared, which has no `out` of its own."""
 
     def options(self, kernel: str | None) -> dict[str, Any]:
@@ -129,22 +135,22 @@ def _factor_in_pytorch(a: Tensor, upper: bool = False) -> Tensor:
     return torch.linalg.cholesky_ex(a, upper=upper).L
 
 
-def _cholesky(make: Maker, count: int, n: int) -> _SolveSample:
-    a, keywords = _square(make, count, n), {"upper": make.has("upper")}
+def _cholesky(make: Maker, count: int, n: int) -> SolveSample:
+    a, keywords = dominant_square(make, count, n), {"upper": make.has("upper")}
     if not a.is_meta:
         a.copy_(mirrored(a))
     return _sample(make, cholesky_ex, _factor_in_pytorch, (a,), keywords, _cubic_counts(count, n, 1))
 
 
-def _cholesky_solve(make: Maker, count: int, m: int, n: int) -> _SolveSample:
-    factor, b = _square(make, count, m), make("b", *products.batch_of(count), m, n)
+def _cholesky_solve(make: Maker, count: int, m: int, n: int) -> SolveSample:
+    factor, b = dominant_square(make, count, m), make("b", *products.batch_of(count), m, n)
     size, keywords = count * products.triangle_size(m), {"upper": make.has("upper")}
     counts = 2 * size * n, size + 2 * b.numel()
     return _sample(make, cholesky_solve, torch.cholesky_solve, (b, factor), keywords, counts)
 
 
-def _cholesky_inverse(make: Maker, count: int, n: int) -> _SolveSample:
-    args, keywords = (_square(make, count, n),), {"upper": make.has("upper")}
+def _cholesky_inverse(make: Maker, count: int, n: int) -> SolveSample:
+    args, keywords = (dominant_square(make, count, n),), {"upper": make.has("upper")}
     return _sample(make, cholesky_inverse, torch.cholesky_inverse, args, keywords, _cubic_counts(count, n, 2))
 
 
@@ -169,7 +175,7 @@ def _backward(build: Callable[..., Any], factor: int | None, make: Maker, *sizes
             terms = x @ solved if make.has("right") else solved @ x
             return whole, (terms if factor is None else terms + terms.mT).sum_to_size(whole.shape).sqrt()
 
-        return _exact(exact, (gradient, *args), tuple(args[index].shape))
+        return exact_reference(exact, (gradient, *args), tuple(args[index].shape))
 
     theirs = [of_argument(index, False) for index in range(len(args))]
     ours = [of_argument(index, True) if index == factor else x for index, x in enumerate(theirs)]
@@ -189,22 +195,22 @@ def _cholesky_backward(make: Maker, count: int, n: int) -> Sample:
 
 
 # (batch, order). The odd orders have unaligned rows.
-_MATRICES = (
+MATRICES = (
     *((count, n) for n in (3, 8, 16, 32, 47, 64, 128) for count in (1, 4096)),
     *((256, 256), (64, 512), (64, 1001), (4, 2048)),
     *((1, n) for n in (256, 1024, 2049, 4096, 8192, 8193, 16384)),
 )
-_SYSTEMS = [
+SYSTEMS = [
     (count, n, columns)
-    for count, n in _MATRICES
+    for count, n in MATRICES
     for columns in sorted({1, 4, 16, 64, n})
     if columns <= 64 or n < 8192  # the same products again, and slow to plan
 ]
 # With more columns, PyTorch 2.11's batched solve is wrong, and would be no reference.
-_LARGEST = (2**16, 2**13, 2**18)
+LARGEST = (2**16, 2**13, 2**18)
 
 
-def _spread(sizes: Sequence[Sizes], flags: Sequence[str]) -> Iterator[tuple[Sizes, Variant]]:
+def spread_over(sizes: Sequence[Sizes], flags: Sequence[str]) -> Iterator[tuple[Sizes, Variant]]:
     forms = [form for form in ((), ("upper",), ("right",), ("upper", "right")) if set(form) <= set(flags)]
     layouts = [(), ("a",), *[("b",), ROLES] * (len(sizes[0]) == 3)]
     return itertools.product(sizes, itertools.starmap(Variant, itertools.product(forms, layouts)))
@@ -214,21 +220,21 @@ def _recipe(
     name: str, build: Callable[..., Sample], size_names: str, *flags: str, peers: str = "eager"
 ) -> Recipe:
     rank, own = len(size_names.split(",")), {flag: products.OF_TRMM[flag] for flag in flags}
-    typical, spread = (1, 4096, 4096)[:rank], partial(_spread, _SYSTEMS if rank == 3 else _MATRICES, flags)
-    return Recipe(name, build, size_names, typical, own, (peers,), _LARGEST[:rank], spread, in_graphs=False)
+    typical, spread = (1, 4096, 4096)[:rank], partial(spread_over, SYSTEMS if rank == 3 else MATRICES, flags)
+    return Recipe(name, build, size_names, typical, own, (peers,), LARGEST[:rank], spread, in_graphs=False)
 
 
-def _and_backward(recipe: Recipe, factor: int | None = None) -> tuple[Recipe, Recipe]:
+def and_backward(recipe: Recipe, factor: int | None = None) -> tuple[Recipe, Recipe]:
     """The gradients are made of solves and products, whose programs other recipes spread over."""
     name, build = f"{recipe.name}_backward", partial(_backward, recipe.build, factor)
     return recipe, recipe._replace(name=name, build=build, strongest_peers=("eager",), spread=tuple)
 
 
 RECIPES = (
-    *_and_backward(_recipe("trsm", _trsm, "batch,M,N", *products.OF_TRMM, peers="layouts")),
-    *_and_backward(_recipe("trtri", _trtri, "batch,N", "upper", "unit")),
+    *and_backward(_recipe("trsm", _trsm, "batch,M,N", *products.OF_TRMM, peers="layouts")),
+    *and_backward(_recipe("trtri", _trtri, "batch,N", "upper", "unit")),
     _recipe("cholesky_ex", _cholesky, "batch,N", "upper"),
     _recipe("cholesky_backward", _cholesky_backward, "batch,N"),
-    *_and_backward(_recipe("cholesky_solve", _cholesky_solve, "batch,M,N", "upper"), factor=1),
-    *_and_backward(_recipe("cholesky_inverse", _cholesky_inverse, "batch,N", "upper"), factor=0),
+    *and_backward(_recipe("cholesky_solve", _cholesky_solve, "batch,M,N", "upper"), factor=1),
+    *and_backward(_recipe("cholesky_inverse", _cholesky_inverse, "batch,N", "upper"), factor=0),
 )

@@ -28,7 +28,7 @@ def multiplied(lu: Tensor, pivots: Tensor) -> Tensor:
 
 
 def terms(lu: Tensor, pivots: Tensor) -> Tensor:
-    """`P @ |L| @ |U|`, in float64, which bounds the rounding errors of the factors and of solves with them."""
+    """`P @ |L| @ |U|`, in float64, which bounds the rounding errors of factoring and of solving."""
     size = multiplied(floored_size(lu), pivots)
     return size + min(lu.shape[-2:]) ** 0.5 * torch.finfo(lu.dtype).tiny
 
@@ -54,7 +54,7 @@ def of_factors(a: Tensor, exact: Callable[[Tensor], tuple[Tensor, ...]]) -> list
         return (lu.tril(-1).abs() - 1).clamp_min(0).where(all_finite(lu), 0)
 
     def misplaced(lu: Tensor, pivots: Tensor, info: Tensor | None = None) -> Tensor:
-        """The pivots that are out of their range, and how far `info` is from the first zero on the diagonal."""
+        """The pivots that are out of range, and how far `info` is from the first zero on the diagonal."""
         count = ((pivots < steps) | (pivots > rows)).sum(-1)
         zeros = steps.where(lu.diagonal(dim1=-2, dim2=-1) == 0, len(steps) + 1).amin(-1) % (len(steps) + 1)
         return count.double() if info is None else (count + (info - zeros).abs()).double()

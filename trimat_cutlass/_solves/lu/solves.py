@@ -157,7 +157,8 @@ class _LuSolve(LUOperation):
         check_square("LU", lu)
         if pivots.dim() < 1 or pivots.shape[-1] != lu.shape[-1]:
             raise ValueError(
-                f"pivots has shape {tuple(pivots.shape)}; expected {tuple(lu.shape[:-1])}, one for each row of LU"
+                f"pivots has shape {tuple(pivots.shape)}; expected {tuple(lu.shape[:-1])}, "
+                "one for each row of LU"
             )
         batch = broadcast("LU", lu.shape[:-2], "pivots", pivots.shape[:-1])
         return _solution_shape("LU", lu, batch, b, call.flags.left)
@@ -302,9 +303,8 @@ class _Solve(LUOperation):
             solved = solve_ex(a.mH, grad, left=left).result
         else:
             solved = lu_solve(lu, pivots, grad, left=left, adjoint=True)
-        of_a = (
-            product_like(a, *((solved, x.mH) if left else (x.mH, solved)), WHOLE, -1.0) if needed[0] else None
-        )
+        u, v = (solved, x.mH) if left else (x.mH, solved)
+        of_a = product_like(a, u, v, WHOLE, -1.0) if needed[0] else None
         return of_a, None if not needed[1] else solved[..., 0] if has_vectors else solved
 
     def tangent(self, call: Call, tangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
