@@ -15,7 +15,7 @@ def name_of(value):
 
 
 def shuffled(*shape):
-    """`(..., M, N)`, well conditioned, with pivots that no rounding changes and that nearly always exchange."""
+    """`(..., M, N)`, well conditioned, with pivots that no rounding changes. Most of them exchange."""
     *batch, rows, cols = shape
     a = torch.randn(shape, dtype=torch.float64) / (8 * max(rows, cols, 1) ** 0.5)
     diagonal = a.diagonal(dim1=-2, dim2=-1)

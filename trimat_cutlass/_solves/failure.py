@@ -19,22 +19,22 @@ def _raise_if_deficient(info: Tensor) -> None:
         )
 
 
+def _raise_if_singular(info: Tensor, function: str) -> None:
+    if info if info.numel() == 1 else info.any():
+        index = int(info.flatten().nonzero()[0])
+        raise torch.linalg.LinAlgError(  # type: ignore[attr-defined]
+            f"trimat_cutlass.{function}: {f'(Batch element {index}): ' if info.dim() else ''}the input matrix "
+            f"is singular: its pivot {int(info.flatten()[index])} is zero"
+        )
+
+
 def _raise_if_failed(info: Tensor, function: str) -> None:
-    if function == "lstsq":
-        return _raise_if_deficient(info)
-    if function != "lu_factor":  # PyTorch words its message by the function's name
-        return raise_unless_factored(info, f"trimat_cutlass.{function}", is_matrix=info.dim() == 0)
-    try:
-        return raise_unless_factored(info, "trimat_cutlass.solve", is_matrix=info.dim() == 0)
-    except (
-        torch.linalg.LinAlgError
-    ):  # for this function PyTorch's is a plain RuntimeError, with no batch index
-        pass
-    index = int(info.flatten().nonzero()[0])
-    raise torch.linalg.LinAlgError(
-        f"trimat_cutlass.lu_factor: {f'(Batch element {index}): ' if info.dim() else ''}"
-        f"pivot {int(info.flatten()[index])} is zero, so U is singular. lu_factor_ex gives the factors anyway"
-    )
+    if function == "cholesky":
+        raise_unless_factored(info, "trimat_cutlass.cholesky", is_matrix=info.dim() == 0)
+    elif function == "lstsq":
+        _raise_if_deficient(info)
+    else:
+        _raise_if_singular(info, function)
 
 
 # PyTorch 2.11 drops its own check from a compiled graph as dead code.
@@ -51,4 +51,7 @@ def _batched(_: Any, dims: tuple[int, None], info: Tensor, function: str) -> tup
 def raise_if_failed(info: Any, function: str) -> None:
     """It synchronises. `function` is the public one."""
     whole = info.full_tensor() if is_distributed(info) else info
-    (_op if torch.compiler.is_compiling() or is_watched() else _raise_if_failed)(whole, function)
+    is_plain = (
+        not (torch.compiler.is_compiling() or is_watched()) and type(whole) is Tensor and not whole.is_meta
+    )
+    (_raise_if_failed if is_plain else _op)(whole, function)

@@ -18,7 +18,7 @@ struct Permutation {
 extern "C" __global__ void __launch_bounds__(256)
     trimat_solve_lu_permutation(const __grid_constant__ Permutation p) {
   constexpr int kStaged = Config::kStaged, kRun = 16;
-  extern __shared__ __align__(16) uint4 staged[];
+  extern __shared__ __align__(16) char staged[];
   wait_for_previous_kernel();
   let_next_kernel_start();
   const uint32 blocks = ceil_div<uint32>(p.rows, blockDim.x), flat = blockIdx.x / blocks;

@@ -21,7 +21,8 @@ struct RawLU {
 
 // The first of the largest magnitudes in column[first : end]. Every thread of the block gets it.
 TRIMAT_INLINE int find_pivot(const double* column, int first, int end) {
-  extern __shared__ int candidates[];
+  extern __shared__ __align__(16) char memory[];
+  int* const candidates = reinterpret_cast<int*>(memory);
   const auto better = [&](int best, int other) {
     const double own = fabs(column[best]), its = fabs(column[other]);
     return its > own || (its == own && other < best) ? other : best;

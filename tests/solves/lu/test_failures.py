@@ -31,7 +31,7 @@ def test_the_error_names_the_matrix_and_out_is_untouched(target, op):
     with pytest.raises(torch.linalg.LinAlgError, match=rf"{op.__name__}: \(Batch element 2\).* singular"):
         op(*tensors, out=out)
     assert all(map(torch.equal, as_tuple(out), before))
-    with pytest.raises(torch.linalg.LinAlgError, match=rf"{op.__name__}: [^(].* singular"):
+    with pytest.raises(torch.linalg.LinAlgError, match=rf"{op.__name__}: the .* singular"):
         op(*(x[1, 0] for x in tensors))
     with pytest.raises(torch.linalg.LinAlgError, match="singular"):
         torch.vmap(op)(*tensors)

@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 import trimat_cutlass as tc
 from tests.support.lu_ops import FUNCTIONS, as_tuple, assert_close, name_of, operands, plain, shuffled
+from trimat_cutlass._bench.case import matmul_precision
 
 
 def smooth(op, function, tensors, **options):
@@ -68,10 +69,9 @@ def test_the_kernels_give_pytorchs_derivatives(card, op, make, options):
 @pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize("op", FUNCTIONS, ids=name_of)
 def test_derivatives_ignore_tf32_and_autocast_and_are_verified(card, op, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     monkeypatch.setenv("TRIMAT_VERIFY", "1")
     tensors = operands(op, 40, 40, dtype=torch.float32, device=card)
-    with torch.autocast(card.type, torch.bfloat16):
+    with matmul_precision("tf32"), torch.autocast(card.type, torch.bfloat16):
         got = gradients_and_tangent(*smooth(op, op, tensors))
     wide = [x.double() if x.is_floating_point() else x for x in tensors]
     for own, want in zip(
