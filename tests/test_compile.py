@@ -47,6 +47,7 @@ RARE_CALLS = [
     ("causal_attention_backward", (1, 512, 4, 64), BF16, Variant(("grouped",))),
     ("trsm", (9999, 16, 4), F32, Variant()),
     ("cholesky_backward", (9999, 8), F32, Variant()),
+    ("solve", (9999, 32, 4), F64, Variant()),
 ]
 ONE_IN, FEWEST_CALLS = 32, 12
 REGISTERS_PER_BLOCK, RESERVED_STACK_BYTES = 65536, 1024
@@ -144,7 +145,9 @@ def file_of(program):
 def calls_of_every_kind():
     """Typical calls come first, so that a file is compiled as they need it."""
     for dtype, recipe in itertools.product((BF16, F32, F64), RECIPES.values()):
-        yield catalogue.Call(recipe.name, recipe.typical_sizes, Variant(), catalogue.Precision(dtype, dtype))
+        if dtype in recipe.dtypes:
+            precision = catalogue.Precision(dtype, dtype)
+            yield catalogue.Call(recipe.name, recipe.typical_sizes, Variant(), precision)
     for op, sizes, dtype, variant in RARE_CALLS:
         yield catalogue.Call(op, sizes, variant, catalogue.Precision(dtype, dtype))
 

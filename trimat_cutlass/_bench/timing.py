@@ -30,7 +30,7 @@ def _as_tuple(returned: Any) -> tuple[Tensor, ...]:
 
 def _poison(results: tuple[Tensor, ...]) -> None:
     for result in results:
-        result.fill_(math.nan)
+        result.fill_(math.nan if result.is_floating_point() or result.is_complex() else -1)
 
 
 def _rounds(budget_ms: float, round_us: float, fewest: int) -> int:

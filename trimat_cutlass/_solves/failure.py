@@ -23,8 +23,8 @@ def _raise_if_singular(info: Tensor, function: str) -> None:
     if info if info.numel() == 1 else info.any():
         index = int(info.flatten().nonzero()[0])
         raise torch.linalg.LinAlgError(  # type: ignore[attr-defined]
-            f"trimat_cutlass.{function}: {f'(Batch element {index}): ' if info.dim() else ''}the input matrix "
-            f"is singular: its pivot {int(info.flatten()[index])} is zero"
+            f"trimat_cutlass.{function}: {f'(Batch element {index}): ' if info.dim() else ''}"
+            f"the input matrix is singular: its pivot {int(info.flatten()[index])} is zero"
         )
 
 
@@ -51,7 +51,5 @@ def _batched(_: Any, dims: tuple[int, None], info: Tensor, function: str) -> tup
 def raise_if_failed(info: Any, function: str) -> None:
     """It synchronises. `function` is the public one."""
     whole = info.full_tensor() if is_distributed(info) else info
-    is_plain = (
-        not (torch.compiler.is_compiling() or is_watched()) and type(whole) is Tensor and not whole.is_meta
-    )
-    (_raise_if_failed if is_plain else _op)(whole, function)
+    is_traced = torch.compiler.is_compiling() or is_watched()
+    (_op if is_traced or type(whole) is not Tensor or whole.is_meta else _raise_if_failed)(whole, function)
