@@ -39,6 +39,12 @@ def check_rank(name: str, tensor: Tensor, least: int) -> None:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {least} or more dimensions")
 
 
+def lesser(first: int, second: int) -> int:
+    """Of two sizes, with no guard. PyTorch 2.11 cannot trace `torch.sym_min` of plain numbers."""
+    is_plain = isinstance(first, int) and isinstance(second, int)
+    return min(first, second) if is_plain else torch.sym_min(first, second)
+
+
 def broadcast(first_name: str, first: Sequence[int], second_name: str, second: Sequence[int]) -> Shape:
     """The batch shape that two batch shapes broadcast to."""
     sizes = []

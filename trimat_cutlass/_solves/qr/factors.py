@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch.checks import check_rank
+from ..._torch.checks import check_rank, lesser
 from ..._torch.docstrings import documented
 from ..._torch.entry import apply
 from ..._torch.operation import Call, Expectation, KernelOperation, Output, Shape
@@ -84,7 +84,7 @@ class _Qr(QrOperation):
     def shape(self, call: Call) -> Shape:
         check_rank("a", call.tensors[0], 2)
         *batch, m, n = call.tensors[0].shape
-        return (*batch, m, m if call.flags.complete else torch.sym_min(m, n))
+        return (*batch, m, m if call.flags.complete else lesser(m, n))
 
     def outputs(self, call: Call, shape: Shape) -> Sequence[Output]:
         of_r = (*shape[:-2], shape[-1], call.tensors[0].shape[-1])
@@ -124,7 +124,7 @@ class _Triangle(QrOperation):
     def shape(self, call: Call) -> Shape:
         check_rank("a", call.tensors[0], 2)
         *batch, m, n = call.tensors[0].shape
-        return (*batch, torch.sym_min(m, n), n)
+        return (*batch, lesser(m, n), n)
 
     def outputs(self, call: Call, shape: Shape) -> Sequence[Output]:
         return (Output(shape, call.dtype, column_major=True),)

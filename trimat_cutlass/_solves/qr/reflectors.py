@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._products.folding import total
-from ..._torch.checks import broadcast, check_rank
+from ..._torch.checks import broadcast, check_rank, lesser
 from ..._torch.docstrings import documented
 from ..._torch.entry import apply
 from ..._torch.operation import Call, Expectation, Output, Shape
@@ -97,7 +97,7 @@ class _Geqrf(QrOperation):
         return tuple(call.tensors[0].shape)
 
     def outputs(self, call: Call, shape: Shape) -> Sequence[Output]:
-        of_tau = (*shape[:-2], torch.sym_min(*shape[-2:]))
+        of_tau = (*shape[:-2], lesser(*shape[-2:]))
         return Output(shape, call.dtype, column_major=True), Output(of_tau, call.dtype)
 
     def compute(self, call: Call, *results: Tensor) -> None:
