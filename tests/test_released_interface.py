@@ -113,6 +113,7 @@ KERNELS = {
     "few_rows sm90_symmetric direct cutlass_sm80 cutlass_sm90 "
     "tri_naive tri_registers tri_vectorized tri_shared tiled",
     "Solves and Cholesky": "blocked sm80 strips vector batched small cutlass_sm80",
+    "QR and least squares": "small blocked cutlass_sm80",
     "Softmax and attention": "softmax sm90 sm80 decode products tiled",
 }
 BENCH_GROUPS = (
@@ -242,6 +243,7 @@ def test_the_kernel_names_are_those_of_the_docs(heading):
     [
         (tc.trmm, "Products and causal scores"),
         (tc.trsm, "Solves and Cholesky"),
+        (tc.lstsq, "QR and least squares"),
         (tc.causal_probs, "Softmax and attention"),
     ],
 )

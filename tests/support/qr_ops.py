@@ -19,9 +19,10 @@ LAYOUTS = {
 
 
 def kernels(op, *args, **options):
-    """Every name that can be forced. The reference is too slow for a large matrix."""
+    """Every name that can be forced. The reference is too slow for a large matrix, and CUTLASS to compile."""
     names = tc.explain(op, *args, **options).candidates
     left_out = {"torch", *["reference"] * (args[0].shape[-2:].numel() > 2**15)}
+    left_out |= {"cutlass_sm80"} if args[0].is_cuda else set()
     return [name for name in names if name not in left_out] or names
 
 

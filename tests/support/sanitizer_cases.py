@@ -13,7 +13,6 @@ from trimat_cutlass._attention.backward import _causal_attention_gradients
 from trimat_cutlass._attention.ops import _causal_attention_saving
 from trimat_cutlass._products.kernels import scores, sm90
 from trimat_cutlass._solves.cholesky_gradient import _cholesky_gradient
-from trimat_cutlass._solves.qr import dispatch as qr_dispatch
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 
@@ -145,7 +144,7 @@ FAMILIES = {
     "attention_products": (stored_attention_calls, (F32, F64), ("products", "decode", "blocks")),
     "attention_simt": (attention_calls, (BF16,), ("softmax", "tiled", "reference")),
     "solves": (solve_calls, (BF16, F64), ("small", "vector", "batched", "strips", "sm80")),
-    "qr": (qr_calls, (F32, F64), [name for name in qr_dispatch.KERNELS if name != "reference"]),
+    "qr": (qr_calls, (F32, F64), ("small", "blocked")),
 }
 
 

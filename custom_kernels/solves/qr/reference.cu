@@ -107,10 +107,10 @@ TRIMAT_INLINE bool has_deficient_rank(WideMatrix w, WideMatrix y, double least) 
   return false;
 }
 
-template <class In, class Out>
+template <class T>
 TRIMAT_INLINE void serve_matrix(const RawQr& p, int64 matrix) {
   const auto load = [&](const void* tensor, const RawLayout& layout, int64 i, int64 j) {
-    return double(static_cast<const In*>(tensor)[layout.start(matrix) + layout.at(i, j)]);
+    return double(static_cast<const T*>(tensor)[layout.start(matrix) + layout.at(i, j)]);
   };
   const int64 m = p.a_layout.rows, n = p.a_layout.cols;
   const int64 k = p.kind == kHouseholderProduct ? p.tau_layout.rows : m < n ? m : n;
@@ -131,20 +131,20 @@ TRIMAT_INLINE void serve_matrix(const RawQr& p, int64 matrix) {
   }
 
   if (p.kind == kGeqrf) {
-    store_raw<Out>(p.x, p.x_layout, matrix, w);
-    store_raw<Out>(p.tau, p.tau_layout, matrix, tau);
+    store_raw<T>(p.x, p.x_layout, matrix, w);
+    store_raw<T>(p.tau, p.tau_layout, matrix, tau);
   } else if (p.kind != kLstsq) {
-    store_raw<Out>(p.x, p.x_layout, matrix, [&](int64 i, int64 j) { return i <= j ? w(i, j) : 0; });
+    store_raw<T>(p.x, p.x_layout, matrix, [&](int64 i, int64 j) { return i <= j ? w(i, j) : 0; });
     c.fill([](int64 i, int64 j) { return i == j; });
     for (int64 j = k - 1; j >= 0; --j) reflect(w, j, tau(j, 0), c, j);
-    store_raw<Out>(p.q, p.q_layout, matrix, c);
+    store_raw<T>(p.q, p.q_layout, matrix, c);
   } else {
     c.fill([&](int64 i, int64 j) { return i < m ? load(p.b, p.b_layout, i, j) : 0; });
     for (int64 j = 0; j < k && !is_turned; ++j) reflect(w, j, tau(j, 0), c, 0);
     for (int64 col = threadIdx.x; col < c.cols; col += blockDim.x) substitute_column(w, is_turned, c, col);
     __syncthreads();
     for (int64 j = k - 1; j >= 0 && is_turned; --j) reflect(w, j, tau(j, 0), c, 0);
-    store_raw<Out>(p.x, p.x_layout, matrix, c);
+    store_raw<T>(p.x, p.x_layout, matrix, c);
     if (threadIdx.x == 0) {
       const int verdict = has_deficient_rank(w, iterate, p.least);
       for (int64 j = 0; j < c.cols; ++j)
@@ -155,7 +155,7 @@ TRIMAT_INLINE void serve_matrix(const RawQr& p, int64 matrix) {
 
 extern "C" __global__ void trimat_solve_qr_reference(const __grid_constant__ RawQr p) {
   for (int64 matrix = blockIdx.x; matrix < p.a_layout.matrices(); matrix += gridDim.x)
-    serve_matrix<Config::In, Config::Out>(p, matrix);
+    serve_matrix<Config::T>(p, matrix);
 }
 
 }  // namespace trimat

@@ -91,7 +91,7 @@ class _Qr(QrOperation):
         return Output(shape, call.dtype, column_major=True), Output(of_r, call.dtype, column_major=True)
 
     def compute(self, call: Call, *results: Tensor) -> None:
-        found = torch.linalg.qr(call.tensors[0].to(call.dtype), _MODES[call.flags.complete])
+        found = torch.linalg.qr(call.tensors[0], _MODES[call.flags.complete])
         for result, x in zip(results, found, strict=True):
             result.copy_(x)
 
@@ -130,7 +130,7 @@ class _Triangle(QrOperation):
         return (Output(shape, call.dtype, column_major=True),)
 
     def compute(self, call: Call, *results: Tensor) -> None:
-        results[0].copy_(torch.linalg.qr(call.tensors[0].to(call.dtype), "r").R)
+        results[0].copy_(torch.linalg.qr(call.tensors[0], "r").R)
 
     def expected(self, call: Call, reference: Callable[[Call], Any]) -> list[Expectation]:
         return bounds.of_triangle(call.tensors[0])

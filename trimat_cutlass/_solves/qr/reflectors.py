@@ -101,7 +101,7 @@ class _Geqrf(QrOperation):
         return Output(shape, call.dtype, column_major=True), Output(of_tau, call.dtype)
 
     def compute(self, call: Call, *results: Tensor) -> None:
-        for result, x in zip(results, torch.geqrf(call.tensors[0].to(call.dtype)), strict=True):
+        for result, x in zip(results, torch.geqrf(call.tensors[0]), strict=True):
             result.copy_(x)
 
     def expected(self, call: Call, reference: Callable[[Call], Any]) -> list[Expectation]:
@@ -184,7 +184,7 @@ class _HouseholderProduct(QrOperation):
         return (Output(shape, call.dtype, column_major=True),)
 
     def compute(self, call: Call, *results: Tensor) -> None:
-        results[0].copy_(bounds.product_in_pytorch(*(x.to(call.dtype) for x in call.tensors)))
+        results[0].copy_(bounds.product_in_pytorch(*call.tensors))
 
     def expected(self, call: Call, reference: Callable[[Call], Any]) -> list[Expectation]:
         return bounds.of_product(*call.tensors)
