@@ -86,7 +86,9 @@ def _register(part: str, backend: str) -> Iterator[Registration]:
         counts, rule = COUNTS[reported], functools.partial(_rule, part, operation, backend)
         if is_built_in(name, backend):
             own = Registration(name, backend)
-            yield own.register(_kernel(own, attempt, counts, own.previous), False, rule(own, reported))
+            yield own.register(
+                _kernel(own, backend, attempt, counts, own.previous), False, rule(own, reported)
+            )
             if name in _GRADIENTS and is_built_in(name, f"Autograd{backend}"):
                 recording = Registration(name, f"Autograd{backend}")
                 yield recording.register(_recorder(recording, own, attempt), True, rule(recording))
@@ -135,9 +137,12 @@ def _unrecorded(original: Attempt, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def _kernel(own: Registration, attempt: Attempt, counts: dict[str, int], original: Attempt) -> Attempt:
-    # The last kernel of a call reads no keys, and getting the real ones would cost each call.
-    keys = compat.key_set(own.key)
+def _kernel(
+    own: Registration, backend: str, attempt: Attempt, counts: dict[str, int], original: Attempt
+) -> Attempt:
+    """For a call that has only the backend's own kernel left, which `original` runs."""
+    # That kernel reads no keys, and getting the real ones would cost each call.
+    keys = compat.key_set(backend)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if own.is_on and not BYPASS.depth:
@@ -155,16 +160,12 @@ def _kernel(own: Registration, attempt: Attempt, counts: dict[str, int], origina
 def _kernel_above(own: Registration, backend: str, attempt: Attempt, counts: dict[str, int]) -> Attempt:
     """For the last key before the backends, which sees the calls of them all."""
     redispatch, select_backend = compat.redispatcher(own.name), compat.backend_selector(backend)
+    at_backend = _kernel(own, backend, attempt, counts, redispatch)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         keys, is_selected = select_backend(keys)
-        if is_selected and own.is_on and not BYPASS.depth and is_pytorchs(own.name, backend):
-            outcome = attempt(*args, **kwargs)
-            if type(outcome) is not str:
-                counts[TAKEN] += 1
-                return outcome
-            counts[outcome] += 1
-            own.note_passed_call()
+        if is_selected and is_pytorchs(own.name, backend):
+            return at_backend(*args, **kwargs)
         return redispatch(keys, *args, **kwargs)
 
     return kernel
@@ -174,19 +175,15 @@ def _composite_kernel(own: Registration, backend: str, attempt: Attempt, counts:
     """For the Autograd key of an operation that PyTorch makes of others. `attempt` records the gradient."""
     plain = key_bits(compat.key_set(own.key, "BackendSelect", backend))
     # The backend's kernel is the composite too, unless another library has brought its own.
-    composite = functools.partial(compat.redispatcher(own.name), compat.key_set(backend))
+    redispatch, backend_key = compat.redispatcher(own.name), compat.key_set(backend)
+    at_backend = _kernel(own, backend, attempt, counts, redispatch)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if key_bits(keys) != plain:
             return own.previous(keys, *args, **kwargs)
-        if own.is_on and not (BYPASS.depth or has_tangents()) and is_pytorchs(own.name, backend):
-            outcome = attempt(*args, **kwargs)
-            if type(outcome) is not str:
-                counts[TAKEN] += 1
-                return outcome
-            counts[outcome] += 1
-            own.note_passed_call()
-        return composite(*args, **kwargs)
+        if has_tangents() or not is_pytorchs(own.name, backend):
+            return redispatch(backend_key, *args, **kwargs)
+        return at_backend(*args, **kwargs)
 
     return kernel
 
@@ -197,7 +194,9 @@ def _recorder(own: Registration, forward: Registration, attempt: Attempt) -> Att
     """
     recording, triangle, other = _GRADIENTS[own.name]
     counts, forward_counts = COUNTS[f"{own.name} gradient"], COUNTS[own.name]
-    below = _kernel(forward, attempt, forward_counts, functools.partial(_unrecorded, forward.previous))
+    below = _kernel(
+        forward, forward.key, attempt, forward_counts, functools.partial(_unrecorded, forward.previous)
+    )
     # Those of a call that no mode or transform has a part in.
     plain = key_bits(compat.key_set(own.key, forward.key))
 
