@@ -27,6 +27,8 @@ MEMORY_CASES: dict[str, tuple[int, Callable[[Tensor, Tensor], Any]]] = {
     "cholesky in place": (32768, lambda a, b: linalg.cholesky(a, out=a)),
     "solve_triangular in place": (16383, lambda a, b: linalg.solve_triangular(a, b, upper=False, out=b)),
     "cholesky_inverse in place": (16384, lambda a, b: torch.cholesky_inverse(a, out=a)),
+    "inv": (16383, lambda a, b: linalg.inv(a)),
+    "solve": (8191, linalg.solve),
     "an unaligned product": (8191, torch.mm),
 }
 

@@ -21,7 +21,14 @@ SOLVES = {
     "cholesky_solve": "cholesky_solve",
     "cholesky_inverse": "cholesky_inverse",
 }
-KERNELS = PRODUCTS | SOLVES
+LU = {
+    **dict.fromkeys(("linalg.lu_factor", "linalg.lu_factor_ex", "linalg.lu", "lu"), "linalg_lu_factor_ex"),
+    **dict.fromkeys(("linalg.det", "linalg.slogdet", "logdet"), "linalg_lu_factor_ex"),
+    **dict.fromkeys(("linalg.lu_solve", "lu_solve"), "linalg_lu_solve"),
+    **dict.fromkeys(("linalg.solve", "linalg.solve_ex"), "linalg_solve_ex"),
+    **dict.fromkeys(("linalg.inv", "linalg.inv_ex"), "linalg_inv_ex"),
+}
+KERNELS = PRODUCTS | SOLVES | LU
 OPS = [op for op in op_db if op.name in KERNELS and not op.variant_test_name]
 
 pytestmark = [
@@ -57,7 +64,7 @@ def assert_same(got, want):
 
 
 def dtypes(op):
-    return [torch.float32, *[torch.float64] * (op.name in SOLVES)]
+    return [torch.float32, *[torch.float64] * (op.name not in PRODUCTS)]
 
 
 def test_samples(op, switched):
@@ -68,7 +75,8 @@ def test_samples(op, switched):
         for sample, want in zip(samples, plain, strict=True):
             with tc.accelerate() as handle:
                 assert_same(outcome(op, sample), want)
-            if op.name != "matmul" and all(x.numel() for x in tensors(sample)):
+            pivots = sample.args[0] if op.name == "lu" else sample.kwargs.get("pivot", True)
+            if op.name != "matmul" and pivots and all(x.numel() for x in tensors(sample)):
                 assert handle.report().taken == {KERNELS[op.name]: 1}, (handle.report(), sample)
         with tc.accelerate() as handle:
             for sample in given:
@@ -106,7 +114,8 @@ def test_out(op, switched):
             if not isinstance(want[0], type):
                 assert all(x is y for x, y in zip(got, as_tuple(ours), strict=True))
             taken += sum(handle.report().taken.values())
-    assert taken or op.name in ("cholesky", "triangular_solve")  # deprecated, and with out= left alone
+    # Those two are deprecated, and with out= left alone.
+    assert taken or not op.supports_out or op.name in ("cholesky", "triangular_solve")
 
 
 def test_errors_and_other_dtypes(op, switched):
@@ -129,7 +138,7 @@ def test_errors_and_other_dtypes(op, switched):
 
 def test_gradients_are_those_of_pytorch(op, switched):
     def gradients(sample):
-        result = outcome(op, sample)[0]
+        result = [x for x in outcome(op, sample) if x.requires_grad][-1]
         weights = torch.linspace(-1, 2, result.numel(), device=switched).view(result.shape)
         inputs = [x for x in tensors(sample) if x.requires_grad]
         return torch.autograd.grad(result, inputs, weights.to(result.dtype), materialize_grads=True)

@@ -27,6 +27,12 @@ def _triangle(x, options):
     return x.tanh() / x.shape[-1] + 2 * _identity(x)
 
 
+def _general(x, options):
+    """Its pivots are clear, and are not on the diagonal."""
+    rows, cols = x.shape[-2:]
+    return (x.tanh() / max(rows, cols) + 2 * torch.eye(rows, cols, dtype=x.dtype)).roll(2, -2)
+
+
 def _dense(x, options):
     return x.tanh() / math.sqrt(max(x.shape[-2:]))
 
@@ -54,6 +60,7 @@ class Operation(NamedTuple):
 
 
 POSITIVE, FACTOR, TRIANGLE = (Operand("nn", make) for make in (_positive, _factor, _triangle))
+GENERAL, RECTANGLE = Operand("nn", _general), Operand("nk", _general)
 SQUARE, COLUMNS, ROWS = Operand("nn"), Operand("nk"), Operand("kn")
 
 
@@ -90,6 +97,19 @@ def attention(o, *operands):
         )
 
 
+def lu_solve(o, factors, b, **out):
+    n = factors.shape[-1]
+    pivots = torch.arange(n, device=b.device).add(3).clamp(max=n).int().expand(factors.shape[:-1])
+    b = b if o.flag else b.mT
+    return linalg.lu_solve(factors, pivots.contiguous(), b, left=o.flag, adjoint=o.upper, **out)
+
+
+def solve(o, a, b, **out):
+    """Some of the right-hand sides are vectors."""
+    b = b.mT if not o.flag else b[..., 0] if o.beta == 0 else b
+    return linalg.solve_ex(a, b, left=o.flag, check_errors=o.upper, **out)
+
+
 MM, BMM = of_rank(2, "nk", "kn"), of_rank(3, "nk", "kn")
 ADDMM, BADDBMM = of_rank(2, "nn", "nk", "kn"), (*of_rank(2, "1n"), *BMM)
 
@@ -120,14 +140,24 @@ OPERATIONS = {
     "triangular_solve": Operation(
         (COLUMNS, TRIANGLE), lambda o, *x: torch.triangular_solve(*x, o.upper, o.flag, o.diagonal > 0)
     ),
+    "linalg_lu_factor_ex": Operation(
+        (RECTANGLE,), lambda o, a, **out: linalg.lu_factor_ex(a, check_errors=o.flag, **out)
+    ),
+    "linalg_lu_solve": Operation((TRIANGLE, COLUMNS), lu_solve),
+    "_linalg_solve_ex": Operation((GENERAL, COLUMNS), solve),
+    "linalg_inv_ex": Operation((GENERAL,), lambda o, a, **out: linalg.inv_ex(a, check_errors=o.flag, **out)),
+    "linalg.det": Operation((GENERAL,), lambda o, a, **out: linalg.det(a, **out)),
+    "linalg.slogdet": Operation((GENERAL,), lambda o, a, **out: linalg.slogdet(a, **out)),
+    "linalg.lu": Operation((RECTANGLE,), lambda o, a, **out: linalg.lu(a, **out)),
     "linalg.cholesky": Operation((POSITIVE,), lambda o, a: linalg.cholesky(a, upper=o.upper)),
     "causal attention": Operation(of_rank(4, "nk", "kk", "kn"), attention),
     "triangle @ dense": Operation((SQUARE, COLUMNS), lambda o, a, b: a.tril(o.diagonal) @ b),
     "dense @ triangle": Operation((ROWS, SQUARE), lambda o, b, a: b @ a.triu(o.diagonal).mT),
     "triangle of a product": Operation((COLUMNS, ROWS), lambda o, a, b: (a @ b).tril(o.diagonal)),
 }
+_OVERLOADS = {"linalg_cholesky_ex": "L", "linalg_inv_ex": "inverse"}
 OUT_FORMS = {
-    f"{name}.{'L' if name == 'linalg_cholesky_ex' else 'out'}": with_out(operation)
+    f"{name}.{_OVERLOADS.get(name, 'out')}": with_out(operation)
     for name, operation in OPERATIONS.items()
     if "out" in operation.call.__code__.co_varnames
 }

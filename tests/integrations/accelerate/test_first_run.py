@@ -26,6 +26,21 @@ def gptq(n):
     linalg.cholesky_ex(torch.cholesky_inverse(linalg.cholesky_ex(torch.eye(n)).L), upper=True)
 
 
+def ridge(n):
+    a = torch.eye(n, requires_grad=True)
+    linalg.solve_ex(a, torch.ones(n, n)).result.square().sum().backward()
+
+
+def inverse(n):
+    linalg.inv_ex(torch.eye(n, requires_grad=True)).inverse.square().sum().backward()
+
+
+def factors(n):
+    lu, pivots, _ = linalg.lu_factor_ex(torch.eye(n))
+    for _ in range(2):
+        linalg.lu_solve(lu, pivots, torch.ones(n, 1))
+
+
 def linear(n):
     x, weight = (torch.ones(n, n, requires_grad=True) for _ in range(2))
     torch.nn.functional.linear(x, weight).square().sum().backward()
@@ -39,7 +54,7 @@ def attention(n):
         ).sum().backward()
 
 
-@pytest.mark.parametrize("program", [gaussian, gptq, linear, attention])
+@pytest.mark.parametrize("program", [gaussian, gptq, ridge, inverse, factors, linear, attention])
 def test_only_the_first_call_of_a_program_waits_for_the_compiler(program, monkeypatch):
     compiled, waits = set(), []
 
@@ -61,7 +76,7 @@ def test_only_the_first_call_of_a_program_waits_for_the_compiler(program, monkey
 def test_heavy_calls_that_are_not_covered_are_named_and_unchanged(name, device, monkeypatch):
     switch_on(device, monkeypatch)
     function = getattr(linalg, name.removeprefix("linalg."))
-    operands = [[positive(n, device=device)] * (2 if name[7:] in ("solve", "lstsq") else 1) for n in (128, 8)]
+    operands = [[positive(n, device=device)] * (2 if name == "linalg.lstsq" else 1) for n in (128, 8)]
     want = [function(*x) for x in operands]
     with tc.accelerate(matmul=False) as handle:
         torch.testing.assert_close([function(*x) for x in operands], want)

@@ -84,7 +84,10 @@ def test_eager(first, switched):
     count = TIMES * share(90 if first in _overrides._GRADIENTS or "attention" in first else 24)
     taken = check((draw(first, index) for index in range(count)), switched)
     if any(first in part for part in _overrides._KERNELS.values()):
-        assert first.partition(".")[0].removesuffix("_") in taken
+        assert first.partition(".")[0].strip("_") in taken
+    assert (
+        not first.startswith(("linalg.det", "linalg.slogdet", "linalg.lu")) or "linalg_lu_factor_ex" in taken
+    )
     assert "attention" not in first or "scaled_dot_product_attention" in taken
     assert first not in _overrides._GRADIENTS or f"{first} gradient" in taken
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._torch import compat
 from ..._torch.bypass import BYPASS
 from ..._torch.compat import has_tangents, is_built_in, is_pytorchs, key_bits, unrecorded
-from . import _attention, _gradients, _products, _solves, _speed
+from . import _attention, _gradients, _lu, _products, _solves, _speed
 from . import _report as why
 from ._gate import Rule
 from ._registry import Registration, remove_uncovered
@@ -42,6 +42,13 @@ _KERNELS: dict[str, dict[str, Attempt]] = {
         "cholesky_inverse.out": _solves.cholesky_inverse,
         "cholesky": _solves.cholesky,
         "triangular_solve": _solves.triangular_solve,
+        "linalg_lu_factor_ex": _lu.linalg_lu_factor_ex,
+        "linalg_lu_factor_ex.out": _lu.linalg_lu_factor_ex,
+        "linalg_lu_solve": _lu.linalg_lu_solve,
+        "linalg_lu_solve.out": _lu.linalg_lu_solve,
+        "_linalg_solve_ex": _lu.linalg_solve_ex,
+        "linalg_inv_ex": _lu.linalg_inv_ex,
+        "linalg_inv_ex.inverse": _lu.linalg_inv_ex,
     },
     "attention": {
         "_scaled_dot_product_efficient_attention": _attention.forward,
@@ -82,7 +89,7 @@ def _register(part: str, backend: str) -> Iterator[Registration]:
         operation = name.partition(".")[0]
         if not hasattr(torch.ops.aten, operation):  # two are deprecated
             continue
-        reported = _REPORTED_AS.get(name) or operation.removesuffix("_")
+        reported = _REPORTED_AS.get(name) or operation.strip("_")
         counts, rule = COUNTS[reported], functools.partial(_rule, part, operation, backend)
         if is_built_in(name, backend):
             own = Registration(name, backend)
@@ -119,8 +126,8 @@ def _rule(part: str, operation: str, backend: str, own: Registration, reported: 
         first = int("add" in operation)
         sizes = first, first + 1, True, True, _speed.LEAST_PRODUCT
     elif part == "solves":
-        least = min(_speed.LEAST_SOLVED_ENTRIES, _speed.LEAST_GRADIENT_ENTRIES)
-        sizes = 0, int("solve" in operation), False, False, least
+        least = min(_speed.LEAST_SOLVED_ENTRIES, _speed.LEAST_GRADIENT_ENTRIES, _speed.LEAST_LU_ENTRIES)
+        sizes = 0, ("solve" in operation) + ("lu_solve" in operation), False, False, least
     elif part == "attention":
         query = int(operation.endswith("backward"))
         sizes = query, query, False, True, _speed.LEAST_QUERY_ENTRIES

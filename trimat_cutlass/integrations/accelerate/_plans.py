@@ -11,9 +11,10 @@ from torch import Tensor
 from ..._jit.pool import LIKELY_NEXT
 from ..._torch import call_cache
 from ..._torch.call_cache import SWITCH_RUNNERS, Runner, signature
-from ..._torch.compat import has_names
+from ..._torch.compat import has_names, raise_unless_factored
 from ..._torch.entry import PLAIN_TYPES
 from ..._torch.operation import Call, KernelOperation, Shape
+from ..._torch.overlap import overlaps_itself
 from ..._torch.verification import run_verified, verification_is_on
 from . import _report as why
 from ._prefetch import Followers, likely_programs
@@ -64,6 +65,33 @@ def serve(
         return why.MEMORY
 
 
+def serve_into(
+    op: KernelOperation,
+    rules: Rules,
+    a: Tensor,
+    flags: tuple[Any, ...],
+    out: Tensor,
+    others: Sequence[tuple[Tensor, Sequence[int]]],
+) -> Any:
+    """`serve` for a factorization, whose `others` are where its int32 results go, with their shapes."""
+    for x, shape in others:
+        fits = not x.numel() or (x.shape == shape and not overlaps_itself(x))
+        if not fits or (x.dtype, x.device) != (torch.int32, a.device):
+            return why.OUT
+    results = serve(op, rules, (a,), flags, (), out)
+    if isinstance(results, str):
+        return results
+    pairs = zip(others, results[1:], strict=True)
+    return out, *((x if x.numel() else x.resize_(shape)).copy_(found) for (x, shape), found in pairs)
+
+
+def checked(results: Any, name: str) -> Any:
+    """Raises as PyTorch's `name` does for a matrix that has failed. The last result is `info`."""
+    if not isinstance(results, str):
+        raise_unless_factored(results[-1].contiguous(), name, is_matrix=not results[-1].dim())
+    return results
+
+
 def _runner(op: KernelOperation, rules: Rules, call: Call, key: Hashable) -> Runner | str:
     return SWITCH_RUNNERS.get(key) or call_cache.remember(SWITCH_RUNNERS, key, _plan(op, rules, call))
 
@@ -87,6 +115,9 @@ def _plan(op: KernelOperation, rules: Rules, call: Call) -> Runner | str:
         call_cache.check_fully(op, call)
     except (TypeError, ValueError):
         return why.ARGUMENTS
+    if call.out is not None and not op.takes_out(call):  # PyTorch has such a temporary too
+        runner = _plan(op, rules, call._replace(out=None))
+        return runner if isinstance(runner, str) else functools.partial(_copying, runner)
     results = call_cache.blank_results(op, call, shape)
     if call.out is None:
         results[0] = torch.empty_strided(shape, rules.strides(shape), dtype=dtype, device="meta")
@@ -104,6 +135,13 @@ def _plan(op: KernelOperation, rules: Rules, call: Call) -> Runner | str:
         return f"no kernel could be loaded: {str(error).partition(chr(10))[0]}"
     finally:
         LIKELY_NEXT.reset(token)
+
+
+def _copying(
+    runner: Runner, tensors: tuple[Any, ...], addresses: list[int], scalars: tuple[Any, ...], out: Any
+) -> Any:
+    results = runner(tensors, addresses, scalars, None)
+    return (out.copy_(results[0]), *results[1:]) if isinstance(results, tuple) else out.copy_(results)
 
 
 def by_rows(shape: Shape) -> Sequence[int]:

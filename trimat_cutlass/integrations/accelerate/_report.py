@@ -27,6 +27,7 @@ WATCHED = "a mode or a transform is active"
 SAVED = "this release of PyTorch saves other tensors"
 OVERRIDDEN = "another library has its own kernel"
 ATTENTION = "attention gains only if causal and float32, without dropout or a mask"
+UNPIVOTED = "LU without pivoting"
 WIDE = "the heads are too wide to gain"
 HOOKED = "grouped heads under checkpointing or other hooks on saved tensors"
 MEMORY = "too little memory for the workspace"
@@ -35,10 +36,14 @@ UNCOUNTED = "left out of the report"
 
 # Heavy linear algebra that the switch leaves to PyTorch: its name in aten, and the one that users know.
 UNCOVERED_NAMES = {
-    name: "linalg." + name.partition("linalg_")[2].removesuffix("_ex")
+    name: "linalg." + name.partition("linalg_")[2]
     for name in (
-        *("_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_qr", "linalg_lstsq", "linalg_matrix_exp"),
-        *("linalg_lu_factor_ex", "_linalg_solve_ex", "linalg_inv_ex", "_linalg_det", "_linalg_slogdet"),
+        "_linalg_eigh",
+        "linalg_eig",
+        "_linalg_svd",
+        "linalg_qr",
+        "linalg_lstsq",
+        "linalg_matrix_exp",
     )
 }
 _COMPILING = ("", "milliseconds of compiling")

@@ -11,32 +11,22 @@ from ..._solves.triangular import _TRSM
 from ..._torch.bypass import BYPASS
 from ..._torch.compat import raise_unless_factored
 from ..._torch.operation import Call, KernelOperation
-from ..._torch.overlap import overlaps_itself
 from . import _report as why
 from . import _speed
-from ._plans import Rules, by_columns, serve
+from ._plans import Rules, by_columns, checked, serve, serve_into
 from ._prefetch import after_solve
 
 
 def linalg_cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = False) -> Any:
     results = _solve(_CHOLESKY, (a,), (upper,))
-    if check_errors and not isinstance(results, str):
-        raise_unless_factored(results[1], "linalg.cholesky_ex", is_matrix=a.dim() == 2)
-    return results
+    return checked(results, "linalg.cholesky_ex") if check_errors else results
 
 
 def linalg_cholesky_ex_out(a: Tensor, upper: bool = False, check_errors: bool = False, **outs: Tensor) -> Any:
-    factor, info = outs["L"], outs["info"]
-    fits = not info.numel() or (info.shape == a.shape[:-2] and not overlaps_itself(info))
-    if not fits or (info.dtype, info.device) != (torch.int32, a.device):
-        return why.OUT
-    results = _solve(_CHOLESKY, (a,), (upper,), (), factor)
-    if isinstance(results, str):
-        return results
-    (info if info.numel() else info.resize_(a.shape[:-2])).copy_(results[1])
-    if check_errors:
-        raise_unless_factored(results[1], "linalg.cholesky_ex", is_matrix=a.dim() == 2)
-    return factor, info
+    if a.numel() < _speed.LEAST_SOLVED_ENTRIES:
+        return why.SMALL
+    results = serve_into(_CHOLESKY, _RULES, a, (upper,), outs["L"], [(outs["info"], a.shape[:-2])])
+    return checked(results, "linalg.cholesky_ex") if check_errors else results
 
 
 def linalg_solve_triangular(

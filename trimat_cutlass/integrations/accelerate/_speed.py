@@ -31,6 +31,7 @@ LEAST_MASKED_PRODUCT, LEAST_MASKED_ENTRIES, LEAST_MASKED_SIDE = 2**32, 2**23, 64
 
 LEAST_SOLVED_ENTRIES = 2**12
 LEAST_GRADIENT_ENTRIES = 2**12
+LEAST_LU_ENTRIES = 2**12
 LEAST_HEAVY_ENTRIES = 2**14  # of a call that is not covered, for the report to name it
 
 # Attention's multiply-adds are those of its scores, as if dense. With fewer, the host's time for the backward
@@ -52,6 +53,12 @@ def _of_card(x: Tensor, gains: Callable[[Rates, torch.dtype], bool]) -> str | No
 def _has_full_rate(rates: Rates, dtype: torch.dtype) -> bool:
     """Whether the card is as fast in this arithmetic, beside its other units, as the one that was timed."""
     return not rates.slow_float64 if dtype is torch.float64 else rates.fast_tf32
+
+
+def _of_hopper(x: Tensor) -> str | None:
+    """For kernels that have another form on other cards, where it was never timed."""
+    card = card_of(x.device)
+    return _of_card(x, _has_full_rate) or (None if card and card.capability == 90 else why.CARD)
 
 
 def _gains_by_a_triangle(rates: Rates, dtype: torch.dtype) -> bool:
@@ -108,10 +115,14 @@ def of_attention(q: Tensor, v: Tensor) -> str | None:
         return why.THIN
     if max(heads) > _WIDEST_HEAD:
         return why.WIDE
-    card = card_of(q.device)
-    return _of_card(q, lambda rates, dtype: rates.fast_tf32 and card is not None and card.capability == 90)
+    return _of_hopper(q)
 
 
 def of_solve(a: Tensor) -> str | None:
     """Of one that has LEAST_SOLVED_ENTRIES in an operand."""
     return _of_card(a, _has_full_rate) if a.dtype in _SOLVE_TYPES else why.DTYPE
+
+
+def of_lu(a: Tensor) -> str | None:
+    """Of a call that has LEAST_LU_ENTRIES in an operand."""
+    return _of_hopper(a) if a.dtype in _SOLVE_TYPES else why.DTYPE
