@@ -221,9 +221,9 @@ def test_the_solves_plot_has_each_row_in_its_panel_and_line(tmp_path, monkeypatc
     assert "no rows of the group 'sizes'" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("option", "group"), [("--plot", "sizes"), ("--solves-plot", "orders")])
-def test_a_plot_measures_its_own_group(option, group):
-    assert bench.selection(command(option, "x.png")) == groups.select([group])
+@pytest.mark.parametrize(("option", "group"), [("--plot", "sizes"), ("--solves-plot", "orders lu_orders")])
+def test_a_plot_measures_its_own_groups(option, group):
+    assert bench.selection(command(option, "x.png")) == groups.select(group.split())
 
 
 def test_the_sweep_times_the_candidates_that_could_win(monkeypatch):

@@ -10,7 +10,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import trimat_cutlass as tc
 from tests.support import attention_ops as attention
-from tests.support import qr_ops
+from tests.support import lu_ops, qr_ops
 from tests.support import solve_ops as solves
 from tests.support.product_ops import assert_same, make, plain
 
@@ -151,6 +151,25 @@ def check_solves(line):
     assert out[0].full_tensor()[[0, 1, 3]].eq(2).all() and out[1].full_tensor().tolist() == [0, 0, 1, 0]
 
 
+def check_lu(line):
+    cases = [(op, lu_ops.operands(op, 3, 4, ((4,), (4,))), [S(0)] * 3) for op in lu_ops.FUNCTIONS]
+    cases.append((tc.solve_ex, lu_ops.operands(tc.solve, 3, 4), [R, S(1)]))
+    # Each shard of this matrix b has the shape of vectors.
+    cases.append((tc.solve, lu_ops.operands(tc.solve, 2, 2, ((8,), ())), [S(0), R]))
+    cases.append((tc.solve, [lu_ops.shuffled(4, 3, 3), torch.randn(4, 3).double()], [S(0), S(0)]))
+    for op, inputs, placements in cases:
+        sharded = spread(line, inputs, [[p] for p in placements[: len(inputs)]])
+        leaves = sharded[0].requires_grad_(), inputs[0].clone().requires_grad_()
+        results = [x.full_tensor() for x in lu_ops.as_tuple(op(*sharded))]
+        expected = lu_ops.as_tuple(lu_ops.plain(op, leaves[1], *inputs[1:]))
+        lu_ops.assert_close(results, expected, op.__name__)
+        for each in (results, expected):
+            each[op is tc.slogdet].square().sum().backward()
+        torch.testing.assert_close(leaves[0].grad.full_tensor(), leaves[1].grad)
+    singular, b = spread(line, [torch.ones(2, 2), torch.ones(2, 4)], [[R], [S(1)]])
+    assert tc.solve_ex(singular, b).info.full_tensor() == 2
+
+
 def check_qr(line):
     a, b = qr_ops.operands(tc.lstsq, 5, 3, 4, ((4,), (4,)))
     for op, inputs, placements in (
@@ -190,5 +209,6 @@ def check_all(world):
     check_attention(line)
     check_attention_options(line)
     check_solves(line)
+    check_lu(line)
     check_qr(line)
     check_compile(line)

@@ -6,7 +6,7 @@ from random import Random
 import torch
 
 import trimat_cutlass as tc
-from tests.support import qr_ops
+from tests.support import lu_ops, qr_ops
 from tests.support import solve_ops as solves
 from tests.support.muon_cases import take_muon_steps
 from trimat_cutlass._attention.backward import _causal_attention_gradients
@@ -116,6 +116,19 @@ def solve_calls(dtype):
         )
 
 
+def lu_calls(dtype):
+    for n, columns in [(13, 5), (45, 1), (300, 3)]:
+        a, b = lu_ops.operands(tc.solve, n, columns, ((2,), (2,)), dtype, "cuda")
+        yield tc.solve_ex, (a.index_fill(0, torch.tensor([1], device="cuda"), torch.nan), b), {}
+        yield tc.lu_factor_ex, (a[:, : n // 2],), {}
+        yield tc.lu_factor_ex, (a[..., : n // 2],), {}
+        if n < 100:
+            yield tc.inv, (a,), {}
+            yield tc.slogdet, (a,), {}
+            wild = torch.tensor([[-(2**31)], [n + 1]], dtype=torch.int32, device="cuda").expand(2, n)
+            yield tc.lu_solve, (a, wild, b), {"adjoint": True}
+
+
 def qr_calls(dtype):
     for count, m, n in [(5, 13, 5), (3, 7, 30), (2, 63, 61), (2, 131, 67), (1, 70, 133), (1, 2100, 35)]:
         a = qr_ops.well_conditioned(count, m, n).to("cuda", dtype)
@@ -144,6 +157,7 @@ FAMILIES = {
     "attention_products": (stored_attention_calls, (F32, F64), ("products", "decode", "blocks")),
     "attention_simt": (attention_calls, (BF16,), ("softmax", "tiled", "reference")),
     "solves": (solve_calls, (BF16, F64), ("small", "vector", "batched", "strips", "sm80")),
+    "lu": (lu_calls, (F32,), ("small", "blocked", "sm80")),
     "qr": (qr_calls, (F32, F64), ("small", "blocked")),
 }
 

@@ -189,6 +189,15 @@ def _orders() -> Iterator[Case]:
         yield Case("", op, "float32", shape)
 
 
+def _lu_orders() -> Iterator[Case]:
+    orders = (1, 4, 16, 32, 33, 64, 65, 200, 512, 1001, 2048, 4097, 8192)
+    for precision, n in itertools.product(("float32", "float64"), orders):
+        for batch in sorted({1, min(max(2**23 // n**2, 1), 2**16)}):
+            yield from (Case("", op, precision, (batch, n)) for op in ("lu_factor_ex", "inv"))
+            yield from (Case("", op, precision, (batch, n, 8)) for op in ("solve", "lu_solve"))
+    yield from (Case("", "solve", precision, (1, 16384, 8)) for precision in ("float32", "float64"))
+
+
 def _sweep() -> Iterator[Case]:
     squares = [(1, size, size) for size in (256, 500, 1024, 2048, 3000, 4096)]
     thin = [(1, 4096, 1), (1, 4096, 8), (1, 4096, 64), (1, 2048, 512), (1, 256, 8192)]
@@ -217,6 +226,7 @@ CASES = (
     Case("long", "causal_attention", "bfloat16", (1, 65536, 2, 128), group="long"),
     *_numbered("sizes", _sizes()),
     *_numbered("orders", _orders()),
+    *_numbered("lu_orders", _lu_orders()),
     *_numbered("sweep", _sweep()),
 )
 DEFAULT_GROUPS = ("S", "T", "G", "A")

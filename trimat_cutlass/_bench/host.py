@@ -15,6 +15,7 @@ import torch
 
 import trimat_cutlass as tc
 
+from .._torch.operation import as_tuple
 from .._torch.sample import Variant
 from .case import Case, matmul_precision
 from .groups import ROWS
@@ -132,14 +133,14 @@ def extra_memory(case: Case, device: torch.device) -> Figure:
         sample = case.sample(device)
         call = sample.contender(case.kernel).call
         torch.cuda.reset_peak_memory_stats(device)
-        result = call()
+        results = as_tuple(call())
         # Allocated bytes would count the allocator's rounding too.
         stats = torch.cuda.memory_stats(device)
     if not stats.get("requested_bytes.all.peak"):
         raise RuntimeError("this allocator does not count requested bytes; use PyTorch's native one")
     extra = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
     operands = sum(x.nbytes for x in sample.args) / 2**20
-    detail = f"{case.call}; operands {operands:,.0f} MiB, result {result.nbytes / 2**20:,.0f} MiB"
+    detail = f"{case.call}; operands {operands:,.0f} MiB, result {results[0].nbytes / 2**20:,.0f} MiB"
     return Figure(f"extra memory of {case.name}", extra / 2**20, "MiB", detail)
 
 

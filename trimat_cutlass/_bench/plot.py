@@ -30,11 +30,16 @@ _SOLVE_PANELS: Panels = {
     "trsm, n columns": lambda row: row.op == "trsm" and row.shape[2] == row.shape[1],
     "trsm, 8 columns": lambda row: row.op == "trsm" and row.shape[2] == 8,
     "trsm, 1 column": lambda row: row.op == "trsm" and row.shape[2] == 1,
+    "lu_factor_ex": lambda row: row.op == "lu_factor_ex",
+    "lu_solve, 8 columns": lambda row: row.op == "lu_solve",
+    "solve, 8 columns": lambda row: row.op == "solve",
+    "inv": lambda row: row.op == "inv",
 }
-# By the group of rows: its panels, how many rows of them, and its peer.
+GROUPS = {"sizes": ("sizes",), "orders": ("orders", "lu_orders")}  # of the rows in each plot
+# Its panels, how many rows of them, and its peer.
 _PLOTS = {
     "sizes": (_PRODUCT_PANELS, 1, "the faster of torch.matmul and cuBLAS trmm or syrk"),
-    "orders": (_SOLVE_PANELS, 2, "PyTorch's own function, host time included"),
+    "orders": (_SOLVE_PANELS, 3, "PyTorch's own function, host time included"),
 }
 
 
@@ -42,7 +47,7 @@ def draw(report: Report, group: str, path: Path) -> None:
     """Both axes are logarithmic, so that a loss shows as clearly as a gain."""
     from matplotlib.figure import Figure
 
-    rows = sorted((row for row in report.rows if row.group == group and row.ratio), key=lambda x: x.shape[1])
+    rows = sorted((x for x in report.rows if x.group in GROUPS[group] and x.ratio), key=lambda x: x.shape[1])
     if not rows:
         raise ValueError(f"there is nothing to plot: the run has no rows of the group {group!r}")
     titles, height, peer = _PLOTS[group]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._solves.cholesky import cholesky_ex
 from .._solves.triangular import trsm, trtri
-from . import qr_residuals
+from . import lu_residuals, qr_residuals
 from .report import Figure
 
 ORDER = 2048
@@ -16,7 +16,8 @@ _EXPONENTS = {torch.float32: (2, 4, 5, 6), torch.float64: (2, 6, 10, 14)}  # of 
 
 
 def figures(device: torch.device) -> Iterator[Figure]:
-    for title, own, peer in itertools.chain(measure(device), qr_residuals.measure(device)):
+    families = measure(device), lu_residuals.measure(device), qr_residuals.measure(device)
+    for title, own, peer in itertools.chain(*families):
         yield Figure(title, own, "epsilons", f"PyTorch {peer:.2f}")
 
 
@@ -33,7 +34,7 @@ def measure(device: torch.device, n: int = ORDER) -> Iterator[tuple[str, float, 
             pairs = {"cholesky": [_of_factor(a, x) for x in (cholesky_ex(a)[0], lower)]}
             for name, b, ours in (("trsm", a, trsm(lower, a)), ("trtri", identity, trtri(lower))):
                 theirs = torch.linalg.solve_triangular(lower, b, upper=False)
-                pairs[name] = [_of_columns(lower, x, b) for x in (ours, theirs)]
+                pairs[name] = [lu_residuals.of_columns(lower, x, b) for x in (ours, theirs)]
             for name, pair in pairs.items():
                 own, peer = (x / torch.finfo(dtype).eps for x in pair)
                 yield f"{name} {str(dtype).removeprefix('torch.')}, condition 1e{exponent}", own, peer
@@ -41,9 +42,3 @@ def measure(device: torch.device, n: int = ORDER) -> Iterator[tuple[str, float, 
 
 def _of_factor(a: Tensor, factor: Tensor) -> float:
     return float((factor.double() @ factor.double().mT - a).abs().max() / a.abs().max())
-
-
-def _of_columns(lower: Tensor, x: Tensor, b: Tensor) -> float:
-    """That of the worst column."""
-    lower, x = lower.double(), x.double()
-    return float(((lower @ x - b).abs().amax(0) / (lower.abs() @ x.abs()).amax(0)).max())

@@ -28,7 +28,13 @@ Rates = dict[str, float]
 
 _BUDGETS_MS = {"variants": 100, "between": 15, "sizes": 30, "orders": 40, "sweep": 30}
 # A backward pass wakes another thread, whose time varies too much for a few rounds.
-_BUDGETS_MS |= {"cliffs": 10, "solve_variants": 40, **dict.fromkeys(cliffs.GROUPS[1:], 40)}
+_BUDGETS_MS |= {
+    "cliffs": 10,
+    "solve_variants": 40,
+    "lu_orders": 20,
+    "lu_cliffs": 40,
+    **dict.fromkeys(cliffs.GROUPS[1:], 40),
+}
 _ROW_BUDGET_MS = 200
 _NEVER_SWEPT = ("reference", "torch", "tri_*")
 _TILED_MOST_OPERATIONS = 2e9  # Beyond this it cannot win, and would take most of the sweep's time.

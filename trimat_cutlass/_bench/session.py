@@ -41,7 +41,7 @@ class Session:
                 self._guarded("roofline", self._rates)
             for index, row in enumerate(self._runner.rows(cases, self._report.rates)):
                 self._add(row, f"{index + 1}/{len(cases)} ")
-                if row.group == "long":
+                if row.group in ("long", "U"):
                     self._memory(cases[index])
         for group in special_groups:
             if group == "host":

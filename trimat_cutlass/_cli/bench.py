@@ -63,7 +63,12 @@ def register(subparsers: Any) -> None:
     add("--save", type=Path, metavar="FILE", help="keep the results as JSON, updated as the run goes")
     add("--load", type=Path, nargs="+", metavar="FILE", help="show saved results instead; needs no GPU")
     add("--plot", type=Path, metavar="FILE", help="draw the products' speed-up, from the group 'sizes'")
-    add("--solves-plot", type=Path, metavar="FILE", help="the same for the solves, from the group 'orders'")
+    add(
+        "--solves-plot",
+        type=Path,
+        metavar="FILE",
+        help="the same for the solves, from 'orders' and 'lu_orders'",
+    )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON instead of the table")
     form.add_argument("--markdown", action="store_true", help="print the table as Markdown")
@@ -86,8 +91,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _plotted(args: argparse.Namespace) -> dict[str, Path]:
-    """The plots, by the groups that they need."""
+    """The plots, by the first group that they need."""
     return {group: path for group, path in (("sizes", args.plot), ("orders", args.solves_plot)) if path}
+
+
+def _plotted_groups(args: argparse.Namespace) -> list[str]:
+    return [group for name in _plotted(args) for group in plot.GROUPS[name]]
 
 
 def _loaded(args: argparse.Namespace) -> Report:
@@ -112,7 +121,7 @@ def _measured(args: argparse.Namespace) -> Report:
 
 
 def selection(args: argparse.Namespace) -> tuple[list[Case], list[str]]:
-    names = [*args.names, *["sweep"] * (args.sweep and not args.shape), *_plotted(args)]
+    names = [*args.names, *["sweep"] * (args.sweep and not args.shape), *_plotted_groups(args)]
     names = names or ([] if args.shape else [*groups.DEFAULT_GROUPS])
     cases, special_groups = groups.select(names, args.seed, args.count)
     variant, group = options.variant(args), "sweep" if args.sweep else "custom"
@@ -126,7 +135,12 @@ def selection(args: argparse.Namespace) -> tuple[list[Case], list[str]]:
 
 def _measuring_words(args: argparse.Namespace) -> list[str]:
     """The arguments that repeat this measurement, without the paths that it was written to."""
-    words = [*args.names, *_plotted(args), *["--sweep"] * args.sweep, *["--accelerate"] * args.accelerate]
+    words = [
+        *args.names,
+        *_plotted_groups(args),
+        *["--sweep"] * args.sweep,
+        *["--accelerate"] * args.accelerate,
+    ]
     if any(name.lower() in cliffs.GROUPS for name in args.names):
         words += ["--seed", str(args.seed), "--count", str(args.count)]
     if args.shape:

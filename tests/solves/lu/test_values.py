@@ -18,6 +18,7 @@ from tests.support.lu_ops import (
     poisoned,
     shuffled,
 )
+from trimat_cutlass._solves.lu.base import LUOperation
 from trimat_cutlass._solves.lu.permutation import _exchange_rows
 
 F32, F64 = torch.float32, torch.float64
@@ -123,6 +124,14 @@ def test_more_pivots_than_shared_memory_holds_at_once(card):
         expected[[k, row - 1]] = expected[[row - 1, k]]
     assert torch.equal(_exchange_rows(x.to(card), pivots.to(card)).cpu(), expected)
     assert torch.equal(_exchange_rows(expected.to(card), pivots.to(card), undo=True).cpu(), x)
+
+
+@pytest.mark.parametrize("op", [tc.solve_ex, tc.inv_ex], ids=name_of)
+def test_a_batch_goes_by_pieces_where_its_workspace_is_too_large(card, op, monkeypatch):
+    monkeypatch.setattr(LUOperation, "step_bytes", lambda *args: 0)
+    tensors = operands(op, 40, 2, ((3, 1), (1, 2)), F32, card)
+    assert tc.explain(op, *tensors)._choice.plan.workspace_bytes < 2 * 40 * 40 * 8
+    assert_close(op(*tensors), plain(op, *tensors))
 
 
 def test_a_determinant_beyond_the_range_of_its_dtype(target):

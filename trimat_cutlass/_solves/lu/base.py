@@ -11,6 +11,8 @@ from ..._plan.family import Family
 from ..._torch.operation import Call, KernelOperation, Lowering, Output, Shape
 from .problem import Form, LUProblem, describe
 
+_SPARE_BYTES = 64 * 2**20
+
 
 class LUOperation(KernelOperation):
     dtypes = (torch.float32, torch.float64)
@@ -27,6 +29,9 @@ class LUOperation(KernelOperation):
         from .dispatch import LU
 
         return LU
+
+    def step_bytes(self, call: Call, result: Tensor) -> int:
+        return _SPARE_BYTES + max(result.nbytes, call.tensors[0].nbytes * (self.slots[0] == "a"))
 
     def by_slot(self, *tensors: Tensor) -> dict[str, Tensor]:
         """The call's tensors and results as matrices: pivots are a row, and a number is a 1 x 1 matrix."""

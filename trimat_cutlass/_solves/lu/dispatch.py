@@ -10,7 +10,7 @@ from ..._plan.family import Family
 from ..._plan.kernel import Kernel, dtype_traits
 from ..._plan.raw_layout import raw_layout_limit
 from .kernels import compose, factor, reference, small_solve
-from .problem import Kind, LUProblem
+from .problem import Kind, LUProblem, halves_of_batch
 
 TYPES = dtype_traits(torch.float32, torch.float64)
 
@@ -51,4 +51,4 @@ def _heuristic(p: LUProblem, card: Card) -> Iterator[tuple[str, str]]:
         yield "blocked", "the pivots become a permutation, and each triangle gets the best kernel of trsm"
 
 
-LU = Family(KERNELS, _heuristic)
+LU = Family(KERNELS, _heuristic, split=halves_of_batch)

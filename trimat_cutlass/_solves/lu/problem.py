@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._jit.spec import Repeat
 from ..._plan.kernel import dtype_traits
-from ..._plan.matrix import Matrix, fit_batch
+from ..._plan.matrix import Matrix, batch_halves, fit_batch
 from ..._plan.raw_layout import RawTensor
 
 
@@ -92,6 +92,17 @@ class LUProblem:
         blank = Matrix("", torch.int32, 1, 1, 0, 1, lu.batch_strides, aligned=True)
         pivots, info = found.get("pivots", blank._replace(cols=lu.cols)), found.get("info", blank)
         return Elimination(found["a"], lu, pivots, info, lu.own_sizes(self.batch))
+
+
+def halves_of_batch(p: LUProblem) -> list[LUProblem]:
+    """Along a dimension in which no factorization is shared, or none."""
+    sizes = step.batch if (step := p.elimination) else p.batch
+    if max(sizes) == 1:
+        return []
+    return [
+        replace(p, matrices={slot: half(x) for slot, x in p.matrices.items()}, batch=batch)
+        for batch, half in batch_halves(p.batch, sizes.index(max(sizes)))
+    ]
 
 
 def _by_columns(square: Matrix) -> Matrix:
