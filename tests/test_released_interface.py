@@ -113,12 +113,13 @@ KERNELS = {
     "few_rows sm90_symmetric direct cutlass_sm80 cutlass_sm90 "
     "tri_naive tri_registers tri_vectorized tri_shared tiled",
     "Solves and Cholesky": "blocked sm80 strips vector batched small cutlass_sm80",
+    "LU": "blocked sm80 small cutlass_sm80",
     "QR and least squares": "small blocked cutlass_sm80",
     "Softmax and attention": "softmax sm90 sm80 decode products tiled",
 }
 BENCH_GROUPS = (
-    "S T G A B D W P L V C Q M J orders residuals steps variants solve_variants between sm80 backward long "
-    "sizes sweep cliffs solve_cliffs qr_cliffs host llama gpt2"
+    "S T G A B D W P L V C U Q M J orders lu_orders residuals steps variants solve_variants "
+    "between sm80 backward long sizes sweep cliffs solve_cliffs lu_cliffs qr_cliffs host llama gpt2"
 )
 DTYPES = "float16|bfloat16|float32|float64|complex64|complex128"
 # a|b stands for a line with a, and one with b.
@@ -136,6 +137,7 @@ COMMAND_LINES = [
     "bench --peer cublas|eager|layouts|matmul|sdpa|torch.compile",
     "bench --op trsm|trtri|cholesky_ex|cholesky_backward|cholesky_solve|cholesky_inverse",
     "bench --op trsm_backward|trtri_backward|cholesky_solve_backward|cholesky_inverse_backward",
+    "bench --op lu_factor_ex|lu_solve|solve|inv|slogdet|solve_backward|inv_backward --adjoint",
     "bench --accelerate --op qr|geqrf|householder_product|lstsq --complete|--r-only",
     "emit causal_attention_backward|cholesky_ex",
     f"emit {'|'.join(OP_ARGUMENTS)} --shape 1,8,8 --kernel tiled --arch sm_90 --ptx",
@@ -243,6 +245,7 @@ def test_the_kernel_names_are_those_of_the_docs(heading):
     [
         (tc.trmm, "Products and causal scores"),
         (tc.trsm, "Solves and Cholesky"),
+        (tc.solve, "LU"),
         (tc.lstsq, "QR and least squares"),
         (tc.causal_probs, "Softmax and attention"),
     ],

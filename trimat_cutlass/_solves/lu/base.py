@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._plan.family import Family
+from ..._torch.checks import lesser
 from ..._torch.operation import Call, KernelOperation, Lowering, Output, Shape
 from .problem import Form, LUProblem, describe
 
@@ -49,7 +50,7 @@ def factor_outputs(shape: Shape, dtype: torch.dtype) -> Sequence[Output]:
     *batch, rows, cols = shape
     return (
         Output(tuple(shape), dtype, column_major=True),
-        Output((*batch, torch.sym_min(rows, cols)), torch.int32),
+        Output((*batch, lesser(rows, cols)), torch.int32),
         Output(tuple(batch), torch.int32),
     )
 

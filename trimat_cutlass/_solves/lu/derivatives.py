@@ -6,6 +6,7 @@ Each is made of differentiable operations, so it has derivatives itself.
 import torch
 from torch import Tensor
 
+from ..._torch.checks import lesser
 from ..._torch.compat import has_tangents
 from ..exact import LOWER, UPPER, product, product_like
 from ..triangular import trsm
@@ -20,7 +21,7 @@ def is_differentiated() -> bool:
 def factors_gradient(lu: Tensor, pivots: Tensor, grad: Tensor) -> Tensor:
     """What lies beside or below the square corner is a solve with one of its triangles."""
     m, n = lu.shape[-2:]
-    k = torch.sym_min(m, n)
+    k = lesser(m, n)
     corner, of_corner, others = lu[..., :k, :k], grad[..., :k, :k], []
     if m < n:
         others = [trsm(corner.mH, grad[..., k:], upper=True, unitriangular=True)]
@@ -36,7 +37,7 @@ def factors_gradient(lu: Tensor, pivots: Tensor, grad: Tensor) -> Tensor:
 
 def factors_tangent(lu: Tensor, pivots: Tensor, tangent: Tensor) -> Tensor:
     m, n = lu.shape[-2:]
-    k = torch.sym_min(m, n)
+    k = lesser(m, n)
     corner, moved = lu[..., :k, :k], _exchange_rows(tangent, pivots)
     inner = trsm(corner, trsm(corner, moved[..., :k, :k], unitriangular=True), upper=True, left=False)
     below = inner.tril(-1)
