@@ -44,8 +44,11 @@ def mixed_batch(shape, device, dtype):
 def assert_stable_factors(a, names, factors, case):
     (q, r), theirs = factors, torch.linalg.qr(a)
     assert not r.tril(-1).any(), case
-    assert_as_stable(residual(a, q, r), residual(a, *theirs), names, a.dtype, ("residual", case))
-    assert_as_stable(skew(q), skew(theirs.Q), names, a.dtype, ("orthogonality", case))
+    most = max(a.shape[-2:]) * torch.finfo(a.dtype).eps  # PyTorch's Q of some constant matrices has no digit
+    assert_as_stable(
+        residual(a, q, r), residual(a, *theirs).clamp_max(most), names, a.dtype, ("residual", case)
+    )
+    assert_as_stable(skew(q), skew(theirs.Q).clamp_max(most), names, a.dtype, ("orthogonality", case))
 
 
 @every_dtype

@@ -260,6 +260,14 @@ def test_verify_tells_right_from_wrong(device, monkeypatch, op, sizes, options, 
             assert not tc.verify(op, *inputs, **options), (index, fault)
 
 
+def test_verify_allows_what_pytorch_needs_too_but_only_within_reason(monkeypatch):
+    a, eps = torch.eye(100, 2), torch.finfo(F32).eps
+    for ours, theirs, passes in ((100, 0, False), (100, 30, True), (1000, 1000, False)):
+        monkeypatch.setattr(call_cache, "run", lambda *call, x=ours: (a, a[:2] * (1 + x * eps)))
+        monkeypatch.setattr(torch.linalg, "qr", lambda *call, x=theirs: (a, a[:2] * (1 + x * eps)))
+        assert tc.verify(qr, a).passed == passes
+
+
 def test_verify_knows_the_faults_of_other_methods(monkeypatch):
     def refused(results, op, *args):
         monkeypatch.setattr(call_cache, "run", lambda *call: results)

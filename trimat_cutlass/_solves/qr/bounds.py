@@ -4,7 +4,7 @@ All is in float64, on columns that are scaled to norm 1.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from torch import Tensor
 from ..._torch.operation import Expectation
 from ..bounds import all_finite, allowance_for, small
 from .problem import least_singular_value
+
+Observe = Callable[..., Tensor]
 
 
 def _norms(x: Tensor) -> Tensor:
@@ -26,7 +28,7 @@ class _Columns:
     """A copy of `a`, which the call may overwrite. Nothing is asked of a matrix that may overflow."""
 
     def __init__(self, a: Tensor) -> None:
-        limits, wide = torch.finfo(a.dtype), a.double()
+        self.a, limits, wide = a.clone(), torch.finfo(a.dtype), a.double()
         self.allowance = allowance_for(max(a.shape[-2:]), a.dtype, a.dtype)
         self.has_nan = a.isnan().any((-2, -1), keepdim=True)
         self.is_sound = all_finite((4 * _norms(wide)).to(a.dtype))
@@ -34,11 +36,27 @@ class _Columns:
         self.norms = _norms(wide).where(self.is_sound, 1).clamp_min(limits.tiny * math.sqrt(a.shape[-2] or 1))
         self.scaled = (wide / self.norms).where(self.is_sound, 0)
 
-    def claim(
-        self, shape: tuple[int, int], bound: float, observe: Callable[..., Tensor]
-    ) -> list[Expectation]:
+    def claim(self, shape: tuple[int, int], bound: float, observe: Observe) -> list[Expectation]:
         like = self.scaled.new_empty(*self.scaled.shape[:-2], *shape)
         return [small(like, bound, lambda *x: observe(*x).where(self.is_sound, 0))] * bool(like.numel())
+
+    def rounding(
+        self, shape: tuple[int, int], observe: Observe, peer: Callable[[Tensor], Sequence[Tensor]]
+    ) -> list[Expectation]:
+        """Where entries are equal, roundings add up with the size and not with its root, in any library.
+
+        Up to there, four times the error of `peer`, the same function in PyTorch, passes too.
+        """
+        most = self.allowance + 4 * max(self.a.shape[-2:]) * torch.finfo(self.a.dtype).eps
+
+        def share(*results: Tensor) -> Tensor:
+            errors = observe(*results).where(self.is_sound, 0)
+            if (errors.abs() <= self.allowance).all():
+                return errors / self.allowance
+            theirs = observe(*peer(self.a)).abs().nan_to_num(most).amax((-2, -1), keepdim=True)
+            return errors / (4 * theirs).clamp(self.allowance, most)
+
+        return self.claim(shape, 1, share)
 
     def keep_nan(self, of_result: Callable[..., Tensor]) -> Expectation:
         def is_lost(*results: Tensor) -> Tensor:
@@ -48,7 +66,10 @@ class _Columns:
 
 
 def _of_product_of(
-    columns: _Columns, k: int, factors: Callable[..., tuple[Tensor, Tensor]]
+    columns: _Columns,
+    k: int,
+    factors: Callable[..., tuple[Tensor, Tensor]],
+    peer: Callable[[Tensor], Sequence[Tensor]],
 ) -> list[Expectation]:
     def residual(*results: Tensor) -> Tensor:
         q, r = factors(*results)
@@ -58,14 +79,14 @@ def _of_product_of(
         q = factors(*results)[0].double()
         return q.mT @ q - torch.eye(k, dtype=q.dtype, device=q.device)
 
-    n, allowance = columns.scaled.shape[-1], columns.allowance
-    return [*columns.claim((1, n), allowance, residual), *columns.claim((k, k), allowance, skew)]
+    n = columns.scaled.shape[-1]
+    return [*columns.rounding((1, n), residual, peer), *columns.rounding((k, k), skew, peer)]
 
 
 def of_factors(a: Tensor, k: int) -> list[Expectation]:
-    columns = _Columns(a)
+    columns, mode = _Columns(a), "complete" if k == a.shape[-2] else "reduced"
     return [
-        *_of_product_of(columns, k, lambda q, r: (q, r)),
+        *_of_product_of(columns, k, lambda q, r: (q, r), lambda x: torch.linalg.qr(x, mode)),
         *columns.claim((k, a.shape[-1]), 0, lambda q, r: r.tril(-1)),
         columns.keep_nan(lambda q, r: r),
     ]
@@ -78,9 +99,11 @@ def of_triangle(a: Tensor) -> list[Expectation]:
     def gram(x: Tensor) -> Tensor:
         return torch.cat((x[..., :k].mT @ x, x.square().sum(-2, keepdim=True)), -2)
 
-    exact = gram(columns.scaled)
+    def change(r: Tensor) -> Tensor:
+        return (gram(r / columns.norms) - gram(columns.scaled)) / 2
+
     return [
-        *columns.claim((k + 1, n), 2 * columns.allowance, lambda r: gram(r / columns.norms) - exact),
+        *columns.rounding((k + 1, n), change, lambda x: torch.linalg.qr(x, "r")[1:]),
         *columns.claim((k, n), 0, lambda r: r.tril(-1)),
         columns.keep_nan(lambda r: r),
     ]
@@ -102,7 +125,7 @@ def of_reflectors(a: Tensor) -> list[Expectation]:
         return (tau - tau.clamp(1, 2)).where(tau != 0, 0).unsqueeze(-2)
 
     return [
-        *_of_product_of(columns, k, factors),
+        *_of_product_of(columns, k, factors, torch.geqrf),
         *columns.claim((1, k), columns.allowance, beyond_range),
         columns.keep_nan(lambda x, tau: x),
     ]
