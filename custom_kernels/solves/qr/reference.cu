@@ -42,15 +42,28 @@ TRIMAT_INLINE void store_raw(void* tensor, const RawLayout& layout, int64 matrix
   }
 }
 
+// Kahan's sum. A plain one would leave thousands of epsilons of a repeated constant column, and hide its
+// rank.
+struct KahanSum {
+  double value = 0, excess = 0;
+
+  TRIMAT_INLINE void add(double term) {
+    const double before = value, rest = term - excess;
+    value += rest;
+    excess = (value - before) - rest;
+  }
+};
+
 // The norm of some rows of a column is `largest * relative`. Both are 0 for zeros.
 struct ColumnNorm {
   double largest = 0, relative = 0;
 
   TRIMAT_INLINE ColumnNorm(WideMatrix x, int64 col, int64 top, int64 bottom) {
     for (int64 i = top; i < bottom; ++i) largest = fmax(largest, fabs(x(i, col)));
+    KahanSum squares;
     for (int64 i = top; i < bottom; ++i)
-      if (x(i, col) != 0) relative += (x(i, col) / largest) * (x(i, col) / largest);
-    relative = sqrt(relative);
+      if (x(i, col) != 0) squares.add((x(i, col) / largest) * (x(i, col) / largest));
+    relative = sqrt(squares.value);
   }
 };
 
@@ -68,10 +81,10 @@ TRIMAT_INLINE double make_reflector(WideMatrix w, int64 j) {
 // Applies the reflector in column j of w to the columns of c from `first` on.
 TRIMAT_INLINE void reflect(WideMatrix w, int64 j, double tau, WideMatrix c, int64 first) {
   for (int64 col = first + threadIdx.x; col < c.cols && tau != 0; col += blockDim.x) {
-    double sum = c(j, col);
-    for (int64 i = j + 1; i < w.rows; ++i) sum += w(i, j) * c(i, col);
-    c(j, col) -= tau * sum;
-    for (int64 i = j + 1; i < w.rows; ++i) c(i, col) -= tau * sum * w(i, j);
+    KahanSum sum{c(j, col)};
+    for (int64 i = j + 1; i < w.rows; ++i) sum.add(w(i, j) * c(i, col));
+    c(j, col) -= tau * sum.value;
+    for (int64 i = j + 1; i < w.rows; ++i) c(i, col) -= tau * sum.value * w(i, j);
   }
   __syncthreads();
 }

@@ -63,6 +63,20 @@ def test_deficient_and_sound_matrices_in_one_batch(target, is_wide, dtype):
             assert found == [1] * len(deficient) + [0] * len(sound), (kernel, m, n)
 
 
+@every_dtype
+def test_constant_columns_whose_roundings_add_up(target, dtype, request):
+    is_emulated = request.node.callspec.params["target"] == "host_card"
+    on_gpu = [(64, 8), (4000, 40), (4096, 600), (30_000, 300), (1_000_000, 4)] * (target.type == "cuda")
+    for m, n in [(600, 3)] if is_emulated else [(4000, 3), (100_000, 3), *on_gpu]:
+        a = torch.randn(4, m, n, dtype=dtype)
+        a[0, :, 0], a[0, :, -1], a[1, :, :2] = 1, 0.1, 1.3
+        a[2:] = torch.arange(m)[:, None] % (n - 1) == torch.arange(n)
+        a[2, :, -1] = 1
+        a[3, :, -1] = 1 + 1e-2 * torch.randn(m)
+        for kernel, found in verdicts(a.to(target)).items():
+            assert found == [1, 1, 1, 0], (kernel, m, n)
+
+
 @pytest.mark.parametrize("kind", ["minus ones", "Kahan", "bidiagonal"])
 def test_a_diagonal_that_hides_the_deficiency(target, kind):
     """Each is its own R, with no small entry on its diagonal."""

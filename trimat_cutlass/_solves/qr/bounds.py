@@ -174,10 +174,9 @@ def of_least_squares(a: Tensor, b: Tensor) -> list[Expectation]:
         return errors.abs().amax(-2, keepdim=True).where(is_asked & (info.unsqueeze(-2) == 0), 0)
 
     def misjudged(x: Tensor, info: Tensor) -> Tensor:
+        doubt = columns.allowance + 4 * max(a.shape[-2:]) * torch.finfo(torch.float64).eps  # of `least` too
         limit, found = least_singular_value(a.dtype), info.unsqueeze(-2) != 0
-        return (
-            torch.where(found, least > limit + columns.allowance, least < limit / 4) & columns.is_sound
-        ).double()
+        return (torch.where(found, least > limit + doubt, least < limit / 4) & columns.is_sound).double()
 
     def lost_nan(x: Tensor, info: Tensor) -> Tensor:
         is_due = (columns.has_nan | b.isnan().any(-2, keepdim=True)) & (info.unsqueeze(-2) == 0)

@@ -50,16 +50,20 @@ def _raise_for(x: Tensor, info: Tensor) -> None:
     raise_if_failed(info, "lstsq")
 
 
-def _has_deficient_rank(r: Tensor) -> Tensor:
-    """As kernels/rank.py finds it."""
-    scaled = r / r.abs().amax(-2, keepdim=True)
-    scaled, n = scaled / scaled.norm(dim=-2, keepdim=True), r.shape[-1]
-    start = torch.arange(2, n + 2, dtype=r.dtype, device=r.device).sqrt().frac() - 0.3
-    y = torch.linalg.solve_triangular(scaled.mT, start[:, None], upper=False)
+def _has_deficient_rank(a: Tensor, q: Tensor, r: Tensor) -> Tensor:
+    """As kernels/rank.py finds it, and where the least singular value is only the factorization's error.
+
+    LAPACK adds long columns up in a row, which leaves thousands of epsilons of a repeated constant column.
+    """
+    largest, n, limit = r.abs().amax(-2, keepdim=True).double(), r.shape[-1], least_singular_value(r.dtype)
+    norms = (r / largest).norm(dim=-2, keepdim=True)
+    scaled, start = r / largest / norms, torch.arange(2, n + 2, dtype=torch.float64, device=r.device)
+    y = torch.linalg.solve_triangular(scaled.mT, start.sqrt().frac()[:, None] - 0.3, upper=False)
     z = torch.linalg.solve_triangular(scaled, y, upper=True)
-    estimate = y.norm(dim=(-2, -1)) / z.norm(dim=(-2, -1))
-    least = torch.minimum(estimate, scaled.diagonal(dim1=-2, dim2=-1).abs().amin(-1))
-    return ~((least > least_singular_value(r.dtype)) | r.isnan().any((-2, -1)))
+    error = q.double() @ y - (a / largest) @ (z / norms.mT)
+    of_y, of_z, of_error = (x.norm(dim=(-2, -1)) for x in (y, z, error))
+    has_pivots = scaled.diagonal(dim1=-2, dim2=-1).abs().amin(-1) > limit
+    return ~((has_pivots & (of_y > limit * of_z) & (of_y > 2 * of_error)) | r.isnan().any((-2, -1)))
 
 
 class _PseudoInverse:
@@ -126,14 +130,14 @@ class _Lstsq(QrOperation):
             x.zero_(), info.zero_()
             return
         is_wide = a.shape[-2] < a.shape[-1]
-        q, r = torch.linalg.qr(a.mT if is_wide else a)
+        q, r = torch.linalg.qr(tall := a.mT if is_wide else a)
         solve = torch.linalg.solve_triangular
         # In float64, which neither TF32 nor its kind on the CPU can reach.
         if is_wide:
             x.copy_(q.double() @ solve(r.mT, b, upper=False).double())
         else:
             x.copy_(solve(r, (q.mT.double() @ b.double()).to(b.dtype), upper=True))
-        info.copy_(_has_deficient_rank(r)[..., None, None])
+        info.copy_(_has_deficient_rank(tall, q, r)[..., None, None])
 
     def expected(self, call: Call, reference: Callable[[Call], Any]) -> list[Expectation]:
         return bounds.of_least_squares(*self.as_matrices(call).tensors)
