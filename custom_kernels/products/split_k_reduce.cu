@@ -19,8 +19,8 @@ template <int kTileM, int kTileN>
 struct Summands {
   using Buffer = PartialTiles<Sum, kTileM, kTileN>;
   using Value = typename Buffer::Piece;
-  // With 32 registers an SM holds eight blocks, so that a wave of tiles is added up in one wave.
-  static constexpr int kCount = 4, kInFlight = 16 / sizeof(Sum), kMostSharers = 8;
+  // With few splits the blocks are many, and fewer registers let them all run at once.
+  static constexpr int kCount = 4, kInFlight = Config::kFewSplits ? 4 : 32 / sizeof(Sum), kMostSharers = 8;
   const EngineArguments& args;
   const Value* first = nullptr;  // of its partial sums
   bool is_stored = false;
@@ -77,7 +77,8 @@ extern "C" __global__ void __launch_bounds__(trimat::kThreads)
     trimat_split_k_reduce(const __grid_constant__ trimat::ReduceArguments args) {
   using namespace trimat;
   using Item = Summands<Config::kTileM, Config::kTileN>;
-  const uint32 sharers = 1 << args.log_sharers, width = kThreads >> args.log_sharers;
+  const int log_sharers = Config::kFewSplits ? 0 : args.log_sharers;
+  const uint32 sharers = 1 << log_sharers, width = kThreads >> log_sharers;
   const uint32 splits = args.engine.schedule.splits, sharer = threadIdx.x * sharers / kThreads;
   const Item item(args.engine, blockIdx.x * width + (threadIdx.x & (width - 1)));
   wait_for_previous_kernel();
@@ -86,13 +87,13 @@ extern "C" __global__ void __launch_bounds__(trimat::kThreads)
   Total total[Item::kCount] = {};
 #pragma unroll 1
   for (uint32 split = sharer; item.first && split < splits; split += Item::kInFlight * sharers) {
-    Item::Value values[Item::kInFlight] = {};
+    Item::Value values[Item::kInFlight];
 #pragma unroll
     for (int j = 0; j < Item::kInFlight; ++j) {
       if (split + j * sharers < splits) values[j] = item.first[uint64(split + j * sharers) * item.stride];
     }
 #pragma unroll
-    for (int j = 0; j < Item::kInFlight; ++j) {
+    for (int j = 0; j < Item::kInFlight && split + j * sharers < splits; ++j) {
       for (int i = 0; i < Item::kCount; ++i) total[i] = total[i] + convert<Total>(values[j].x[i]);
     }
   }

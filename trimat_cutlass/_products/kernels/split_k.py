@@ -26,6 +26,7 @@ from .arguments import (
 
 OF_TILES = "split-K of tiles"  # a row of coefficients
 _THREADS = 256
+_FEW_SPLITS = 4
 _FRAGMENT = 4  # elements of a tile that a thread adds up
 SplitArguments: Any = cuda_struct("products/split_k.cuh", "SplitProduct", ProductArguments)
 _ReduceArguments = cuda_struct("products/split_k_reduce.cu", "ReduceArguments", EngineArguments)
@@ -87,6 +88,7 @@ def reduce(
         "kTileN": tile[1],
         "kCompensated": compensates(builder.card, p.dtype),
         "kTriangularB": p.triangular_b and any(tile),
+        "kFewSplits": any(tile) and schedule.splits <= _FEW_SPLITS,
     }
     log_sharers = _log_sharers(schedule.splits, any(tile))
     builder.launch_helper(
