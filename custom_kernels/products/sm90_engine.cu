@@ -66,7 +66,7 @@ TRIMAT_INLINE void mask_triangular_b(const EngineArguments& args, Pipeline pipel
   });
 }
 
-TRIMAT_INLINE void decompose_b(const EngineArguments& args, Pipeline pipeline, int warp) {
+TRIMAT_INLINE void decompose_b(const EngineArguments& args, Pipeline pipeline, int warp, bool unbiased) {
   static_assert(!k3xTF32 || kTileN <= 4 * 32, "a warp decomposes one panel");
   const uint32 panel = 32 * warp * kLineBytes;
   prepare_blocks(args, pipeline, [&](uint32 stage, int col, int block) {
@@ -74,8 +74,8 @@ TRIMAT_INLINE void decompose_b(const EngineArguments& args, Pipeline pipeline, i
                                                     col + 32 * warp, block, opaque(threadIdx.x) % 32))
       __syncwarp();
     const uint32 high = pipeline.b_of(stage) + panel, low = pipeline.b_low_of(stage) + panel;
-    args.unbiased ? decompose_panel<Config::kBKMajor, true>(high, low)
-                  : decompose_panel<Config::kBKMajor, false>(high, low);
+    unbiased ? decompose_panel<Config::kBKMajor, true>(high, low)
+             : decompose_panel<Config::kBKMajor, false>(high, low);
     return true;
   });
 }
@@ -264,7 +264,12 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPe
     if (Config::kTriangularB && !k3xTF32 && warp > 0) mask_triangular_b(args, pipeline);
   } else if (k3xTF32 && warpgroup == 1) {
     give_up_registers<Config::kDecomposerRegisters>();
-    if (warp < Pipeline::kDecomposingWarps) decompose_b(args, pipeline, warp);
+    if (warp >= Pipeline::kDecomposingWarps) return;
+    // A loop for each case is faster, but two copies of the masks would make the slowest compile slower.
+    if constexpr (Config::kTriangularB)
+      decompose_b(args, pipeline, warp, args.unbiased);
+    else
+      args.unbiased ? decompose_b(args, pipeline, warp, true) : decompose_b(args, pipeline, warp, false);
   } else {
     take_registers<Config::kConsumerRegisters>();
     consume(args, pipeline, d, warpgroup - 1 - k3xTF32, warp);
