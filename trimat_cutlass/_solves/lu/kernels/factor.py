@@ -2,17 +2,20 @@
 
 from ...._jit.spec import Card
 from ...._plan.builder import Builder
+from ...dispatch import BY_CUTLASS, BY_DEFAULT
+from ...kernels.compose import SPARE_BYTES
+from ...kernels.recursive import Planner
 from ..problem import Elimination
-from . import reference
+from . import blocked, small
 
-MOST_SMALL = 32
+MOST_SMALL = small.SIDES[-1]
 
 
 def best(step: Elimination, card: Card) -> tuple[str, str]:
     """A kernel's name, and the reason."""
     if max(step.a.rows, step.a.cols) <= MOST_SMALL:
         return "small", "matrices this small fit in registers"
-    return "blocked", "most of the work is in large products, which the engines do best"
+    return "blocked", "panels in registers have the shortest critical path, and the engines do the rest"
 
 
 def limit(kernel: str, step: Elimination, card: Card) -> str | None:
@@ -22,8 +25,9 @@ def limit(kernel: str, step: Elimination, card: Card) -> str | None:
     return None
 
 
-def plan(step: Elimination, builder: Builder, kernel: str | None = None) -> tuple[str, str]:
-    """By this kernel, or else the best. Says which, and why."""
-    choice = (kernel, f"forced by kernel={kernel!r}") if kernel else best(step, builder.card)
-    reference.eliminate(step, builder)
-    return choice
+def plan(step: Elimination, builder: Builder, kernel: str) -> None:
+    if kernel == "small":
+        return small.factor(step, builder)
+    method = BY_CUTLASS if kernel == "cutlass_sm80" else BY_DEFAULT
+    planner = Planner(method, builder, step.batch, SPARE_BYTES)
+    return blocked.factor(step, planner, clusters=kernel == "blocked" and builder.card.capability == 90)

@@ -12,7 +12,7 @@ from ...._plan.kernel import MAX_BLOCKS, ceil_div, dtype_name
 from ...._plan.program import program
 from ...._plan.raw_layout import RawLayout, RawTensor
 from ...._plan.structs import cuda_struct
-from ..problem import Elimination, Kind, LUProblem
+from ..problem import Kind, LUProblem
 
 _THREADS = 256
 _SLOTS = ("a", "lu", "pivots", "b", "x")  # that have layouts. The others are contiguous.
@@ -43,18 +43,6 @@ def plan(p: LUProblem, builder: Builder) -> None:
         pointers = {slot: expanded[slot].pointer(writes=slot in ("x", "sign")) for slot in used}
         stage = _Stage.DETERMINANTS if p.kind is Kind.DETERMINANT else _Stage.SYSTEMS
         _launch(builder, stage, expanded, pointers, left, adjoint)
-
-
-def eliminate(step: Elimination, builder: Builder) -> None:
-    matrices = dict(zip(("a", "lu", "pivots", "info"), step[:4], strict=True))
-    layouts = {
-        slot: RawTensor(
-            x.slot, x.dtype, (*step.batch, x.rows, x.cols), (*x.batch_strides, x.row_stride, x.col_stride)
-        )
-        for slot, x in matrices.items()
-    }
-    pointers = {slot: x.pointer(step.batch, writes=slot != "a") for slot, x in matrices.items()}
-    _launch(builder, _Stage.FACTORS, layouts, pointers)
 
 
 def _buffer(builder: Builder, dtype: torch.dtype, *shape: int) -> RawTensor:
