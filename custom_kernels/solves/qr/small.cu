@@ -82,11 +82,12 @@ struct Team {
     for (; k < count && rows - k > kLeft - kStage; ++k) {
       if (col == k) beta = reflect<kLeft>(), send<kLeft>(k);
       __syncthreads();
-      if (col > k && col < cols) {
-        const T* v = message(k);
-        const T weight = v[0] * (column[0] + dot<kLeft - 1>(v + 1, column + 1)),
-                finished = column[0] - weight;
-        v = again<kLeft>(v);
+      const bool is_later = col > k && col < cols;
+      const T* v = message(k);
+      T weight;
+      if (is_later) weight = v[0] * (column[0] + dot<kLeft - 1>(v + 1, column + 1));
+      if (is_later) {  // apart, so that v is read again and not kept in registers
+        const T finished = column[0] - weight;
 #pragma unroll
         for (int i = 1; i < kLeft; ++i) column[i - 1] = fma(-v[i], weight, column[i]);
         column[kLeft - 1] = 0, tile[col * pitch + k] = finished;
@@ -105,10 +106,11 @@ struct Team {
         for (int i = 0; i < kLeft; ++i) column[i] = 0;
       }
       __syncthreads();
-      if (col >= k && col < cols) {
-        const T* v = message(k);
-        const T head = col == k, weight = v[0] * (head + dot<kLeft - 1>(v + 1, column));
-        v = again<kLeft>(v);
+      const bool has_started = col >= k && col < cols;
+      const T *v = message(k), head = col == k;
+      T weight;
+      if (has_started) weight = v[0] * (head + dot<kLeft - 1>(v + 1, column));
+      if (has_started) {
 #pragma unroll
         for (int i = kLeft - 1; i > 0; --i) column[i] = fma(-v[i], weight, column[i - 1]);
         column[0] = head - weight;
@@ -156,11 +158,6 @@ struct Team {
   TRIMAT_INLINE void send(int k) const {
 #pragma unroll
     for (int i = 0; i < kLeft; ++i) message(k)[i] = column[i];
-  }
-  // Has a reflector read a second time, where the registers cannot keep it beside the column.
-  template <int kLeft>
-  static TRIMAT_INLINE const T* again(const T* v) {
-    return kLeft * sizeof(T) > 256 ? reinterpret_cast<const Message*>(v)[opaque(0)].at : v;
   }
 };
 
