@@ -138,7 +138,7 @@ TRIMAT_INLINE void accumulate(Sums& sums, const EngineArguments& args, const Job
     __shared__ Range of_job;  // as for the job
     if (threadIdx.x == 0) of_job = blocks;
     __syncthreads();
-    sum_in_runs<kBlockK, 8>(all, parked, of_job, [&](Range run) {
+    sum_in_runs<kBlockK, 8, sizeof(Sum) == 8 ? kFloat64Run : kEngineRun>(all, parked, of_job, [&](Range run) {
 #pragma unroll
       for (Sum& sum : all) sum = 0;
 #pragma unroll 1

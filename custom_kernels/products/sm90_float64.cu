@@ -175,6 +175,17 @@ struct Consumer {
       }
     }
   }
+
+  TRIMAT_INLINE void multiply_in_runs(Sums& sums, int row, int col, Range blocks) {
+#pragma unroll 1
+    for (int begin = blocks.begin; begin < blocks.end; begin += kFloat64Run / kBlockK) {
+      Sums run = {};
+      multiply(run, row, col, {begin, min(begin + kFloat64Run / kBlockK, blocks.end)});
+#pragma unroll
+      for (int i = 0; i < kSlabs * kPerSlab; ++i)
+        sums[i / kPerSlab][i % kPerSlab] += run[i / kPerSlab][i % kPerSlab];
+    }
+  }
 };
 
 // Whether a warp's sums are its results as they stand, and fill aligned rows.
@@ -217,7 +228,11 @@ TRIMAT_INLINE void consume(const EngineArguments& args, Pipeline pipeline, int w
   Pipeline::for_each_job(args, plan, [&](const Task& task) {
     Sums sums = {};
     pipeline.skip(consumer.at, task.share.skipped_before);
-    consumer.multiply(sums, task.row, task.col, task.share.blocks);
+    if constexpr (Config::kLongSum) {
+      consumer.multiply_in_runs(sums, task.row, task.col, task.share.blocks);
+    } else {
+      consumer.multiply(sums, task.row, task.col, task.share.blocks);
+    }
     pipeline.skip(consumer.at, task.share.skipped_after);
     if (!Config::kSums && has_suspects<false, Config::kTriangularB>(sums, p)) {
       Parked<double, kSlabs * kPerSlab> parked;

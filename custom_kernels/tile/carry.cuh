@@ -60,17 +60,20 @@ struct Held {
 // Tensor cores truncate as they accumulate, so a sum of one sign loses about 6e-9 of itself with each term.
 // They get at most so many terms in a row. The product engines have the most to carry, and do so less often.
 [[maybe_unused]] constexpr int kLongestRun = 8192, kEngineRun = 12288;
+// float64 rounds to nearest, but the errors of like terms add up all the same.
+[[maybe_unused]] constexpr int kFloat64Run = 64;
 
-// `multiply(run)` sets the sums to the products of a range of blocks of k. The runs are added in float32, by
+// `multiply(run)` sets the sums to the products of a range of blocks of k. The runs are added as usual, by
 // way of `carried`, which is `Parked` or `Held`.
-template <int kBlockK, int kInFlight, class Sum, int kCount, class Carried, class Multiply>
+template <int kBlockK, int kInFlight, int kRun = kEngineRun, class Sum, int kCount, class Carried,
+          class Multiply>
 TRIMAT_INLINE void sum_in_runs(Sum (&sums)[kCount], Carried& carried, const Range& blocks,
                                Multiply multiply) {
 #pragma unroll 1
   for (int begin = blocks.begin;;) {
-    const int end = begin + min(blocks.end - begin, kEngineRun / kBlockK);
+    const int end = begin + min(blocks.end - begin, kRun / kBlockK);
     multiply(Range{begin, end});
-    if (rarely(end - blocks.begin > kEngineRun / kBlockK)) carried.template add_to<kInFlight>(sums);
+    if (rarely(end - blocks.begin > kRun / kBlockK)) carried.template add_to<kInFlight>(sums);
     if (!rarely(end < blocks.end)) return;
     carried.put(sums);
     begin = end;

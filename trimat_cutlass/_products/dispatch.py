@@ -84,6 +84,8 @@ def _less_accurate(p: Product, card: Card) -> Collection[str]:
 
 def _drifting(p: Product, card: Card) -> Collection[str]:
     """CUTLASS's real plans let the tensor cores, which truncate, add up all of k."""
+    if p.dtype == torch.float64 and is_long_sum(p):
+        return *_CUTLASS, "sm80_small", "sm80_strided"  # these too have one level in float64
     return _CUTLASS if not p.dtype.is_complex and (p.precision == "float32" or is_long_sum(p)) else ()
 
 

@@ -107,6 +107,7 @@ class Product:
     )
     scalars: tuple[Value, ...] = SCALARS  # a step may have constants, or the scalars of its own call
     may_cancel: bool = False  # whether sums of squares may be subtracted from each other, as in distances
+    two_levels: bool = False  # whether float64 is summed in short runs too, as float32 always is
     shift: float = 0.0  # added to the diagonal of the result, before it is rounded
     raw: RawProduct | None = field(default=None, compare=False, repr=False)
 

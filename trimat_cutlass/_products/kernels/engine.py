@@ -105,6 +105,8 @@ class Engine:
         reading = self.reading(p)
         turned = bool(reading and reading.turned)
         grids = _grids(self.name, self.tiles[p.precision], card, turned, self.persistent, self.splits_k)
+        if is_long_sum(p):
+            grids = [x for x in grids if x.tile.long_sums]
         if shape or p.triangular_result:
             grids = [x for x in grids if shape in (None, x.tile[:2]) and can_tile(p, x.rows, x.cols)]
         copying = copy_features(p, card, reading) if reading else ()

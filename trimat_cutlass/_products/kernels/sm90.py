@@ -47,10 +47,10 @@ TILES = {
         Tile(64, 64, 4, 2),
     ),
     "float64": (
-        Tile(128, 128, 7, store_slots=0, warp=(64, 32)),
+        Tile(128, 128, 7, store_slots=0, warp=(64, 32), long_sums=False),
         Tile(128, 64, 8, store_slots=0, warp=(32, 32)),
         Tile(64, 64, 12, store_slots=0, warp=(32, 16)),
-        Tile(64, 64, 6, 2, store_slots=0, warp=(32, 32)),
+        Tile(64, 64, 6, 2, store_slots=0, warp=(32, 32), long_sums=False),
         Tile(32, 64, 12, store_slots=0, warp=(16, 16)),
         Tile(32, 32, 12, 2, store_slots=0, warp=(16, 16)),
     ),

@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
+import torch
+
 from ..._plan.kernel import ceil_div
 from ..problem import Product, Structure
 
 _RUN = 12288  # kEngineRun of tile/carry.cuh
+_FLOAT64_RUNS = 128  # two of kFloat64Run
 
 
 class Tile(NamedTuple):
@@ -18,6 +21,7 @@ class Tile(NamedTuple):
     cluster_blocks: int = 1
     store_slots: int = 2  # chunks of shared memory that a warpgroup stores through
     warp: tuple[int, int] | None = None  # the rows and columns of a warp, if it multiplies by mma.sync
+    long_sums: bool = True  # whether it has the registers for them
 
     @property
     def block_rows(self) -> int:
@@ -48,6 +52,8 @@ class Grid(NamedTuple):
 
 def is_long_sum(p: Product) -> bool:
     """Whether the tensor cores would add more terms in a row than they may."""
+    if p.dtype == torch.float64:
+        return p.two_levels and p.k > _FLOAT64_RUNS
     return (p.dtype.itemsize == 2 or p.tf32) and p.summed * p.k > _RUN
 
 

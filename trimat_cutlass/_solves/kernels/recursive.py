@@ -155,7 +155,10 @@ class Planner:
         beta: Value = 0.0,
         upper: bool = False,
         b_upper: bool | None = None,
+        two_levels: bool = False,
     ) -> None:
         scalars = alpha, 0.0, beta, 0.0, 0.0
-        product = Product(structure, a, b, c, d, self.batch, upper, b_upper=b_upper, scalars=scalars)
+        product = Product(
+            structure, a, b, c, d, self.batch, upper, b_upper=b_upper, scalars=scalars, two_levels=two_levels
+        )
         PRODUCTS.add(product.oriented, self.builder, self.method.product_kernel)
