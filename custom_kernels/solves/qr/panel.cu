@@ -32,7 +32,6 @@ struct QrPanel {
   int backward;
   int packs;  // whether the target gets the reflectors below its diagonal, or zeros
   int source_vectors, more_vectors, target_vectors;
-  int pause;
 };
 
 namespace qr {
@@ -49,25 +48,24 @@ struct Job {
   int first, cols;
   Strip<T, kRows, kCols> strip;
 
-  TRIMAT_INLINE void apply(const Part& reflector) {
-    T products[kCols];
-    strip.multiply(reflector.v, 0, products);
-    strip.subtract<kCols>(reflector.v, 0, reflector.tau * sum.add(products));
-  }
-
   // The next reflector is fetched under the work on this one. A job that is not next in line has time to
   // spare, and polls seldom, to leave L2 to the critical path.
-  TRIMAT_INLINE void apply_all(int count, bool backward, bool waits, int pause) {
-    const auto index = [&](int step) { return backward ? count - 1 - step : step; };
+  TRIMAT_INLINE void apply(int count, bool backward, bool waits) {
+    const int stride = backward ? -reflectors.pitch_bytes : reflectors.pitch_bytes;
+    const char* column = reflectors.column(backward ? count - 1 : 0);
     const auto take = [&](int step, Part& own, Part& next) {
-      next = reflectors.fetch(map, index(min(step + 1, count - 1)));
-      while (__any_sync(kAllLanes, waits & !own.has_arrived())) {
-        if (first - step > kCols) sleep_nanoseconds(min(first - step, 256) * pause);
-        own = reflectors.fetch(map, step), next = reflectors.fetch(map, min(step + 1, count - 1));
+      const char* const following = column + (step + 1 < count ? stride : 0);
+      next = reflectors.fetch(following);
+      while (rarely(__any_sync(kAllLanes, waits & !own.has_arrived()))) {
+        if (first - step > kCols) sleep_nanoseconds(min(first - step, 256) * 8);
+        own = reflectors.fetch(column), next = reflectors.fetch(following);
       }
-      apply(own);
+      column = following;
+      T products[kCols];
+      strip.multiply(own.v, 0, products);
+      strip.subtract<kCols>(own.v, 0, own.tau * sum.add(products));
     };
-    Part even = reflectors.fetch(map, index(0)), odd;
+    Part even = reflectors.fetch(column), odd;
 #pragma unroll 1
     for (int step = 0;;) {
       take(step, even, odd);
@@ -77,72 +75,66 @@ struct Job {
     }
   }
 
-  // Makes the reflectors of its columns from kCol up to `count`.
-  template <int kCol = 0>
+  // Makes the reflectors of its first `count` columns. What the next job does not wait for comes last.
   TRIMAT_INLINE void factor(int count, bool packs, View<T> taus) {
-    if constexpr (Config::kRolled) {
-      if (count <= 0) return;
-#pragma unroll 1
-      for (int done = 0; done < kCols; ++done) {
-        if (done < count) {
-          const T tau = reflect<0>(packs, done);
-          store_if(taus.data && threadIdx.x == 0, &taus(first + done, 0), tau);
-        }
+    Reflector<T> of_lane{};
+    reflect_from<0>(count, of_lane);
+    store_if(taus.data && threadIdx.x < min(count, kCols), &taus(first + threadIdx.x, 0), of_lane.tau);
 #pragma unroll
-        for (int i = 0; i < kRows; ++i) {
-          const T finished = strip.at[0][i];
+    for (int col = 0; col < kCols; ++col) {
+      if (col >= count) break;
+      const T inverse = __shfl_sync(kAllLanes, of_lane.inverse, col);
 #pragma unroll
-          for (int col = 1; col < kCols; ++col) strip.at[col - 1][i] = strip.at[col][i];
-          strip.at[kCols - 1][i] = finished;
-        }
-      }
-    } else if constexpr (kCol < kCols) {
-      if (kCol >= count) return;
-      const T tau = reflect<kCol>(packs, 0);
-      store_if(taus.data && threadIdx.x == 0, &taus(first + kCol, 0), tau);
-      factor<kCol + 1>(count, packs, taus);
+      for (int i = 0; i < kRows; ++i)
+        if (is_below(i, col)) strip.at[col][i] = packs ? strip.at[col][i] * inverse : 0;
     }
   }
 
  private:
-  template <int kCol>
-  TRIMAT_INLINE T reflect(bool packs, int done) {
-    constexpr int kLive = kCols - kCol, kCount = kLive > 8 ? 16 : kLive > 4 ? 8 : kLive > 2 ? 4 : kLive;
-    const int diagonal = first + kCol + done, own_col = kCols - kCount + lane_index() % kCount;
-    const auto is_head = [&](int i) {
-      return (Config::kRolled || i == kCol % kLength) && map[i] == diagonal;
-    };
-    // Only the first slot can be cut by the diagonal.
-    const auto is_below = [&](int i) {
-      return i < kLength ? map[i] > diagonal : map.tops[i / kLength] > first;
-    };
-    T(&column)[kRows] = strip.at[kCol];
-    T x[kRows];
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) x[i] = is_below(i) ? column[i] : 0;
+  // Only the first slot can be cut by the diagonal.
+  TRIMAT_INLINE bool is_below(int i, int col) const {
+    return i < kLength ? map[i] > first + col : map.tops[i / kLength] > first;
+  }
 
+  // Unrolled, each step leaves out the finished columns. That beats a loop that moves the columns along.
+  template <int kCol>
+  TRIMAT_INLINE void reflect_from(int count, Reflector<T>& of_lane) {
+    const Reflector<T> reflector = reflect<kCol>();
+    if (lane_index() == kCol) of_lane = reflector;
+    if constexpr (kCol + 1 < kCols) {
+      if (kCol + 1 < count) reflect_from<kCol + 1>(count, of_lane);
+    }
+  }
+
+  // Leaves beta on the diagonal, and below it x.
+  template <int kCol>
+  TRIMAT_INLINE Reflector<T> reflect() {
+    constexpr int kLive = kCols - kCol,
+                  kCount = kLive > 4   ? 8
+                           : kLive > 2 ? 4
+                                       : kLive,
+                  kHead = kCol % kLength;
+    const int own_col = kCols - kCount + lane_index() % kCount;
+    const bool has_head = map[kHead] == first + kCol;
+    T(&column)[kRows] = strip.at[kCol];
+    T x[kRows], weight, unit = 1;
     Reflector<T> reflector;
-    T weight, unit = 1;
 #pragma unroll 1
     for (bool is_scaled = false;; is_scaled = true) {
 #pragma unroll
-      for (int i = 0; i < kLength; ++i) {
+      for (int col = kCol; col < kCols; ++col) sum.send_head(has_head, col, strip.at[col][kHead]);
+      T products[kCount], squares = 0;
 #pragma unroll
-        for (int col = kCol; col < kCols; ++col)
-          if (Config::kRolled || i == kCol % kLength) sum.send_head(is_head(i), col, strip.at[col][i]);
-      }
-      T products[kCount];
+      for (int i = 0; i < kRows; ++i)
+        x[i] = is_below(i, kCol) ? column[i] : 0, squares = fma(x[i], x[i], squares);
       strip.multiply(x, kCol + 1, products);
-      T& squares = products[kCount - kLive];
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) squares = fma(x[i], x[i], squares);
+      products[kCount - kLive] = squares;
       const T product = sum.add(products), alpha = sum.head(kCol);
       reflector = Reflector<T>::of(alpha, __shfl_sync(kAllLanes, product, kCount - kLive));
       weight = reflector.weight(sum.head(own_col), product);
-      if (Config::kRolled && own_col + done >= kCols) weight = 0;
-      const bool is_lost =
-          !can_be_squared(alpha) || (own_col >= kCol && own_col + done < cols && !is_in_range(product));
-      if (!rarely(__any_sync(kAllLanes, is_lost) && !is_scaled)) break;
+      const bool counts = (own_col >= kCol) & (own_col < cols);
+      const bool is_lost = !can_be_squared(alpha) | (counts & !is_in_range(product));
+      if (!rarely(__any_sync(kAllLanes, is_lost & !is_scaled))) break;
 
       // Once more, with a column whose magnitudes add up to about 1.
       T magnitudes[1] = {};
@@ -155,23 +147,17 @@ struct Job {
       }
       const auto magnitude = Magnitude<T>::of(size + fabs(alpha));
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) x[i] *= magnitude.reciprocal;
-#pragma unroll
-      for (int i = 0; i < kLength; ++i) column[i] *= is_head(i) ? magnitude.reciprocal : 1;
+      for (int i = 0; i < kRows; ++i)
+        if (is_below(i, kCol) || (i == kHead && has_head)) column[i] *= magnitude.reciprocal;
       unit = magnitude.unit;
     }
 
 #pragma unroll
     for (int i = 0; i < kRows; ++i) x[i] *= reflector.inverse;
-#pragma unroll
-    for (int i = 0; i < kLength; ++i)
-      x[i] = is_head(i) ? 1 : x[i], column[i] = is_head(i) ? reflector.beta * unit : column[i];
-    reflectors.publish(map, diagonal, x, reflector.tau);
+    if (has_head) x[kHead] = 1, column[kHead] = reflector.beta * unit;
+    reflectors.publish(first + kCol, x, reflector.tau);
     strip.subtract<kCount>(x, kCol + 1, weight);
-#pragma unroll
-    for (int i = 0; i < kRows; ++i)
-      if (is_below(i)) column[i] = packs ? x[i] : 0;
-    return reflector.tau;
+    return reflector;
   }
 };
 
@@ -202,7 +188,8 @@ extern "C" __global__ void __launch_bounds__(32 * Config::kWarps, Config::kBlock
             count = only_copies ? 0 : p.count;
   const int64 place = p.leaves > 1 ? flat - flat / p.leaves - 1 : flat;
   T* reflectors = p.reflectors ? static_cast<T*>(p.reflectors) + place * p.count * p.pitch : nullptr;
-  Job job{RowMap<T, kRows>(first), {reflectors, p.pitch, zeros_row<T>(p.leaf_rows)}, sum, first, cols};
+  const RowMap<T, kRows> map(first);
+  Job job{map, {map, reflectors, p.pitch, p.leaf_rows}, sum, first, cols};
 
   if (p.source) {
     const auto source =
@@ -215,8 +202,9 @@ extern "C" __global__ void __launch_bounds__(32 * Config::kWarps, Config::kBlock
       job.strip.at[i / kRows][i % kRows] = i % kRows < kLength && job.map[i % kRows] == first + i / kRows;
   }
   if (const int steps = min(count, p.backward ? first + kCols : first))
-    job.apply_all(steps, p.backward, p.tickets, p.pause);
-  if (!p.backward) job.factor(count - first, p.packs, View<T>::of(p.tau, p.tau_strides, matrix));
+    job.apply(steps, p.backward, p.tickets);
+  if (!p.backward && first < count)
+    job.factor(count - first, p.packs, View<T>::of(p.tau, p.tau_strides, matrix));
   const auto target = View<T>::of(p.target, p.target_strides, matrix);
   job.strip.store(job.map, target.from(p.backward ? top : short_top, first), p.backward ? rows : p.short_rows,
                   cols, p.target_vectors);

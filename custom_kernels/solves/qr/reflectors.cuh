@@ -38,43 +38,60 @@ struct Reflectors {
     }
   };
 
-  T* data;
-  int64 pitch;
-  int zeros;
+  char* data;  // null if nothing reads them
+  int pitch_bytes;
+  uint32 offsets[kSlots], zeros;  // in bytes
 
-  TRIMAT_INLINE Part fetch(const Rows& map, int index) const {
-    T* const column = opaque(data + index * pitch);
+  TRIMAT_INLINE Reflectors(const Rows& map, T* start, int pitch, int rows)
+      : data(reinterpret_cast<char*>(start)),
+        pitch_bytes(pitch * sizeof(T)),
+        zeros(zeros_row<T>(rows) * sizeof(T)) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot)
+      offsets[slot] = opaque(min(uint32(map.tops[slot] * sizeof(T)), zeros));
+  }
+
+  TRIMAT_INLINE char* column(int index) const { return data + int64(index) * pitch_bytes; }
+
+  TRIMAT_INLINE Part fetch(const char* column) const {
+    column = opaque(column);
     Part part;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot)
-      load_vector_relaxed(column + uint32(min(map.tops[slot], zeros)), part.v + slot * kLength);
+      load_vector_relaxed(reinterpret_cast<const T*>(column + offsets[slot]), part.v + slot * kLength);
     T end[kLength];
-    load_vector_relaxed(column + uint32(zeros + kLength), end);
+    load_vector_relaxed(reinterpret_cast<const T*>(column + zeros) + kLength, end);
     part.tau = end[0];
     return part;
   }
 
-  TRIMAT_INLINE void publish(const Rows& map, int index, const T (&v)[kRows], T tau) const {
-    T* const column = opaque(data + index * pitch);
+  TRIMAT_INLINE void publish(int index, const T (&v)[kRows], T tau) const {
+    if (!data) return;
+    char* const own = opaque(column(index));
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot)
-      store(data && map.tops[slot] < zeros, column + uint32(map.tops[slot]), v + slot * kLength);
+      store(offsets[slot] < zeros, own + offsets[slot], v + slot * kLength);
     const T end[kLength] = {threadIdx.x ? tau : 0};
-    store(data && threadIdx.x < 2, column + zeros + threadIdx.x * kLength, end);
+    store(threadIdx.x < 2, own + (zeros + threadIdx.x * kVectorBytes), end);
   }
 
  private:
-  // The word with the sign. A double too small to show there is written as zero.
+  // Is 0 only for +0.
   static TRIMAT_INLINE uint32 mark(T x) {
     if constexpr (kSame<T, float>) return __float_as_uint(x);
-    if constexpr (kSame<T, double>) return __double2hiint(x);
+    if constexpr (kSame<T, double>) return __double2hiint(x) | uint32(__double_as_longlong(x));
+  }
+  // Rounding down changes nothing but the sign of +0.
+  static TRIMAT_INLINE T marked(T x) {
+    if constexpr (kSame<T, float>) return __fadd_rd(x, -0.0f);
+    if constexpr (kSame<T, double>) return __dadd_rd(x, -0.0);
   }
 
-  static TRIMAT_INLINE void store(bool wanted, T* at, const T* values) {
-    T marked[kLength];
+  static TRIMAT_INLINE void store(bool wanted, char* at, const T* values) {
+    T vector[kLength];
 #pragma unroll
-    for (int i = 0; i < kLength; ++i) marked[i] = mark(values[i]) ? values[i] : -T(0);
-    store_vector_relaxed_if(wanted, at, marked);
+    for (int i = 0; i < kLength; ++i) vector[i] = marked(values[i]);
+    store_vector_relaxed_if(wanted, reinterpret_cast<T*>(at), vector);
   }
 };
 

@@ -54,7 +54,14 @@ def test_cutlass_sm80_has_all_the_products():
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 @pytest.mark.parametrize("arch", ["sm_90", "sm_86"])
 def test_the_workspace_is_at_most_the_results_or_the_inputs_and_64_mb(call, dtype, arch):
-    shapes = [(4095, 4095), (3, 5001, 2001), (512, 301, 301), (2**17, 65, 9), (10**7 + 1, 20), (300, 10**5 + 1)]
+    shapes = [
+        (4095, 4095),
+        (3, 5001, 2001),
+        (512, 301, 301),
+        (2**17, 65, 9),
+        (10**7 + 1, 20),
+        (300, 10**5 + 1),
+    ]
     for shape in shapes:
         *batch, m, n = shape
         k, matrices = min(m, n), batch[0] if batch else 1

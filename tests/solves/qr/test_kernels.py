@@ -24,7 +24,13 @@ def early_blocking(patch):
         patch(module, "MOST_ROWS", 128)
     patch(tall, "_LEAF_ROWS", (64,))
     patch(tall, "_ONE_RUN_BYTES", 0)
-    for name, value in {"_NARROWEST": 8, "_WIDEST_TALL": 16, "_PANEL_BYTES": 0, "_TAIL_BYTES": 0}.items():
+    for name, value in {
+        "_NARROWEST": 8,
+        "_WIDEST_TALL": 16,
+        "_PANEL_BYTES": 0,
+        "_TAIL_BYTES": 0,
+        "_TAIL_COLUMNS": 16,
+    }.items():
         patch(blocked, name, value)
 
 
@@ -123,3 +129,13 @@ def test_longer_strips_rotate_their_slots(card, patch, index, dtype):
 )
 def test_large(shape, dtype):
     check(random(shape, dtype, "cuda"), "blocked")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_block_reflectors_do_not_add_up_the_errors_of_like_terms(dtype):
+    a = torch.ones(4096, 2048, dtype=dtype, device="cuda")
+    ours, theirs = (
+        (q.double() @ r.double() - a).norm(dim=0).amax() for q, r in (tc.qr(a), torch.linalg.qr(a))
+    )
+    assert ours <= 4 * theirs

@@ -48,6 +48,9 @@ HOST_INLINE float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, 
 HOST_INLINE float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 HOST_INLINE double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 HOST_INLINE float __fdividef(float x, float y) { return x / y; }
+// Only for exact sums, where rounding down makes a zero negative.
+#define __fadd_rd(x, y) ((x) + (y) == 0 ? -0.0f : (x) + (y))
+#define __dadd_rd __fadd_rd
 HOST_INLINE double __dmul_rn(double x, double y) { return x * y; }
 
 template <class A, class B>

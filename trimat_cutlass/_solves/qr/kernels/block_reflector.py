@@ -1,4 +1,8 @@
-"""The reflectors of a panel as one, I - V @ T @ V.mT, which the product kernels apply."""
+"""The reflectors of a panel as one, I - V @ T @ V.mT, which the product kernels apply.
+
+Sums down a column have two levels. In a matrix of like entries their errors all lean one way, and each
+reflector of a panel passes them on.
+"""
 
 import math
 
@@ -49,7 +53,9 @@ def make_triangle(planner: Planner, v: Matrix, tau: Matrix, t: Matrix) -> None:
     with builder:
         gram = columns(builder, v.dtype, batch, count, count)
         structure = Structure.DENSE if planner.method.product_kernel else Structure.RESULT
-        planner.multiply(structure, v.transposed, v, None, gram, 1.0, upper=structure is Structure.RESULT)
+        planner.multiply(
+            structure, v.transposed, v, None, gram, 1.0, upper=structure is Structure.RESULT, two_levels=True
+        )
         arguments = _TriangleArguments(None, None, None, *map(Strides.of, (gram, tau, t)), batch, count)
         values = gram.pointer(batch, writes=True), tau.pointer(batch), t.pointer(batch, writes=True)
         code = program("solve_qr_triangle", _TRIANGLE, dtype_name(v.dtype), _TriangleArguments, T=v.dtype)
@@ -64,10 +70,8 @@ def apply(planner: Planner, v: Matrix, t: Matrix, c: Matrix, transposed: bool) -
     builder = planner.builder
     with builder:
         products, weights = (columns(builder, v.dtype, planner.batch, v.cols, c.cols) for _ in range(2))
-        planner.multiply(Structure.DENSE, v.transposed, c, None, products, 1.0)
-        triangle = t.transposed if transposed else t
-        structure = Structure.OPERAND if t.rows > 1 else Structure.DENSE
-        planner.multiply(
-            structure, triangle, products, None, weights, 1.0, upper=t.rows > 1 and not transposed
-        )
+        planner.multiply(Structure.DENSE, v.transposed, c, None, products, 1.0, two_levels=True)
+        factors = t.transposed if transposed else t, products
+        structure, upper = (Structure.OPERAND, not transposed) if t.rows > 1 else (Structure.DENSE, False)
+        planner.multiply(structure, *factors, None, weights, 1.0, upper=upper, two_levels=True)
         planner.multiply(Structure.DENSE, v, weights, c, c, -1.0, 1.0)

@@ -11,11 +11,12 @@ from . import block_reflector, panel, tall
 from .buffers import columns
 from .panel import MOST_ROWS
 
-WIDEST = 256
-_WIDEST_TALL = 128
-_NARROWEST = 64
+WIDEST = 512
+_WIDEST_TALL = 256
+_NARROWEST = 128
+_TAIL_COLUMNS = 256
 # Bytes of registers on each SM. With more in its strips, FMAs bound a launch, not its critical path.
-_PANEL_BYTES, _TAIL_BYTES = 2**17, 2**17
+_PANEL_BYTES, _TAIL_BYTES = 2**17, 2**15
 
 
 @dataclass
@@ -56,10 +57,10 @@ class Blocking:
     def _ends_from(self, start: int) -> bool:
         rows, cols, count = self.like.rows - start, self.like.cols - start, self.count - start
         if rows > MOST_ROWS:
-            return cols <= min(self.widest, _WIDEST_TALL) * 1.25 and count <= min(self.widest, _WIDEST_TALL)
+            return count <= (width := self._width(rows)) and cols <= 1.25 * width
         if self.widest < WIDEST:
             return cols <= self.widest
-        return count <= _NARROWEST // 2 or cols <= 2 * _NARROWEST or self._load(rows, cols) <= _TAIL_BYTES
+        return count <= _NARROWEST // 4 or cols <= _TAIL_COLUMNS or self._load(rows, cols) <= _TAIL_BYTES
 
     def keep_triangles(self) -> None:
         """For `form_q`, from `factor`."""

@@ -100,7 +100,7 @@ def _lstsq(method: Method, p: QrProblem, planner: Planner) -> None:
         with builder:
             _qr(method, replace(planner, batch=own), a, r, q)
         if a is p.a:
-            planner.multiply(Structure.DENSE, q.transposed, p.b, None, p.x, 1.0)
+            planner.multiply(Structure.DENSE, q.transposed, p.b, None, p.x, 1.0, two_levels=True)
             planner.substitute(Substitution(r, p.x, p.x, p.batch, upper=True))
         else:
             y = columns(builder, a.dtype, p.batch, n, p.b.cols)

@@ -18,27 +18,26 @@ _Arguments = cuda_struct(_FILE, "QrPanel")
 _WARPS = 8
 MOST_ROWS = 4096
 _GROUP_BYTES = 24 * 2**20  # of reflectors that running jobs read, and that L2 should keep
-_PAUSE = 8
-_ROLLED = False
 
 
 class Strip(NamedTuple):
-    """What a thread keeps."""
+    """What a thread keeps, and its nanoseconds on an H100."""
 
     rows: int
     cols: int
     blocks_per_sm: int
+    applying: int  # one reflector, for each warp on a scheduler
+    making: int  # what a column of the critical path takes besides
 
     def warps(self, rows: int) -> int:
         return ceil_div(rows, 32 * self.rows)
 
 
 STRIPS = {
-    torch.float32: (Strip(4, 8, 2), Strip(8, 8, 2), Strip(16, 8, 1)),
-    torch.float64: (Strip(4, 8, 2), Strip(8, 8, 1), Strip(16, 4, 1)),
+    torch.float32: (Strip(4, 8, 2, 110, 190), Strip(8, 8, 2, 150, 280), Strip(16, 8, 1, 250, 330)),
+    torch.float64: (Strip(4, 8, 2, 230, 280), Strip(8, 4, 2, 180, 470), Strip(16, 4, 1, 270, 700)),
 }
-# Clocks to apply one reflector: those that a block waits, and a warp's instructions besides its FMAs.
-_LATENCY, _OVERHEAD = 330, 90
+_SUM_NANOSECONDS = 175
 
 
 class Leaves(NamedTuple):
@@ -73,15 +72,15 @@ def pitch_for(rows: int, dtype: torch.dtype) -> int:
     return ceil_div(rows * dtype.itemsize + 2 * VECTOR_BYTES, multiple) * multiple // dtype.itemsize
 
 
-def step_clocks(dtype: torch.dtype, rows: int, cols: int, matrices: int, card: Card) -> tuple[float, Strip]:
-    """The time in which all jobs apply one reflector, with the strip that takes the least."""
+def best_strip(like: Matrix, rows: int, matrices: int, card: Card, forward: bool) -> tuple[float, Strip]:
+    """For the dtype and the columns of `like`. It comes after its nanoseconds for each reflector."""
 
-    def clocks(strip: Strip) -> float:
-        warps = strip.warps(rows)
-        turns = max(ceil_div(warps, 4), warps * matrices * ceil_div(cols, strip.cols) / (4 * card.sm_count))
-        return _LATENCY + turns * (strip.rows * strip.cols // 2 + _OVERHEAD // 4) * dtype.itemsize
+    def time(strip: Strip) -> float:
+        warps, jobs = strip.warps(rows), matrices * ceil_div(like.cols, strip.cols)
+        turns = max(ceil_div(warps, 4), warps * jobs / (4 * card.sm_count))
+        return _SUM_NANOSECONDS + turns * strip.applying + forward * strip.making
 
-    return min((clocks(x), x) for x in STRIPS[dtype] if x.warps(rows) <= _WARPS)
+    return min((time(x), x) for x in STRIPS[like.dtype] if x.warps(rows) <= _WARPS)
 
 
 def factor(
@@ -103,7 +102,7 @@ def factor(
     """
     rows = leaves.rows if leaves else a.rows
     factored = math.prod(batch) * (leaves.pieces - 1 if leaves else 1)
-    _, strip = step_clocks(a.dtype, rows, x.cols, factored, builder.card)
+    _, strip = best_strip(x, rows, factored, builder.card, forward=True)
     size = factored * count * pitch_for(rows, a.dtype) * a.dtype.itemsize
     memory = tickets = None
     if more or a.cols > strip.cols:
@@ -125,7 +124,7 @@ def form(
 ) -> None:
     """`q` gets the product of the reflectors with an upper triangle above zeros, or with the identity."""
     factored = math.prod(batch) * (leaves.pieces - 1 if leaves else 1)
-    _, strip = step_clocks(q.dtype, reflectors.rows, q.cols, factored, builder.card)
+    _, strip = best_strip(q, reflectors.rows, factored, builder.card, forward=False)
     matrices, memory = (triangle, None, q, None), (reflectors.memory, None)
     _launch(builder, batch, strip, matrices, memory, reflectors.cols, leaves, backward=True)
 
@@ -159,13 +158,12 @@ def _launch(
         *(long.rows, leaves.head, cols, more_cols, count, pitch, leaves.pieces, leaves.rows),
         *(ceil_div(units, groups), backward, packs),
         *map(_vectors, matrices[:3]),
-        _PAUSE,
     )
     reads = (x and x.pointer(batch) for x in (source, more))
     writes = (x and x.pointer(batch, writes=True) for x in (target, tau))
     config = {"kRows": strip.rows, "kCols": strip.cols, "kWarps": _WARPS, "kBlocksPerSM": strip.blocks_per_sm}
     label = f"{dtype_name(dtype)} {strip.rows}x{strip.cols}"
-    code = program("solve_qr_panel", _FILE, label, _Arguments, T=dtype, kRolled=_ROLLED, **config)
+    code = program("solve_qr_panel", _FILE, label, _Arguments, T=dtype, **config)
     blocks = units * (ceil_div(cols, strip.cols) + ceil_div(more_cols, strip.cols))
     shared_bytes = DATAFLOW_SHARED_BYTES + 2 * strip.cols * (_WARPS + 1) * dtype.itemsize
     threads, values = 32 * strip.warps(leaves.rows), (*reads, *writes, *memory)

@@ -15,6 +15,7 @@ HEIGHTS = (16, 64)
 MOST_COLUMNS = 128
 _SHARED_BYTES = 2**15  # beyond which a block takes no further matrix
 _THREADS = 32
+_KEPT = 256
 
 
 def fits(rows: int, cols: int) -> bool:
@@ -46,7 +47,7 @@ def launch(
         each and each.pointer(batch, writes) for each, writes in zip(matrices, written, strict=True)
     )
     label = f"{dtype_name(dtype)} up to {height} rows"
-    code = program("solve_qr_small", _FILE, label, _Arguments, T=dtype, kRows=height)
+    code = program("solve_qr_small", _FILE, label, _Arguments, T=dtype, kRows=height, kKept=_KEPT)
     blocks, threads = ceil_div(math.prod(batch), teams), 32 * ceil_div(team * teams, 32)
     builder.launch(
         Launch(code, blocks, threads, arguments, values, teams * team_bytes, dependent_launch=True)

@@ -15,7 +15,7 @@ from . import panel
 from .buffers import columns
 from .panel import MOST_ROWS, Leaves, Reflectors
 
-_LEAF_ROWS = (1024, 2048, MOST_ROWS)
+_LEAF_ROWS = (512, 1024, 2048, MOST_ROWS)
 _ONE_RUN_BYTES = 2**28
 
 
@@ -90,7 +90,7 @@ def _stack_for(
     """A stack's leaves start where its triangles do, which keeps their zeros exact."""
     head = max(1 << (count - 1).bit_length(), 4)
     options = [_leaves(a.rows, head, most) for most in _LEAF_ROWS if most >= 4 * head]
-    leaves = min(options, key=lambda x: _clocks(x, a, math.prod(batch), builder.card))
+    leaves = min(options, key=lambda x: _time(x, a, math.prod(batch), builder.card))
     return leaves, columns(builder, a.dtype, batch, leaves.pieces * head, cols)
 
 
@@ -99,11 +99,14 @@ def _leaves(rows: int, head: int, most: int) -> Leaves:
     return Leaves(1 + ceil_div(rows - head, own), head, own)
 
 
-def _clocks(leaves: Leaves, a: Matrix, matrices: int, card: Card) -> float:
-    """For each column. The leaves are gone through twice, and so are those of a stack that is too tall."""
+def _time(leaves: Leaves, a: Matrix, matrices: int, card: Card) -> float:
+    """For each column. A stack that is too tall has leaves of its own."""
+
+    def both_ways(rows: int, count: int) -> list[float]:
+        return [panel.best_strip(a, rows, matrices * count, card, forward)[0] for forward in (True, False)]
+
     stack = leaves.pieces * leaves.head
-    top = panel.step_clocks(
-        a.dtype, min(stack, MOST_ROWS), a.cols, matrices * ceil_div(stack, MOST_ROWS), card
-    )[0]
-    own = panel.step_clocks(a.dtype, leaves.rows, a.cols, matrices * (leaves.pieces - 1), card)[0]
-    return 2 * own + top * (1 if stack <= MOST_ROWS else 3)
+    forward, backward = both_ways(min(stack, MOST_ROWS), ceil_div(stack, MOST_ROWS))
+    return (
+        sum(both_ways(leaves.rows, leaves.pieces - 1)) + forward + (forward + backward) * (stack > MOST_ROWS)
+    )
