@@ -32,7 +32,7 @@ class LUOperation(KernelOperation):
         return LU
 
     def step_bytes(self, call: Call, result: Tensor) -> int:
-        return _SPARE_BYTES + max(result.nbytes, call.tensors[0].nbytes * (self.slots[0] == "a"))
+        return _SPARE_BYTES + result.nbytes
 
     def by_slot(self, *tensors: Tensor) -> dict[str, Tensor]:
         """The call's tensors and results as matrices: pivots are a row, and a number is a 1 x 1 matrix."""
