@@ -26,6 +26,7 @@ _log = logging.getLogger("trimat_cutlass")
 _MOST_WORKERS = 16  # each takes over 100 MB, and a container may see far more cores than it may use
 _LEAST_CORES_TO_PREFETCH = 4
 _QUIET_SECONDS = 1.0
+_STAGGER_SECONDS = 0.008  # between the workers, so that they reach NVRTC in the queue's order
 
 # Asked only by a call that has to compile.
 LIKELY_NEXT = contextvars.ContextVar[Callable[[], Iterable[Program]]]("LIKELY_NEXT", default=tuple)
@@ -80,14 +81,16 @@ class Pool:
         starting = [self._queue.popleft() for _ in range(count)]
         self._queue.extendleft(sorted(starting, key=lambda job: len(located_source(job[0]))))
         with contextlib.suppress(RuntimeError):  # at the limit of threads, or while Python exits
-            for _ in starting:
+            for place in range(count):
                 # Not a daemon: NVRTC must not be unloaded under it.
-                threading.Thread(target=self._work, name="trimat_cutlass compiler", daemon=False).start()
+                work = functools.partial(self._work, place * _STAGGER_SECONDS)
+                threading.Thread(target=work, name="trimat_cutlass compiler", daemon=False).start()
                 self._workers += 1
         while self._queue and not self._workers:
             self._code[self._queue.pop()].set_result(None)
 
-    def _work(self) -> None:
+    def _work(self, delay: float = 0.0) -> None:
+        time.sleep(delay)
         while True:
             with self._lock:
                 if not self._queue:
