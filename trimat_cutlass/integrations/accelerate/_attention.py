@@ -68,10 +68,13 @@ def forward(
     results = _refusal(q, k, v, bias, dropout_p, is_causal, scale) or _attend(q, k, v, scale, by_token=True)
     if isinstance(results, str):
         return results
-    (out, statistics), length = results, q.shape[2] * compute_lse
-    lse = q.new_full((*q.shape[:2], length + -length % _LSE_MULTIPLE), math.inf)
-    if compute_lse:
-        torch.add(statistics[..., 1].log(), statistics[..., 0], alpha=_scale(q, scale), out=lse[..., :length])
+    (out, statistics), padding = results, -q.shape[2] % _LSE_MULTIPLE
+    if compute_lse:  # A model's forward pass may wait for the host, so this takes few calls.
+        largest, total = statistics.unbind(-1)
+        lse = total.log().add_(largest, alpha=_scale(q, scale))
+        lse = torch.constant_pad_nd(lse, (0, padding), math.inf) if padding else lse
+    else:
+        lse = q.new_empty(*q.shape[:2], 0)
     place = q.device if q.is_cuda and torch.cuda.is_current_stream_capturing() else "cpu"
     return out.transpose(1, 2), lse, *(torch.empty((), dtype=torch.int64, device=place) for _ in range(2))
 
