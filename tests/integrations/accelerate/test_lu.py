@@ -9,7 +9,7 @@ from torch import linalg
 import trimat_cutlass as tc
 from tests.support.switch import switch_on, take_small_calls
 from trimat_cutlass._jit.spec import Card
-from trimat_cutlass.integrations.accelerate import _lu, _report, _speed
+from trimat_cutlass.integrations.accelerate import _lu, _plans, _report, _speed
 
 aten = torch.ops.aten
 
@@ -102,14 +102,18 @@ def test_what_pytorch_refuses_it_still_refuses(switched):
         assert str(got.value) == str(want.value) and not handle.report().taken
 
 
-def test_a_large_solution_in_place_is_left_to_pytorch(switched, monkeypatch):
+def test_what_needs_a_large_temporary_is_left_to_pytorch(switched, monkeypatch):
     monkeypatch.setattr(_lu, "MOST_TEMPORARY_BYTES", 10)
     factors, b = linalg.lu_factor(general(4, 4, device=switched)), torch.ones(4, 4, device=switched)
     with tc.accelerate() as handle:
         linalg.lu_solve(*factors, b, out=b.clone())
         linalg.lu_solve(*factors, b, out=b)
+        monkeypatch.setattr(_plans, "STEP_BYTES", 10)
+        linalg.det(b)
     assert handle.report().taken == {"linalg_lu_solve": 1}
-    assert handle.report().passed == {"linalg_lu_solve": {_report.MEMORY: 1}}
+    assert handle.report().passed == {
+        x: {_report.MEMORY: 1} for x in ("linalg_lu_solve", "linalg_lu_factor_ex")
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Runs an operation from inside one of PyTorch's kernels, with results laid out as PyTorch's are."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -78,6 +79,8 @@ def serve_into(
         fits = not x.numel() or (x.shape == shape and not overlaps_itself(x))
         if not fits or (x.dtype, x.device) != (torch.int32, a.device):
             return why.OUT
+    if sum(math.prod(shape) * x.itemsize for x, shape in others) > STEP_BYTES:  # they are made in temporaries
+        return why.MEMORY
     results = serve(op, rules, (a,), flags, (), out)
     if isinstance(results, str):
         return results
