@@ -54,13 +54,16 @@ struct Job {
     const int stride = backward ? -reflectors.pitch_bytes : reflectors.pitch_bytes;
     const char* column = reflectors.column(backward ? count - 1 : 0);
     const auto take = [&](int step, Part& own, Part& next) {
-      const char* const following = column + (step + 1 < count ? stride : 0);
-      next = reflectors.fetch(following);
-      while (rarely(__any_sync(kAllLanes, waits & !own.has_arrived()))) {
-        if (first - step > kCols) sleep_nanoseconds(min(first - step, 256) * 8);
-        own = reflectors.fetch(column), next = reflectors.fetch(following);
+      while (true) {
+        // The loads depend on the check, which would otherwise be made to wait for them too.
+        const bool is_missing = __any_sync(kAllLanes, waits & !own.has_arrived());
+        column += is_missing || step + 1 == count ? 0 : stride;
+        next = reflectors.fetch(column);
+        if (!is_missing) break;
+        if (first - step > kCols)
+          sleep_nanoseconds(min(first - step, 256) * 8), next = reflectors.fetch(column);
+        own = next;
       }
-      column = following;
       T products[kCols];
       strip.multiply(own.v, 0, products);
       strip.subtract<kCols>(own.v, 0, own.tau * sum.add(products));

@@ -82,15 +82,16 @@ struct Team {
     for (; k < count && rows - k > kLeft - kStage; ++k) {
       if (col == k) beta = reflect<kLeft>(), send<kLeft>(k);
       __syncthreads();
+      const bool is_later = col > k && col < cols;
       const T* v = message(k);
-      two_passes<kLeft>(
-          col > k && col < cols, [&] { return v[0] * (column[0] + dot<kLeft - 1>(v + 1, column + 1)); },
-          [&](T weight) {
-            const T finished = column[0] - weight;
+      T weight;
+      if (is_later) weight = v[0] * (column[0] + dot<kLeft - 1>(v + 1, column + 1));
+      if (is_later) {  // apart, so that v is read again and not kept in registers
+        const T finished = column[0] - weight;
 #pragma unroll
-            for (int i = 1; i < kLeft; ++i) column[i - 1] = fma(-v[i], weight, column[i]);
-            column[kLeft - 1] = 0, tile[col * pitch + k] = finished;
-          });
+        for (int i = 1; i < kLeft; ++i) column[i - 1] = fma(-v[i], weight, column[i]);
+        column[kLeft - 1] = 0, tile[col * pitch + k] = finished;
+      }
     }
     if constexpr (kLeft > kStage) factor<kLeft - kStage>(k, count, cols, beta);
   }
@@ -105,31 +106,20 @@ struct Team {
         for (int i = 0; i < kLeft; ++i) column[i] = 0;
       }
       __syncthreads();
+      const bool has_started = col >= k && col < cols;
       const T *v = message(k), head = col == k;
-      two_passes<kLeft>(
-          col >= k && col < cols, [&] { return v[0] * (head + dot<kLeft - 1>(v + 1, column)); },
-          [&](T weight) {
+      T weight;
+      if (has_started) weight = v[0] * (head + dot<kLeft - 1>(v + 1, column));
+      if (has_started) {
 #pragma unroll
-            for (int i = kLeft - 1; i > 0; --i) column[i] = fma(-v[i], weight, column[i - 1]);
-            column[0] = head - weight;
-          });
+        for (int i = kLeft - 1; i > 0; --i) column[i] = fma(-v[i], weight, column[i - 1]);
+        column[0] = head - weight;
+      }
     }
     if constexpr (kLeft < kRows) form<kLeft + kStage>(k, cols);
   }
 
  private:
-  // Under two conditions, v is read twice. That is for where the registers cannot keep it beside the column.
-  template <int kLeft, class Weigh, class Subtract>
-  static TRIMAT_INLINE void two_passes(bool wanted, Weigh weigh, Subtract subtract) {
-    if constexpr (kLeft * sizeof(T) <= Config::kKept) {
-      if (wanted) subtract(weigh());
-    } else {
-      T weight;
-      if (wanted) weight = weigh();
-      if (wanted) subtract(weight);
-    }
-  }
-
   template <int kCount>
   static TRIMAT_INLINE T dot(const T* x, const T* y) {
     T sums[4] = {};

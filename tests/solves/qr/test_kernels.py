@@ -1,4 +1,4 @@
-"""The QR kernels at the edges of their strips, leaves and panels, against LAPACK in float64."""
+"""The QR kernels at the edges of their strips, leaves and panels, against PyTorch in float64."""
 
 import pytest
 import torch
@@ -24,14 +24,10 @@ def early_blocking(patch):
         patch(module, "MOST_ROWS", 128)
     patch(tall, "_LEAF_ROWS", (64,))
     patch(tall, "_ONE_RUN_BYTES", 0)
-    for name, value in {
-        "_NARROWEST": 8,
-        "_WIDEST_TALL": 16,
-        "_PANEL_BYTES": 0,
-        "_TAIL_BYTES": 0,
-        "_TAIL_COLUMNS": 16,
-    }.items():
+    for name, value in {"_NARROWEST": 8, "_WIDEST_TALL": 16, "_TAIL_COLUMNS": 16}.items():
         patch(blocked, name, value)
+    for name in ("_PANEL_BYTES", "_TAIL_BYTES", "_WHOLE_BYTES", "_FEW_BYTES"):
+        patch(blocked, name, 0)
 
 
 def random(shape, dtype, device, layout="rows"):
@@ -42,13 +38,13 @@ def random(shape, dtype, device, layout="rows"):
 
 
 def assert_close(actual, expected, epsilons):
-    error = (actual.cpu().double() - expected).abs().amax()
+    error = (actual.double() - expected).abs().amax()
     assert error <= epsilons * torch.finfo(actual.dtype).eps * expected.abs().amax()
 
 
 def check(a, kernel, modes=("reduced", "r")):
     """Every element of every call. The last columns of a random square matrix are sensitive to rounding."""
-    exact, (m, n) = a.cpu().double(), a.shape[-2:]
+    exact, (m, n) = a.double(), a.shape[-2:]
     epsilons = 32 if m >= 2 * n else 32 * max(m, 8)
     packed, tau = torch.geqrf(exact)
     for actual, expected in zip(tc.geqrf(a, kernel=kernel), (packed, tau), strict=True):
@@ -59,13 +55,18 @@ def check(a, kernel, modes=("reduced", "r")):
             if expected.numel():
                 assert_close(actual, expected, epsilons)
     given = [x.to(a.dtype) for x in (packed[..., :m], tau[..., : max(min(m, n) - 1, 1)])]
-    q = tc.householder_product(*(x.to(a.device) for x in given), kernel=kernel)
+    q = tc.householder_product(*given, kernel=kernel)
     assert_close(q, torch.linalg.householder_product(*(x.double() for x in given)), 32)
     if kernel == "small" and n > 64:  # it would factor the transpose
         return
     b = random((*a.shape[:-1], 3), a.dtype, a.device)
-    solution = torch.linalg.lstsq(exact, b.cpu().double(), driver="gelsd").solution
-    assert_close(tc.lstsq(a, b, kernel=kernel), solution, epsilons * float(torch.linalg.cond(exact).amax()))
+    condition = 4 if m >= 2 * n else float(torch.linalg.cond(exact).amax())
+    solution = (
+        torch.linalg.lstsq(exact, b.double(), driver="gels").solution
+        if m >= n
+        else exact.pinverse() @ b.double()
+    )
+    assert_close(tc.lstsq(a, b, kernel=kernel), solution, epsilons * condition)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -116,7 +117,7 @@ def test_longer_strips_rotate_their_slots(card, patch, index, dtype):
     strip = panel.STRIPS[dtype][index]
     patch(panel, "STRIPS", {dtype: (strip,)})
     a = random((32 * strip.rows + 3, 128 // (dtype.itemsize // 4) + 11), dtype, card, "columns")
-    for actual, expected in zip(tc.qr(a, kernel="blocked"), torch.linalg.qr(a.cpu().double()), strict=True):
+    for actual, expected in zip(tc.qr(a, kernel="blocked"), torch.linalg.qr(a.double()), strict=True):
         assert_close(actual, expected, 64)
 
 

@@ -11,12 +11,15 @@ from . import block_reflector, panel, tall
 from .buffers import columns
 from .panel import MOST_ROWS
 
+# Columns. The thresholds were timed on an H100.
 WIDEST = 512
 _WIDEST_TALL = 256
 _NARROWEST = 128
 _TAIL_COLUMNS = 256
+_FEW_BYTES = 2048  # of a row: up to here, a tall matrix gains by panels of half the narrowest width
 # Bytes of registers on each SM. With more in its strips, FMAs bound a launch, not its critical path.
-_PANEL_BYTES, _TAIL_BYTES = 2**17, 2**15
+_PANEL_BYTES, _TAIL_BYTES = 2**17, 2**13
+_WHOLE_BYTES = 2**15  # a factorization that needs no products at all may have more
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Blocking:
     like: Matrix
     count: int
     widest: int
+    factors: bool = True
     panels: list[Range] = field(init=False)
     tail: Range = field(init=False)  # may be empty
     triangles: dict[Range, Matrix] = field(default_factory=dict)
@@ -49,18 +53,21 @@ class Blocking:
         )
 
     def _width(self, rows: int) -> int:
-        width = min(self.widest, _WIDEST_TALL if rows > MOST_ROWS else WIDEST)
-        while width > _NARROWEST and self._load(rows, width) > _PANEL_BYTES:
+        is_tall, has_few = rows > MOST_ROWS, self.like.cols * self.like.dtype.itemsize <= _FEW_BYTES
+        width = min(self.widest, _WIDEST_TALL if is_tall else WIDEST)
+        while width > _NARROWEST // (1 + (is_tall and has_few)) and self._load(rows, width) > _PANEL_BYTES:
             width //= 2
         return width
 
     def _ends_from(self, start: int) -> bool:
         rows, cols, count = self.like.rows - start, self.like.cols - start, self.count - start
         if rows > MOST_ROWS:
-            return count <= (width := self._width(rows)) and cols <= 1.25 * width
+            width = max(self._width(rows), min(self.widest, _NARROWEST) if start == 0 else 0)
+            return count <= width and cols <= 1.25 * width
         if self.widest < WIDEST:
             return cols <= self.widest
-        return count <= _NARROWEST // 4 or cols <= _TAIL_COLUMNS or self._load(rows, cols) <= _TAIL_BYTES
+        most_load = _WHOLE_BYTES if self.factors and start == 0 else _TAIL_BYTES
+        return count <= _NARROWEST // 4 or cols <= _TAIL_COLUMNS or self._load(rows, cols) <= most_load
 
     def keep_triangles(self) -> None:
         """For `form_q`, from `factor`."""

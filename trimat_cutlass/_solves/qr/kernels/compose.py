@@ -70,7 +70,7 @@ def _plan(method: Method, p: QrProblem, builder: Builder) -> None:
         Blocking(planner, p.x, p.tau.rows, method.widest).factor(p.a, p.x, p.tau)
     else:
         assert p.q and p.tau
-        Blocking(planner, p.q, p.tau.rows, method.widest).form_q(p.a, p.tau, p.q)
+        Blocking(planner, p.q, p.tau.rows, method.widest, factors=False).form_q(p.a, p.tau, p.q)
 
 
 def _qr(method: Method, planner: Planner, a: Matrix, r: Matrix, q: Matrix | None) -> None:

@@ -14,8 +14,6 @@ _Arguments = cuda_struct(_FILE, "QrSmall")
 HEIGHTS = (16, 64)
 MOST_COLUMNS = 128
 _SHARED_BYTES = 2**15  # beyond which a block takes no further matrix
-_THREADS = 32
-_KEPT = 256
 
 
 def fits(rows: int, cols: int) -> bool:
@@ -37,7 +35,9 @@ def launch(
     height = next(rows for rows in HEIGHTS if a.rows <= rows)
     team = max(a.cols + more_cols, q.cols if q else 0)
     team_bytes = (2 * height + team * (a.rows | 1)) * dtype.itemsize + VECTOR_BYTES
-    teams = _teams(team, max(_SHARED_BYTES // team_bytes, 1))
+    teams = max(
+        min(32 // team, _SHARED_BYTES // team_bytes), 1
+    )  # only the matrices of one warp share barriers
     matrices = a, more, x, tau, q
     count = tau.rows if tau else min(a.rows, a.cols)
     sizes = a.rows, a.cols, more_cols, count, x.rows if x else 0, q.cols if q else 0, team, teams
@@ -47,13 +47,8 @@ def launch(
         each and each.pointer(batch, writes) for each, writes in zip(matrices, written, strict=True)
     )
     label = f"{dtype_name(dtype)} up to {height} rows"
-    code = program("solve_qr_small", _FILE, label, _Arguments, T=dtype, kRows=height, kKept=_KEPT)
+    code = program("solve_qr_small", _FILE, label, _Arguments, T=dtype, kRows=height)
     blocks, threads = ceil_div(math.prod(batch), teams), 32 * ceil_div(team * teams, 32)
     builder.launch(
         Launch(code, blocks, threads, arguments, values, teams * team_bytes, dependent_launch=True)
     )
-
-
-def _teams(team: int, most: int) -> int:
-    """Of a block. A warp stalls while one thread makes a reflector, so few warps share a barrier."""
-    return min(max(_THREADS // team, 1), most)
