@@ -9,9 +9,15 @@ from .._torch.compat import ORDERED_EFFECT, is_watched, raise_unless_factored
 from .._torch.entry import is_distributed
 
 
+def has_failed(info: Tensor) -> bool:
+    """It synchronises. A short `info` reaches the host sooner than the card could reduce it."""
+    count = info.numel()
+    return bool(info if count == 1 else (info.cpu() if count <= 4096 else info).count_nonzero())
+
+
 def _raise_if_deficient(info: Tensor) -> None:
     """`info` has an entry for each right-hand side."""
-    if info if info.numel() == 1 else info.any():
+    if has_failed(info):
         where = f"(Batch element {int(info.any(-1).flatten().nonzero()[0])}): " if info.dim() > 1 else ""
         raise torch.linalg.LinAlgError(  # type: ignore[attr-defined]
             f"trimat_cutlass.lstsq: {where}the rank of a is deficient to working precision, so the solution "
@@ -20,7 +26,7 @@ def _raise_if_deficient(info: Tensor) -> None:
 
 
 def _raise_if_singular(info: Tensor, function: str) -> None:
-    if info if info.numel() == 1 else info.any():
+    if has_failed(info):
         index = int(info.flatten().nonzero()[0])
         raise torch.linalg.LinAlgError(  # type: ignore[attr-defined]
             f"trimat_cutlass.{function}: {f'(Batch element {index}): ' if info.dim() else ''}"

@@ -72,7 +72,7 @@ TRIMAT_INLINE double make_reflector(WideMatrix w, int64 j) {
   if (ColumnNorm(w, j, j + 1, w.rows).relative == 0) return 0;
   const ColumnNorm norm(w, j, j, w.rows);
   const double alpha = w(j, j) / norm.largest;
-  const double beta = alpha < 0 || 1 / alpha < 0 ? norm.relative : -norm.relative;
+  const double beta = alpha < 0 ? norm.relative : -norm.relative;
   for (int64 i = j + 1; i < w.rows; ++i) w(i, j) = w(i, j) / norm.largest / (alpha - beta);
   w(j, j) = beta * norm.largest;
   return (beta - alpha) / beta;

@@ -18,7 +18,7 @@ struct Reflector {
     const T reciprocal =
         fma(estimate * error, sizeof(T) == 4 ? T(0.5) : fma(error, T(0.375), T(0.5)), estimate);
     const T rough = whole * reciprocal, norm = fma(fma(-rough, rough, whole), T(0.5) * reciprocal, rough);
-    const T sign = copysign(T(1), alpha), size = fabs(alpha), ratio = size * reciprocal;
+    const T sign = alpha < 0 ? -1 : 1, size = fabs(alpha), ratio = size * reciprocal;
     const T tau = 1 + fma(fma(-ratio, norm, size), reciprocal, ratio);
     const T divisor = size + norm, first = rough_reciprocal(divisor), miss = fma(-divisor, first, T(1));
     const T inverse = fma(first, sizeof(T) == 4 ? miss : fma(miss, miss, miss), first);

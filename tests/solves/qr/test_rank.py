@@ -33,10 +33,12 @@ def test_the_message_names_the_matrix_and_out_is_untouched(target):
 
 @every_dtype
 @pytest.mark.parametrize("is_wide", [False, True])
-def test_deficient_and_sound_matrices_in_one_batch(target, is_wide, dtype):
+def test_deficient_and_sound_matrices_in_one_batch(target, is_wide, dtype, exhaustive):
     eps = torch.finfo(dtype).eps
     for m, n in (
-        [(9, 3), (60, 40), (600, 600), (20_000, 9), (3000, 300)] if target.type == "cuda" else [(10, 6)]
+        [(9, 3), (60, 40), (600, 600), (20_000, 9), (3000, 300)]
+        if target.type == "cuda"
+        else [(10, 6), *[(36, 33)] * exhaustive]
     ):
         normal, steps = torch.randn(m, n, dtype=F64), torch.linspace(0, 1, n, dtype=F64)
         last = steps == 1
@@ -77,17 +79,17 @@ def test_constant_columns_whose_roundings_add_up(target, dtype, request):
             assert found == [1, 1, 1, 0], (kernel, m, n)
 
 
+@pytest.mark.parametrize("n", [32, 34])
 @pytest.mark.parametrize("kind", ["minus ones", "Kahan", "bidiagonal"])
-def test_a_diagonal_that_hides_the_deficiency(target, kind):
+def test_a_diagonal_that_hides_the_deficiency(target, kind, n):
     """Each is its own R, with no small entry on its diagonal."""
-    n = 34
     identity, above = torch.eye(n), torch.ones(n, n).triu(1)
     a = {
         "minus ones": identity - above,
         "Kahan": 0.8 ** torch.arange(n)[:, None] * (identity - 0.6 * above),
         "bidiagonal": identity + 2 * above.tril(1),
     }[kind]
-    assert (a.diagonal() / a.norm(dim=0)).min() > 1e-4 and torch.linalg.svdvals(a.double())[-1] < 1e-9
+    assert (a.diagonal() / a.norm(dim=0)).min() > 1e-4 and torch.linalg.svdvals(a.double())[-1] < 1e-8
     assert set(verdicts(a.to(target)).values()) == {1}
     assert set(verdicts(a.to(target, F64)).values()) == {0}
 
@@ -113,8 +115,9 @@ def test_a_norm_that_overflows_gives_no_finite_answer(target):
         assert info.item() or x.isnan().all() or x.item() == pytest.approx(1e-8, rel=1e-6, abs=0), kernel
 
 
-def test_nan_is_no_deficiency_and_stays_in_its_own_system(target):
-    a, b = (x.to(target, F32) for x in operands(lstsq, 6, 3, 2, ((3,), (3,))))
+@pytest.mark.parametrize("n", [3, 33])
+def test_nan_is_no_deficiency_and_stays_in_its_own_system(target, n):
+    a, b = (x.to(target, F32) for x in operands(lstsq, n + 3, n, 2, ((3,), (3,))))
     a[0, 2, 2] = b[1, 5, 0] = NAN
     for kernel in kernels(lstsq, a, b):
         is_nan = lstsq(a, b, kernel=kernel).isnan().any(-2)

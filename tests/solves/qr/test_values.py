@@ -184,8 +184,10 @@ def test_an_upper_triangle_is_left_as_it_is(target, dtype):
 
 
 def test_a_zero_pivot_counts_as_positive(target):
-    a = torch.tensor([[0.0], [2]], device=target)
-    check(geqrf, [a], {}, [torch.tensor([[-2.0], [1]]), torch.ones(1)])
+    """As in cuSOLVER and MKL, also with a sign."""
+    for zero in (0.0, -0.0):
+        a = torch.tensor([[zero], [2]], device=target)
+        check(geqrf, [a], {}, [torch.tensor([[-2.0], [1]]), torch.ones(1)])
 
 
 @pytest.mark.sampled("op", "target")

@@ -169,16 +169,16 @@ def of_least_squares(a: Tensor, b: Tensor) -> list[Expectation]:
         residual = (b / scales - columns.scaled.mT @ x) / size
         return torch.cat((residual, _norms(x - basis @ inside) / (size + _norms(inside / values))), -2)
 
-    def backward_error(x: Tensor, info: Tensor) -> Tensor:
+    def backward_error(x: Tensor, info: Tensor, *_: Tensor) -> Tensor:
         errors = (of_wide if is_wide else of_tall)(x.reshape(shape).double())
         return errors.abs().amax(-2, keepdim=True).where(is_asked & (info.unsqueeze(-2) == 0), 0)
 
-    def misjudged(x: Tensor, info: Tensor) -> Tensor:
+    def misjudged(x: Tensor, info: Tensor, *_: Tensor) -> Tensor:
         doubt = columns.allowance + 4 * max(a.shape[-2:]) * torch.finfo(torch.float64).eps  # of `least` too
         limit, found = least_singular_value(a.dtype), info.unsqueeze(-2) != 0
         return (torch.where(found, least > limit + doubt, least < limit / 4) & columns.is_sound).double()
 
-    def lost_nan(x: Tensor, info: Tensor) -> Tensor:
+    def lost_nan(x: Tensor, info: Tensor, *_: Tensor) -> Tensor:
         is_due = (columns.has_nan | b.isnan().any(-2, keepdim=True)) & (info.unsqueeze(-2) == 0)
         return (is_due & ~x.reshape(shape).isnan().any(-2, keepdim=True)).double()
 
@@ -186,3 +186,19 @@ def of_least_squares(a: Tensor, b: Tensor) -> list[Expectation]:
         small(is_asked, columns.allowance, backward_error),
         *(small(is_asked, 0, x) for x in (misjudged, lost_nan)),
     ]
+
+
+def of_residuals(a: Tensor, b: Tensor) -> Expectation:
+    """The root of each is the norm of `b - a @ x`, within the roundings of that product and of the sum."""
+    limits, allowance = torch.finfo(a.dtype), allowance_for(max(a.shape[-2:]), a.dtype, a.dtype)
+    a, b = a.double(), b.double()
+
+    def error(x: Tensor, info: Tensor, residuals: Tensor) -> Tensor:
+        x = x.double() if x.dim() > info.dim() else x.double().unsqueeze(-1)
+        exact, size = (_norms(each)[..., 0, :] for each in (b - a @ x, b.abs() + a.abs() @ x.abs()))
+        underflow = math.sqrt(a.shape[-2] * limits.tiny) / limits.eps
+        return ((residuals.sqrt() - exact) / (size + underflow)).where(size < math.sqrt(limits.max) / 2, 0)
+
+    return small(
+        b.new_empty(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), b.shape[-1]), allowance, error
+    )

@@ -11,7 +11,7 @@ from ..._plan.kernel import Kernel, dtype_traits
 from ..._plan.raw_layout import raw_layout_limit
 from .kernels import compose, reference, small
 from .kernels.compose import Method
-from .problem import Kind, QrProblem
+from .problem import RESIDUALS, Kind, QrProblem
 
 _ALL = dtype_traits(torch.float32, torch.float64) | {kind.value for kind in Kind}
 _LONGEST = 2**31 - 2**13  # rows, with their padding, are counted in 32 bits
@@ -45,7 +45,7 @@ def _cutlass_limit(p: QrProblem, card: Card) -> str | None:
 
 
 def _kernel(name: str, method: Method, limit: Callable[[QrProblem, Card], str | None]) -> Kernel[QrProblem]:
-    return Kernel(name, _ALL, functools.partial(compose.plan, method), limit)
+    return Kernel(name, _ALL | {RESIDUALS}, functools.partial(compose.plan, method), limit)
 
 
 KERNELS = {

@@ -88,9 +88,10 @@ class _Lstsq(QrOperation):
 
     name = "lstsq"
     schema = "Tensor a, Tensor b, str? kernel"
-    kind, slots = Kind.LSTSQ, ("a", "b", "x", "info")
+    kind = Kind.LSTSQ
+    slots: tuple[str, ...] = ("a", "b", "x", "info")
     results = 2
-    core_ranks = (2, 2, 2, 1)
+    core_ranks: tuple[int, ...] = (2, 2, 2, 1)
 
     def shape(self, call: Call) -> Shape:
         a, b = call.tensors
@@ -112,9 +113,9 @@ class _Lstsq(QrOperation):
         return call if b.dim() > 1 else call._replace(tensors=(a, b.unsqueeze(-1)))
 
     def matrices(self, call: Call, *results: Tensor) -> tuple[Tensor, ...]:
-        (a, b), (x, info) = call.tensors, results
+        (a, b), (x, *rows) = call.tensors, results
         b, x = (b, x) if b.dim() > 1 else (b.unsqueeze(-1), x.unsqueeze(-1))
-        return a, b, x, info.unsqueeze(-2)
+        return a, b, x, *(row.unsqueeze(-2) for row in rows)
 
     def takes_out(self, call: Call) -> bool:
         return call.out.stride(-1) == 1 if call.tensors[1].dim() == 1 else super().takes_out(call)
@@ -125,7 +126,7 @@ class _Lstsq(QrOperation):
         return (None, None), (None, "n"), (None, "n"), ("n",)
 
     def compute(self, call: Call, *results: Tensor) -> None:
-        a, b, x, info = self.matrices(call, *results)
+        a, b, x, info, *_ = self.matrices(call, *results)
         if not a.numel():
             x.zero_(), info.zero_()
             return
@@ -173,4 +174,24 @@ class _Lstsq(QrOperation):
         return total(inverse.times(total(*rhs)), free).reshape(self.shape(call)), None
 
 
-_LSTSQ = register(_Lstsq())
+class _LstsqWithResiduals(_Lstsq):
+    """For `accelerate`, which runs it below autograd, as PyTorch's function gives the squared residuals too."""
+
+    slots = (*_Lstsq.slots, "residuals")
+    results = 3
+    core_ranks = (*_Lstsq.core_ranks, 1)
+
+    def outputs(self, call: Call, shape: Shape) -> Sequence[Output]:
+        x, info = super().outputs(call, shape)
+        return x, info, Output(info.shape, call.dtype)
+
+    def compute(self, call: Call, *results: Tensor) -> None:
+        super().compute(call, *results)
+        a, b, x, _, residuals = self.matrices(call, *results)
+        residuals.copy_((b - a.double() @ x.double()).square().sum(-2, keepdim=True))
+
+    def expected(self, call: Call, reference: Callable[[Call], Any]) -> list[Expectation]:
+        return [*super().expected(call, reference), bounds.of_residuals(*self.as_matrices(call).tensors)]
+
+
+_LSTSQ, _LSTSQ_WITH_RESIDUALS = register(_Lstsq()), _LstsqWithResiduals()

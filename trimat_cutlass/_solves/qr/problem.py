@@ -30,7 +30,11 @@ class Kind(enum.Enum):
     # x gets R with its zeros, and has K rows or M. q has as many columns, or is None.
     QR = "a factorization into Q and R"
     # x, N x R, solves a @ x = b. info, 1 x R, is 1 where the rank is deficient.
+    # If there are residuals, 1 x R, they get the squared norms of the columns of b - a @ x.
     LSTSQ = "least squares"
+
+
+RESIDUALS = "residuals"  # a trait
 
 
 class Form(NamedTuple):
@@ -43,6 +47,7 @@ class Form(NamedTuple):
     q: Tensor | None = None
     tau: Tensor | None = None
     info: Tensor | None = None
+    residuals: Tensor | None = None
 
 
 @dataclass
@@ -59,13 +64,14 @@ class QrProblem:
     q: Matrix | None
     tau: Matrix | None
     info: Matrix | None
+    residuals: Matrix | None
     batch: tuple[int, ...]
     repeats: tuple[Repeat, ...]
     raw: dict[str, RawTensor] = field(repr=False)  # the call as it was made, for the reference kernel
 
     @property
     def traits(self) -> frozenset[str]:
-        return dtype_traits(self.a.dtype) | {self.kind.value}
+        return dtype_traits(self.a.dtype) | {self.kind.value, *[RESIDUALS] * bool(self.residuals)}
 
     @property
     def matrices(self) -> int:
@@ -75,9 +81,9 @@ class QrProblem:
 def least_singular_value(dtype: torch.dtype) -> float:
     """A matrix with columns of norm 1 has full rank if all of its singular values are greater.
 
-    A factorization's rounding errors leave a few epsilons in place of an exact zero.
+    A factorization's rounding errors leave several epsilons in place of an exact zero.
     """
-    return 8 * torch.finfo(dtype).eps
+    return 16 * torch.finfo(dtype).eps
 
 
 def describe(form: Form) -> QrProblem:
@@ -90,6 +96,6 @@ def describe(form: Form) -> QrProblem:
         sizes, matrices = fold_batch_into_columns(sizes, matrices)
     fitted, matrices, repeats = fit_batch(sizes, matrices)
     found = {x.slot: x for x in matrices}
-    b, x, q, tau, info = map(found.get, QrProblem.POINTERS[1:])
+    b, x, q, tau, info, residuals = map(found.get, QrProblem.POINTERS[1:])
     raw = {slot: RawTensor.of(slot, x) for slot, x in tensors.items()}
-    return QrProblem(form.kind, found["a"], b, x, q, tau, info, fitted, repeats, raw)
+    return QrProblem(form.kind, found["a"], b, x, q, tau, info, residuals, fitted, repeats, raw)

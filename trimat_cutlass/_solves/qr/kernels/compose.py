@@ -12,7 +12,7 @@ from ...dispatch import BY_BEST_STEPS
 from ...kernels.recursive import Planner
 from ...problem import Substitution
 from ..problem import Kind, QrProblem
-from . import rank, small, tall
+from . import rank, residuals, small, tall
 from .blocked import WIDEST, Blocking
 from .buffers import columns
 
@@ -59,7 +59,11 @@ def _plan_within(method: Method, p: QrProblem, builder: Builder, room: int) -> N
 def _plan(method: Method, p: QrProblem, builder: Builder) -> None:
     planner = Planner(BY_BEST_STEPS._replace(product_kernel=method.product_kernel), builder, p.batch, 0)
     if p.kind is Kind.LSTSQ:
-        _lstsq(method, p, planner)
+        with builder:
+            _lstsq(method, p, planner)
+        if p.residuals:
+            assert p.b and p.x
+            residuals.plan(planner, p.a, p.x, p.b, p.residuals)
     elif method.is_small:
         small.launch(builder, p.batch, p.a, x=p.x, tau=p.tau, q=p.q)
     elif p.kind is Kind.QR:
