@@ -49,6 +49,7 @@ RARE_CALLS = [
     ("cholesky_backward", (9999, 8), F32, Variant()),
     ("solve", (9999, 32, 4), F64, Variant()),
     ("lu_factor_ex", (1, 40000), F32, Variant()),
+    ("lstsq", (99, 32, 16, 1), F32, Variant()),
 ]
 ONE_IN, FEWEST_CALLS = 32, 12
 REGISTERS_PER_BLOCK, RESERVED_STACK_BYTES = 65536, 1024

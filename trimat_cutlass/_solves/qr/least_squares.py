@@ -175,7 +175,7 @@ class _Lstsq(QrOperation):
 
 
 class _LstsqWithResiduals(_Lstsq):
-    """For `accelerate`, which runs it below autograd, as PyTorch's function gives the squared residuals too."""
+    """With the squared residuals of PyTorch's function. Only `accelerate` runs it, below autograd."""
 
     slots = (*_Lstsq.slots, "residuals")
     results = 3

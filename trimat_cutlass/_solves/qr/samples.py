@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._jit.spec import Card
 from ..._products.samples import OF_TRMM, batch_of
+from ..._torch.explanation import Explanation, explain_call
 from ..._torch.sample import Contender, Flag, Maker, Recipe, Reference, Sample, Sizes, Slices, Variant
 from .factors import qr
-from .least_squares import lstsq
+from .least_squares import _LSTSQ_WITH_RESIDUALS, lstsq
 from .reflectors import geqrf, householder_product
 
 _MODES = {
@@ -31,6 +33,14 @@ class _QrSample(Sample):
 
     def contender(self, kernel: str | None) -> Contender:
         return self.eager._replace(call=super().contender(kernel).call)
+
+
+class _LstsqSample(_QrSample):
+    def explain(self, card: Card | None, kernel: str | None) -> list[Explanation]:
+        """And then with the residuals that `accelerate` needs, so that those are compiled ahead too."""
+        op, (m, n) = _LSTSQ_WITH_RESIDUALS, self.args[0].shape[-2:]
+        others = [explain_call(op, op.call(self.args, (), ()), card)] if m > n else []
+        return super().explain(card, kernel) + others
 
 
 def _reference(shape: Sequence[int], value_and_spread: Callable[[], tuple[Tensor, Tensor]]) -> Reference:
@@ -130,7 +140,7 @@ def _lstsq(make: Maker, count: int, m: int, n: int, columns: int) -> Sample:
     exact = _reference((*b.shape[:-2], n, columns), solution)
     terms = matrices * _factoring_terms(m, n) + count * (2 * max(m, n) * k - k * k // 2) * columns
     counts = terms, a.numel() + count * (m + n) * columns
-    return _QrSample(make, lstsq, (a, b), {}, (exact,), counts, Contender(partial(plain, a, b), (exact,)))
+    return _LstsqSample(make, lstsq, (a, b), {}, (exact,), counts, Contender(partial(plain, a, b), (exact,)))
 
 
 # (batch, M, N). The odd sizes have unaligned lines.
