@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(256)
   const uint64 index = uint64(blockIdx.x) * blockDim.x + threadIdx.x, line = index / p.count;
   const uint64 flat = line / p.count;
   if (flat >= p.batch[0] * p.batch[1] * p.batch[2]) return;
-  const int row = line - flat * p.count, col = index - line * p.count;
+  const int col = line - flat * p.count, row = index - line * p.count;
   const BatchIndex matrix = BatchIndex::of(flat, p.batch);
   const T tau = View<const T>::of(p.tau, p.tau_strides, matrix)(row, 0);
   if (row < col) View<T>::of(p.gram, p.gram_strides, matrix)(row, col) *= tau;

@@ -24,7 +24,7 @@ def early_blocking(patch):
         patch(module, "MOST_ROWS", 128)
     patch(tall, "_LEAF_ROWS", (64,))
     patch(tall, "_ONE_RUN_BYTES", 0)
-    for name, value in {"_NARROWEST": 8, "_WIDEST_TALL": 16, "_TAIL_COLUMNS": 16}.items():
+    for name, value in {"_NARROWEST": 8, "_WIDEST_TALL": 16}.items():
         patch(blocked, name, value)
     for name in ("_PANEL_BYTES", "_TAIL_BYTES", "_WHOLE_BYTES", "_FEW_BYTES"):
         patch(blocked, name, 0)

@@ -42,9 +42,8 @@ def unpack(
     written = memory._replace(writes=True), identity and identity.pointer(batch, writes=True)
     code = program("solve_qr_unpack", _UNPACK, dtype_name(dtype), _UnpackArguments, T=dtype, kRun=_RUN)
     blocks = ceil_div(32 * matrices * cols * runs, _THREADS)
-    builder.launch_helper(
-        code, blocks, _THREADS, arguments, (packed.pointer(batch), tau.pointer(batch), *written)
-    )
+    values = packed.pointer(batch), tau.pointer(batch), *written
+    builder.launch_helper(code, blocks, _THREADS, arguments, values)
     return Reflectors(memory, dtype, rows, count)
 
 
@@ -52,25 +51,29 @@ def make_triangle(planner: Planner, v: Matrix, tau: Matrix, t: Matrix) -> None:
     builder, batch, count = planner.builder, planner.batch, tau.rows
     with builder:
         gram = columns(builder, v.dtype, batch, count, count)
-        structure = Structure.DENSE if planner.method.product_kernel else Structure.RESULT
-        planner.multiply(
-            structure, v.transposed, v, None, gram, 1.0, upper=structure is Structure.RESULT, two_levels=True
-        )
+        upper = not planner.method.product_kernel  # CUTLASS's plans have no triangular result
+        structure = Structure.RESULT if upper else Structure.DENSE
+        planner.multiply(structure, v.transposed, v, None, gram, 1.0, upper=upper, two_levels=True)
         arguments = _TriangleArguments(None, None, None, *map(Strides.of, (gram, tau, t)), batch, count)
         values = gram.pointer(batch, writes=True), tau.pointer(batch), t.pointer(batch, writes=True)
         code = program("solve_qr_triangle", _TRIANGLE, dtype_name(v.dtype), _TriangleArguments, T=v.dtype)
-        builder.launch_helper(
-            code, ceil_div(math.prod(batch) * count**2, _THREADS), _THREADS, arguments, values
-        )
+        blocks = ceil_div(math.prod(batch) * count**2, _THREADS)
+        builder.launch_helper(code, blocks, _THREADS, arguments, values)
         planner.substitute(Substitution(gram, t, t, batch, upper=True, unit=True))
 
 
-def apply(planner: Planner, v: Matrix, t: Matrix, c: Matrix, transposed: bool) -> None:
-    """In place."""
+def apply(
+    planner: Planner, v: Matrix, t: Matrix, c: Matrix, transposed: bool, is_identity: bool = False
+) -> None:
+    """In place. `is_identity` says that `c` has the identity's first columns, which saves a product."""
     builder = planner.builder
     with builder:
-        products, weights = (columns(builder, v.dtype, planner.batch, v.cols, c.cols) for _ in range(2))
-        planner.multiply(Structure.DENSE, v.transposed, c, None, products, 1.0, two_levels=True)
+        weights = columns(builder, v.dtype, planner.batch, v.cols, c.cols)
+        if is_identity:
+            products = v.block(0, 0, c.cols, v.cols).transposed
+        else:
+            products = columns(builder, v.dtype, planner.batch, v.cols, c.cols)
+            planner.multiply(Structure.DENSE, v.transposed, c, None, products, 1.0, two_levels=True)
         factors = t.transposed if transposed else t, products
         structure, upper = (Structure.OPERAND, not transposed) if t.rows > 1 else (Structure.DENSE, False)
         planner.multiply(structure, *factors, None, weights, 1.0, upper=upper, two_levels=True)

@@ -15,7 +15,7 @@ from .panel import MOST_ROWS
 WIDEST = 512
 _WIDEST_TALL = 256
 _NARROWEST = 128
-_TAIL_COLUMNS = 256
+_SHORT_ROWS = 1024  # up to here, each warp of a job has a scheduler to itself
 _FEW_BYTES = 2048  # of a row: up to here, a tall matrix gains by panels of half the narrowest width
 # Bytes of registers on each SM. With more in its strips, FMAs bound a launch, not its critical path.
 _PANEL_BYTES, _TAIL_BYTES = 2**17, 2**13
@@ -44,18 +44,14 @@ class Blocking:
         self.tail = Range(start, self.count - start)
 
     def _load(self, rows: int, cols: int) -> float:
-        return (
-            math.prod(self.batch)
-            * max(rows, 128)
-            * cols
-            * self.like.dtype.itemsize
-            / self.builder.card.sm_count
-        )
+        entries = math.prod(self.batch) * max(rows, 128) * cols
+        return entries * self.like.dtype.itemsize / self.builder.card.sm_count
 
     def _width(self, rows: int) -> int:
         is_tall, has_few = rows > MOST_ROWS, self.like.cols * self.like.dtype.itemsize <= _FEW_BYTES
         width = min(self.widest, _WIDEST_TALL if is_tall else WIDEST)
-        while width > _NARROWEST // (1 + (is_tall and has_few)) and self._load(rows, width) > _PANEL_BYTES:
+        narrowest = _NARROWEST // 2 if is_tall and has_few and self.factors else _NARROWEST
+        while width > narrowest and self._load(rows, width) > _PANEL_BYTES:
             width //= 2
         return width
 
@@ -66,8 +62,12 @@ class Blocking:
             return count <= width and cols <= 1.25 * width
         if self.widest < WIDEST:
             return cols <= self.widest
-        most_load = _WHOLE_BYTES if self.factors and start == 0 else _TAIL_BYTES
-        return count <= _NARROWEST // 4 or cols <= _TAIL_COLUMNS or self._load(rows, cols) <= most_load
+        is_short = rows <= _SHORT_ROWS
+        if count <= _NARROWEST // 4 or cols <= _NARROWEST * (1 + is_short):
+            return True
+        return self._load(rows, cols) <= (
+            _WHOLE_BYTES if is_short and self.factors and not start else _TAIL_BYTES
+        )
 
     def keep_triangles(self) -> None:
         """For `form_q`, from `factor`."""
@@ -78,20 +78,20 @@ class Blocking:
         """As geqrf. Without `needs_reflectors`, what lies below the diagonal is unspecified."""
         builder, batch = self.builder, self.batch
         if self.panels and a != x:
-            move(builder, a, x, batch)
+            later = Range(self.panels[0].size, a.cols - self.panels[0].size)
+            move(builder, block(a, None, later), block(x, None, later), batch)
         for own in self.panels:
-            packed, rest = _from(x, own.start, own.size), _from(x, own.start)
-            updates = rest.cols > own.size
+            source, packed = (_from(each, own.start, own.size) for each in (x if own.start else a, x))
+            others = x.block(own.start, sum(own), packed.rows, x.cols - sum(own))
             with builder:
-                needs_v = updates or own in self.triangles
-                reflectors = tall.factor(builder, batch, packed, packed, block(tau, own), needs_v)
+                needs_v = others.cols > 0 or own in self.triangles
+                reflectors = tall.factor(builder, batch, source, packed, block(tau, own), needs_v)
                 if needs_v:
                     reflectors = reflectors or block_reflector.unpack(builder, batch, packed, block(tau, own))
                     v = reflectors.matrix(batch)
                     t = self.triangles.get(own) or columns(builder, x.dtype, batch, own.size, own.size)
                     block_reflector.make_triangle(self.planner, v, block(tau, own), t)
-                if updates:
-                    others = block(rest, None, Range(own.size, rest.cols - own.size))
+                if others.cols:
                     block_reflector.apply(self.planner, v, t, others, transposed=True)
         if self.tail.size:
             source, rest = (_from(each, self.tail.start) for each in (x if self.panels else a, x))
@@ -120,7 +120,9 @@ class Blocking:
                     if t is None:
                         t = columns(builder, q.dtype, batch, own.size, own.size)
                         block_reflector.make_triangle(self.planner, v, block(tau, own), t)
-                    block_reflector.apply(self.planner, v, t, rest, transposed=False)
+                    block_reflector.apply(
+                        self.planner, v, t, rest, transposed=False, is_identity=end == q.cols
+                    )
             end = own.start
 
     def qr(self, a: Matrix, r: Matrix, q: Matrix | None) -> None:
