@@ -60,6 +60,7 @@ def poisoned(results, device):
 
 
 def kernels_for(op, *tensors, **options):
-    """All that can be forced where the tensors are."""
+    """All that can be forced where the tensors are. CUTLASS's plans compile slowly, so only in float32."""
+    left_out = ("torch", "cutlass_sm80") if tensors[0].dtype == torch.float64 else ("torch",)
     candidates = tc.explain(op, *tensors, **options).candidates
-    return [name for name in candidates if name != "torch"] or ["torch"]
+    return [name for name in candidates if name not in left_out] or ["torch"]

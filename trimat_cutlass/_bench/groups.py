@@ -194,7 +194,8 @@ def _lu_orders() -> Iterator[Case]:
     for precision, n in itertools.product(("float32", "float64"), orders):
         for batch in sorted({1, min(max(2**23 // n**2, 1), 2**16)}):
             yield from (Case("", op, precision, (batch, n)) for op in ("lu_factor_ex", "inv"))
-            yield from (Case("", op, precision, (batch, n, 8)) for op in ("solve", "lu_solve"))
+            yield Case("", "solve", precision, (batch, n, 8))
+            yield Case("", "lu_solve", precision, (batch, n, 8), _A_BY_COLUMNS)  # as factors are
     yield from (Case("", "solve", precision, (1, 16384, 8)) for precision in ("float32", "float64"))
 
 

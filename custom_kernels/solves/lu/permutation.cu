@@ -29,6 +29,7 @@ extern "C" __global__ void __launch_bounds__(256)
   bool is_invalid = false;
   for (int first = (p.steps - 1) / kStaged * kStaged; first >= 0; first -= kStaged) {
     const int count = ceil_div(min(p.steps - first, kStaged), kRun) * kRun;
+#pragma unroll 8
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
       const bool exists = i < p.steps - first;
       const uint32 partner = exists ? pivots[(first + i) * p.pivots_strides.col] - 1u : first + i;

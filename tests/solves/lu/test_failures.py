@@ -44,7 +44,7 @@ def test_a_singular_matrix_raises_without_a_right_hand_side(target):
 
 @pytest.mark.sampled(at_most=4)
 @pytest.mark.parametrize("op", [tc.lu_factor_ex, tc.solve_ex, tc.inv_ex, tc.slogdet], ids=name_of)
-@pytest.mark.parametrize("n", [7, 40, 150])
+@pytest.mark.parametrize("n", [7, 40, 152])
 def test_bad_matrices_leave_the_others_right(card, op, n):
     tensors = operands(op, n, 3, ((7,), (7,)), F32, card)
     a, good = tensors[0], [0, 3, 6]

@@ -50,7 +50,7 @@ def test_shared_factors_take_a_batch_as_more_columns():
     ("op", "n", "columns", "batch", "dtype", "options"),
     [
         (tc.solve, 4500, 16, (), F32, {}),
-        (tc.solve, 2049, 2048, (), F64, {"left": False}),
+        pytest.param(tc.solve, 2049, 2048, (), F64, {"left": False}, marks=pytest.mark.exhaustive),
         (tc.solve, 8, 1, (70_000,), F32, {}),
         (tc.solve, 8, 300_001, (2,), F32, {}),
         (tc.lu_solve, 130, 7, (1100,), F32, {"adjoint": True}),

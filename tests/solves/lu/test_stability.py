@@ -12,10 +12,11 @@ from tests.support.solve_ops import rbf_matrix
 from trimat_cutlass._bench import lu_residuals
 
 F32, F64 = torch.float32, torch.float64
+GPU_ORDERS = (30, 60, 200, 1024)
 
 
 def orders(card):
-    return (30, 60, 200, 1024) if card.type == "cuda" else (30, 70)
+    return GPU_ORDERS if card.type == "cuda" else (30, 70)
 
 
 def getrf(a):

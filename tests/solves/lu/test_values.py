@@ -38,9 +38,15 @@ def check(op, tensors, kernels=None, **options):
 
 @pytest.mark.sampled(at_most=5)
 @pytest.mark.parametrize("op", FUNCTIONS, ids=name_of)
-@pytest.mark.parametrize(("n", "dtype"), [(1, F32), (7, F64), (32, F32), (33, F32), (150, F32), (131, F64)])
+@pytest.mark.parametrize(("n", "dtype"), [(1, F32), (7, F64), (32, F32), (33, F32), (152, F32), (131, F64)])
 def test_every_kernel(card, op, n, dtype):
     check(op, operands(op, n, 5, ((2,), (2,)), dtype, card))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("op", FUNCTIONS, ids=name_of)
+def test_cutlass_plans_in_float64(card, op):
+    check(op, operands(op, 131, 5, dtype=F64, device=card), ["cutlass_sm80"])
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 4), (3, 20), (70, 33), (1, 5), (5, 1)])
