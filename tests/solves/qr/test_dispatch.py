@@ -53,9 +53,11 @@ def test_cutlass_sm80_has_all_the_products():
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 @pytest.mark.parametrize("arch", ["sm_90", "sm_86"])
-def test_the_workspace_is_at_most_the_results_or_the_inputs_and_64_mb(call, dtype, arch):
+def test_the_workspace_is_at_most_the_results_or_a_copy_and_64_mb(call, dtype, arch):
     shapes = [
         (4095, 4095),
+        (8000, 8193),
+        (21, 10**7),
         (3, 5001, 2001),
         (512, 301, 301),
         (2**17, 65, 9),
@@ -67,9 +69,12 @@ def test_the_workspace_is_at_most_the_results_or_the_inputs_and_64_mb(call, dtyp
         k, matrices = min(m, n), batch[0] if batch else 1
         if call == "complete" and m > 10**5:
             continue
-        entries = {"reduced": k * (m + n), "complete": m * (m + n), "lstsq": m * (n + 2)}.get(call, m * n)
-        workspace = explain(call, shape, dtype, arch)._choice.plan.workspace_bytes
-        assert workspace <= matrices * entries * dtype.itemsize + 64 * 10**6, shape
+        entries = {"reduced": k * (m + n), "complete": m * (m + n), "lstsq": m * (n + 2) + 2 * n}.get(
+            call, m * n
+        )
+        plan = explain(call, shape, dtype, arch)._choice.plan
+        assert plan.workspace_bytes <= matrices * entries * dtype.itemsize + 64 * 10**6, shape
+        assert len(plan.launches) < 2000, shape
 
 
 @pytest.mark.exhaustive

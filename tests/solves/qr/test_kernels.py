@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import trimat_cutlass as tc
-from trimat_cutlass._solves.qr.kernels import blocked, panel, tall
+from trimat_cutlass._jit.spec import Card
+from trimat_cutlass._solves.qr.kernels import blocked, compose, panel, tall
 from trimat_cutlass._torch import call_cache
 
 DTYPES = [torch.float32, torch.float64]
@@ -111,6 +112,37 @@ def test_panels_and_leaves(card, early_blocking, shape, modes, dtype):
     check(random(shape, dtype, card), "blocked", modes)
 
 
+@pytest.mark.parametrize("shape", [(45, 20), (20, 45), (140, 20)], ids=str)
+@pytest.mark.parametrize("columns", [2, 33])
+def test_a_batch_shares_the_panels_of_one_matrix(card, early_blocking, shape, columns):
+    a, b = random(shape, torch.float32, card), random((2, shape[0], columns), torch.float32, card)
+    assert_close(tc.lstsq(a, b, kernel="blocked"), a.double().pinverse() @ b.double(), 64)
+
+
+@pytest.mark.parametrize("shape", [(3, 40, 33), (140, 20)], ids=str)
+def test_a_call_with_little_room_goes_by_halves_or_narrow_panels(card, early_blocking, patch, shape):
+    a = random(shape, torch.float32, card)
+    whole = tc.explain(tc.geqrf, a, kernel="blocked")._choice.plan
+    patch(compose, "_SPARE_BYTES", whole.workspace_bytes - a.nbytes - 1)
+    assert tc.explain(tc.geqrf, a, kernel="blocked")._choice.plan.workspace_bytes < whole.workspace_bytes
+    check(a, "blocked")
+
+
+def test_ampere_has_the_same_plans(host_card, early_blocking):
+    host_card.card = Card.typical(86)
+    check(random((141, 30), torch.float64, "cpu"), "blocked")
+
+
+@pytest.mark.parametrize("resident", [1, 16])
+def test_jobs_end_however_many_run_at_once(host_card, resident):
+    host_card.resident_blocks = resident
+    a = random((3, 40, 33), torch.float32, "cpu")
+    a[1, 5, 2] = torch.nan
+    packed, _ = tc.geqrf(a, kernel="blocked")
+    assert packed[1].isnan().any()
+    assert_close(packed[::2], torch.geqrf(a[::2].double())[0], 1024)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("index", [1, 2])
 def test_longer_strips_rotate_their_slots(card, patch, index, dtype):
@@ -130,6 +162,18 @@ def test_longer_strips_rotate_their_slots(card, patch, index, dtype):
 )
 def test_large(shape, dtype):
     check(random(shape, dtype, "cuda"), "blocked")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_leaves_and_panels_keep_a_triangle_and_survive_any_scale(card, early_blocking, dtype):
+    triangle = random((150, 20), dtype, card).triu()
+    packed, tau = tc.geqrf(triangle, kernel="blocked")
+    assert torch.equal(packed, triangle) and not tau.any()
+    a, exponent = random((150, 20), dtype, card), 100 if dtype == torch.float32 else 900
+    scales = 2.0 ** (exponent * torch.tensor([1, -1, 0, -1, 1] * 4, dtype=dtype, device=card))
+    (q, r), expected = tc.qr(a * scales, kernel="blocked"), torch.linalg.qr(a.double())
+    assert_close(q, expected.Q, 32)
+    assert_close(r / scales, expected.R, 32)
 
 
 @pytest.mark.gpu

@@ -42,6 +42,7 @@ class Blocking:
             self.panels.append(Range(start, min(self._width(self.like.rows - start), self.count - start)))
             start += self.panels[-1].size
         self.tail = Range(start, self.count - start)
+        self._parts = [*self.panels, self.tail] if self.tail.size else self.panels
 
     def _load(self, rows: int, cols: int) -> float:
         entries = math.prod(self.batch) * max(rows, 128) * cols
@@ -70,7 +71,7 @@ class Blocking:
         )
 
     def keep_triangles(self) -> None:
-        """For `form_q`, from `factor`."""
+        """For `form_q` and `apply_q`, from `factor`."""
         for own in self.panels:
             self.triangles[own] = columns(self.builder, self.like.dtype, self.batch, own.size, own.size)
 
@@ -105,7 +106,7 @@ class Blocking:
     def form_q(self, packed: Matrix, tau: Matrix, q: Matrix) -> None:
         """As orgqr, from the last panel to the first. `packed` may be `q`."""
         builder, batch, end = self.builder, self.batch, q.cols
-        for own in reversed([*self.panels, self.tail] if self.tail.size else self.panels):
+        for own in reversed(self._parts):
             reflected, rest = _from(packed, own.start, own.size), _from(q, own.start)
             is_one_launch = own == self.tail and rest.rows <= MOST_ROWS
             identity = q.block(0, own.start, own.start if is_one_launch else q.rows, end - own.start)
@@ -116,14 +117,31 @@ class Blocking:
                 if is_one_launch:
                     panel.form(builder, batch, reflectors, None, rest)
                 else:
-                    v, t = reflectors.matrix(batch), self.triangles.get(own)
-                    if t is None:
-                        t = columns(builder, q.dtype, batch, own.size, own.size)
-                        block_reflector.make_triangle(self.planner, v, block(tau, own), t)
+                    v = reflectors.matrix(batch)
+                    t = self._triangle(own, v, tau)
                     block_reflector.apply(
                         self.planner, v, t, rest, transposed=False, is_identity=end == q.cols
                     )
             end = own.start
+
+    def apply_q(self, planner: Planner, packed: Matrix, tau: Matrix, c: Matrix, transposed: bool) -> None:
+        """As ormqr, in place. `planner` has the batch of `c`, over which the reflectors may broadcast."""
+        for own in self._parts[:: 1 if transposed else -1]:
+            with self.builder:
+                reflected = _from(packed, own.start, own.size)
+                v = block_reflector.unpack(self.builder, self.batch, reflected, block(tau, own)).matrix(
+                    self.batch
+                )
+                rest = block(c, Range(own.start, v.rows))
+                block_reflector.apply(planner, v, self._triangle(own, v, tau), rest, transposed)
+
+    def _triangle(self, own: Range, v: Matrix, tau: Matrix) -> Matrix:
+        """The one that `factor` has left, or a new one."""
+        if own in self.triangles:
+            return self.triangles[own]
+        t = columns(self.builder, v.dtype, self.batch, own.size, own.size)
+        block_reflector.make_triangle(self.planner, v, block(tau, own), t)
+        return t
 
     def qr(self, a: Matrix, r: Matrix, q: Matrix | None) -> None:
         """It factors within a result that is large enough. `q` may be `a`."""

@@ -17,6 +17,7 @@ from .blocked import WIDEST, Blocking
 from .buffers import columns
 
 _SPARE_BYTES = 60 * 10**6
+_MOST_PANELS = 256  # of a width that is chosen to save memory
 _PRODUCT_BYTES = 2**24  # the least that a product may take for its copies and its split-K
 
 
@@ -29,31 +30,42 @@ class Method(NamedTuple):
 
 
 def plan(method: Method, p: QrProblem, builder: Builder) -> None:
-    """The workspace may be as large as the results, or as the copy of its input that takes their place."""
+    """The workspace may be as large as the results. A call that has none to factor in may copy its inputs."""
     results, inputs = (
         sum(math.prod(x.own_sizes(p.batch)) * x.rows * x.cols * x.dtype.itemsize for x in matrices if x)
         for matrices in ((p.x, p.q), (p.a, p.b))
     )
     step_bytes = builder.step_bytes
     builder.step_bytes = min(step_bytes, max(results // 2, _PRODUCT_BYTES))
-    _plan_within(method, p, builder, max(results, inputs) + _SPARE_BYTES)
+    _plan_within(method, p, builder, (results + inputs if p.b else max(results, inputs)) + _SPARE_BYTES)
     builder.step_bytes = step_bytes
 
 
-def _plan_within(method: Method, p: QrProblem, builder: Builder, room: int) -> None:
-    """By halves of the batch where it does not fit, and at last by narrower panels."""
+def _plan_within(method: Method, p: QrProblem, builder: Builder, room: float) -> None:
+    """By halves of the batch where it does not fit, and a single matrix by narrower panels."""
+    if _fits(method, p, builder, room):
+        return
+    sizes = p.a.own_sizes(p.batch) if p.b else p.batch
+    if max(sizes) > 1:
+        for batch, part in batch_halves(p.batch, sizes.index(max(sizes))):
+            parts = {slot: part(x) for slot in p.POINTERS if (x := getattr(p, slot))}
+            _plan_within(method, replace(p, batch=batch, **parts), builder, room)  # type: ignore[arg-type]
+        return
+    count = min(p.a.rows, p.a.cols)
+    widths = [method.widest >> halvings for halvings in range(1, method.widest.bit_length())]
+    narrower = (method._replace(widest=width) for width in widths if width * _MOST_PANELS >= count)
+    if not any(_fits(each, p, builder, room) for each in narrower):
+        _fits(method, p, builder, math.inf)
+
+
+def _fits(method: Method, p: QrProblem, builder: Builder, room: float) -> bool:
+    """The launches stay if it does."""
     mark = builder.mark()
     with builder:
         _plan(method, p, builder)
-    if builder.bytes_since(mark) <= room or (p.matrices == 1 and method.widest == 1):
-        return
-    builder.undo_since(mark)
-    if p.matrices == 1:
-        _plan_within(method._replace(widest=method.widest // 2), p, builder, room)
-        return
-    for batch, part in batch_halves(p.batch, p.batch.index(max(p.batch))):
-        parts = {slot: part(x) for slot in p.POINTERS if (x := getattr(p, slot))}
-        _plan_within(method, replace(p, batch=batch, **parts), builder, room)  # type: ignore[arg-type]
+    if not (fits := builder.bytes_since(mark) <= room):
+        builder.undo_since(mark)
+    return fits
 
 
 def _plan(method: Method, p: QrProblem, builder: Builder) -> None:
@@ -86,7 +98,7 @@ def _qr(method: Method, planner: Planner, a: Matrix, r: Matrix, q: Matrix | None
 
 
 def joins_right_hand_sides(p: QrProblem) -> bool:
-    """Whether `b` goes through the factorization as further columns. If not, Q is formed."""
+    """Whether `b` goes through the factorization as further columns."""
     assert p.b
     return p.a.rows >= p.a.cols and p.b.cols <= max(p.a.cols, 32) and p.a.own_sizes(p.batch) == p.batch
 
@@ -99,17 +111,12 @@ def _lstsq(method: Method, p: QrProblem, planner: Planner) -> None:
         r = both.block(0, 0, n, n)
         planner.substitute(Substitution(r, both.block(0, n, n, p.b.cols), p.x, p.batch, upper=True))
     else:
-        a, own = p.a if p.a.rows >= p.a.cols else p.a.transposed, p.a.own_sizes(p.batch)
-        q, r = (columns(builder, a.dtype, own, rows, n) for rows in (a.rows, n))
-        with builder:
-            _qr(method, replace(planner, batch=own), a, r, q)
-        if a is p.a:
-            planner.multiply(Structure.DENSE, q.transposed, p.b, None, p.x, 1.0, two_levels=True)
-            planner.substitute(Substitution(r, p.x, p.x, p.batch, upper=True))
+        a = p.a if p.a.rows >= p.a.cols else p.a.transposed
+        blocking = Blocking(replace(planner, batch=a.own_sizes(p.batch)), a, n, method.widest)
+        if method.is_small or not blocking.panels or p.b.cols > n:
+            r = _solve_by_q(method, p, planner, blocking)
         else:
-            y = columns(builder, a.dtype, p.batch, n, p.b.cols)
-            planner.substitute(Substitution(r.transposed, p.b, y, p.batch))
-            planner.multiply(Structure.DENSE, q, y, None, p.x, 1.0)
+            r = _solve_by_reflectors(p, planner, blocking)
     rank.judge(builder, r, p.info, p.batch)
 
 
@@ -130,3 +137,40 @@ def _triangulate_with(method: Method, planner: Planner, a: Matrix, b: Matrix) ->
     with builder:
         blocking.factor(both, both, columns(builder, a.dtype, batch, a.cols, 1), needs_reflectors=False)
     return both
+
+
+def _solve_by_q(method: Method, p: QrProblem, planner: Planner, blocking: Blocking) -> Matrix:
+    """`blocking` is of `a`, or of its transpose if that is the tall one. Returns R."""
+    assert p.b and p.x
+    a, builder = blocking.like, planner.builder
+    q, r = (columns(builder, a.dtype, blocking.batch, rows, a.cols) for rows in (a.rows, a.cols))
+    with builder:
+        _qr(method, blocking.planner, a, r, q)
+    if a is p.a:
+        planner.multiply(Structure.DENSE, q.transposed, p.b, None, p.x, 1.0, two_levels=True)
+        planner.substitute(Substitution(r, p.x, p.x, p.batch, upper=True))
+    else:
+        y = columns(builder, a.dtype, p.batch, a.cols, p.b.cols)
+        planner.substitute(Substitution(r.transposed, p.b, y, p.batch))
+        planner.multiply(Structure.DENSE, q, y, None, p.x, 1.0)
+    return r
+
+
+def _solve_by_reflectors(p: QrProblem, planner: Planner, blocking: Blocking) -> Matrix:
+    """The same, with half the work and the memory for a large matrix."""
+    assert p.b and p.x
+    a, builder, n = blocking.like, planner.builder, blocking.count
+    packed, tau = (columns(builder, a.dtype, blocking.batch, *shape) for shape in ((a.rows, n), (n, 1)))
+    blocking.keep_triangles()
+    blocking.factor(a, packed, tau)
+    r = packed.block(0, 0, n, n)
+    if a is p.a:
+        y = columns(builder, a.dtype, p.batch, a.rows, p.b.cols)
+        move(builder, p.b, y, p.batch)
+        blocking.apply_q(planner, packed, tau, y, transposed=True)
+        planner.substitute(Substitution(r, y.block(0, 0, n, y.cols), p.x, p.batch, upper=True))
+    else:
+        move(builder, None, p.x, p.batch)
+        planner.substitute(Substitution(r.transposed, p.b, p.x.block(0, 0, n, p.x.cols), p.batch))
+        blocking.apply_q(planner, packed, tau, p.x, transposed=False)
+    return r
