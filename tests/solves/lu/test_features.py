@@ -60,8 +60,9 @@ def test_out_may_be_an_input_or_its_transpose(target, op):
         assert_close(into(op, tensors[index].mT if turned else tensors[index], *tensors), expected)
 
 
-def test_a_column_major_matrix_is_factored_with_no_copy(target, monkeypatch):
-    a = shuffled(2, 50, 40).float().mT.to(target)
+@pytest.mark.parametrize("n", [20, 100])
+def test_a_column_major_matrix_is_factored_with_no_copy(target, n, monkeypatch):
+    a = shuffled(2, *[1200 if target.type == "cuda" and n == 100 else n] * 2).float().mT.to(target)
     expected = plain(tc.lu_factor_ex, a)
     call_cache.clear()
     monkeypatch.setattr(call_cache, "_indirectly", lambda *args: pytest.fail("it went through a temporary"))

@@ -13,36 +13,44 @@ from ...kernels.compose import SPARE_BYTES
 from ...kernels.pieces import working_buffer
 from ...kernels.recursive import Planner
 from ...problem import Substitution
-from ..problem import Kind, LUProblem, Systems
+from ..problem import Elimination, Kind, LUProblem, Systems
 from . import determinant, factor, permute, small_solve
 
 
 def plan(kernel: str, p: LUProblem, builder: Builder) -> None:
     found, step = p.matrices, p.elimination
-    if p.kind is Kind.PERMUTATION:
-        return permute.rows(builder, found["pivots"], found["b"], found["x"], p.batch, undo=p.transposed)
-    is_fused = kernel == "small" and p.kind in (Kind.SOLUTION, Kind.INVERSE) and _fits_one_launch(found["x"])
     if step:
-        if p.kind is Kind.INVERSE:
-            step = step._replace(pivots=builder.matrix("pivots", torch.int32, p.batch, 1, *[step.a.cols] * 2))
-            step = step._replace(lu=working_buffer(builder, step.lu, p.batch)) if is_fused else step
-        elif p.kind is Kind.DETERMINANT:
-            step = step._replace(info=builder.matrix("info", torch.int32, p.batch, 1, 1, 1))
+        step = _with_buffers(kernel, p, step, builder)
         with builder:
             factor.plan(step, builder, kernel)
-    if p.kind is Kind.FACTORS:
-        return None
+    if p.kind is Kind.PERMUTATION:
+        permute.rows(builder, found["pivots"], found["b"], found["x"], p.batch, undo=p.transposed)
+    elif p.kind is Kind.DETERMINANT:
+        determinant.plan(p, builder)
+    elif p.kind is not Kind.FACTORS:
+        lu, pivots = (step.lu, step.pivots) if step else (found["lu"], found["pivots"])
+        systems = Systems(lu, pivots, found.get("b"), found["x"], p.batch, p.transposed)
+        if _is_one_launch(kernel, systems.x):
+            small_solve.plan(systems, builder)
+        else:
+            (_solve_transposed if p.transposed else _solve if systems.b else _invert)(
+                kernel, systems, builder
+            )
+
+
+def _is_one_launch(kernel: str, x: Matrix) -> bool:
+    return kernel == "small" and x.rows <= small_solve.ORDERS[-1] and x.cols <= small_solve.MOST_COLUMNS
+
+
+def _with_buffers(kernel: str, p: LUProblem, step: Elimination, builder: Builder) -> Elimination:
+    """An inverse's factors lie in its result, unless one launch would read them as it writes that."""
     if p.kind is Kind.DETERMINANT:
-        return determinant.plan(p, builder)
-    lu, pivots = (step.lu, step.pivots) if step else (found["lu"], found["pivots"])
-    systems = Systems(lu, pivots, found.get("b"), found["x"], p.batch, p.transposed)
-    if is_fused:
-        return small_solve.plan(systems, builder)
-    return (_solve_transposed if p.transposed else _solve if systems.b else _invert)(kernel, systems, builder)
-
-
-def _fits_one_launch(x: Matrix) -> bool:
-    return x.rows <= small_solve.ORDERS[-1] and x.cols <= small_solve.MOST_COLUMNS
+        return step._replace(info=builder.matrix("info", torch.int32, p.batch, 1, 1, 1))
+    if p.kind is Kind.INVERSE:
+        n = step.a.cols
+        lu = working_buffer(builder, step.lu, p.batch) if _is_one_launch(kernel, step.lu) else step.lu
+        return step._replace(lu=lu, pivots=builder.matrix("pivots", torch.int32, p.batch, 1, n, n))
+    return step
 
 
 def _solve(kernel: str, step: Systems, builder: Builder) -> None:
