@@ -28,13 +28,20 @@ LU = {
     **dict.fromkeys(("linalg.solve", "linalg.solve_ex"), "linalg_solve_ex"),
     **dict.fromkeys(("linalg.inv", "linalg.inv_ex"), "linalg_inv_ex"),
 }
-KERNELS = PRODUCTS | SOLVES | LU
+QR = {
+    "linalg.qr": "linalg_qr",
+    "geqrf": "geqrf",
+    "linalg.householder_product": "linalg_householder_product",
+    "linalg.lstsq": "linalg_lstsq",
+}
+KERNELS = PRODUCTS | SOLVES | LU | QR
 OPS = [op for op in op_db if op.name in KERNELS and not op.variant_test_name]
 
-pytestmark = [
-    pytest.mark.parametrize("op", OPS, ids=lambda op: op.name),
-    pytest.mark.filterwarnings("ignore"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore")
+every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+differentiable = pytest.mark.parametrize(
+    "op", [x for x in OPS if x.supports_autograd], ids=lambda op: op.name
+)
 
 
 def as_tuple(x):
@@ -67,6 +74,7 @@ def dtypes(op):
     return [torch.float32, *[torch.float64] * (op.name not in PRODUCTS)]
 
 
+@every_op
 def test_samples(op, switched):
     for dtype in dtypes(op):
         given = list(op.sample_inputs(switched.type, dtype))
@@ -75,8 +83,9 @@ def test_samples(op, switched):
         for sample, want in zip(samples, plain, strict=True):
             with tc.accelerate() as handle:
                 assert_same(outcome(op, sample), want)
+            is_gels = sample.kwargs.get("driver", "gels") == "gels"  # the one of CUDA
             pivots = sample.args[0] if op.name == "lu" else sample.kwargs.get("pivot", True)
-            if op.name != "matmul" and pivots and all(x.numel() for x in tensors(sample)):
+            if op.name != "matmul" and pivots and is_gels and all(x.numel() for x in tensors(sample)):
                 assert handle.report().taken == {KERNELS[op.name]: 1}, (handle.report(), sample)
         with tc.accelerate() as handle:
             for sample in given:
@@ -84,6 +93,7 @@ def test_samples(op, switched):
         assert handle.report().taken[KERNELS[op.name]]
 
 
+@every_op
 def test_out(op, switched):
     forms = {
         "fitting": lambda x: torch.full_like(x, 7),
@@ -114,10 +124,11 @@ def test_out(op, switched):
             if not isinstance(want[0], type):
                 assert all(x is y for x, y in zip(got, as_tuple(ours), strict=True))
             taken += sum(handle.report().taken.values())
-    # Those two are deprecated, and with out= left alone.
-    assert taken or not op.supports_out or op.name in ("cholesky", "triangular_solve")
+    # With out=, these are left alone.
+    assert taken or not op.supports_out or op.name in ("cholesky", "triangular_solve", "linalg.lstsq")
 
 
+@every_op
 def test_errors_and_other_dtypes(op, switched):
     samples = [error.sample_input for error in op.error_inputs(switched.type)] if op.error_inputs_func else []
     for dtype in (torch.int32, torch.float16, torch.complex64):
@@ -136,6 +147,7 @@ def test_errors_and_other_dtypes(op, switched):
             torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
+@differentiable
 def test_gradients_are_those_of_pytorch(op, switched):
     def gradients(sample):
         result = [x for x in outcome(op, sample) if x.requires_grad][-1]
@@ -152,6 +164,7 @@ def test_gradients_are_those_of_pytorch(op, switched):
     assert handle.report().taken[f"{KERNELS[op.name]} gradient" if has_own else KERNELS[op.name]]
 
 
+@differentiable
 def test_gradient_checks(op, switched, monkeypatch):
     monkeypatch.setattr(_speed, "of_dense_product", lambda a, b: None)  # the checks need float64
     samples = op.sample_inputs(switched.type, torch.float64, requires_grad=True)

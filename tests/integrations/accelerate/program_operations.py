@@ -37,6 +37,11 @@ def _dense(x, options):
     return x.tanh() / math.sqrt(max(x.shape[-2:]))
 
 
+def _full_rank(x, options):
+    """No pivot is so near zero that rounding could flip its reflector."""
+    return _dense(x, options) / 4 + (2 - 4 * options.flag) * torch.eye(*x.shape[-2:], dtype=x.dtype)
+
+
 class Operand(NamedTuple):
     sides: str  # a letter for the rows and one for the columns. A letter is one size within a program
     make: Callable = _dense  # a well-conditioned operand, from any matrices
@@ -62,6 +67,7 @@ class Operation(NamedTuple):
 POSITIVE, FACTOR, TRIANGLE = (Operand("nn", make) for make in (_positive, _factor, _triangle))
 GENERAL, RECTANGLE = Operand("nn", _general), Operand("nk", _general)
 SQUARE, COLUMNS, ROWS = Operand("nn"), Operand("nk"), Operand("kn")
+FULL_RANK = Operand("nk", _full_rank)
 
 
 def of_rank(rank, *sides):
@@ -110,6 +116,24 @@ def solve(o, a, b, **out):
     return linalg.solve_ex(a, b, left=o.flag, check_errors=o.upper, **out)
 
 
+def qr(o, a, out=None):
+    """R comes first, since Q may be empty."""
+    q, r = linalg.qr(a, ("reduced", "complete", "r")[o.diagonal], **({"out": out[::-1]} if out else {}))
+    return r, q
+
+
+def householder_product(o, a, **out):
+    tall = a if a.shape[-2] >= a.shape[-1] else a.mT
+    return linalg.householder_product(tall, tall[..., 0, o.upper :] / 2, **out)
+
+
+def lstsq(o, a, b):
+    """PyTorch takes no fewer batch dimensions for b than for a."""
+    b = b.expand(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), -1, -1)
+    a = a[(None,) * (b.dim() - a.dim())]
+    return tuple(linalg.lstsq(a, b[..., 0] if o.upper and a.shape[:-2] == b.shape[:-2] else b, driver="gels"))
+
+
 MM, BMM = of_rank(2, "nk", "kn"), of_rank(3, "nk", "kn")
 ADDMM, BADDBMM = of_rank(2, "nn", "nk", "kn"), (*of_rank(2, "1n"), *BMM)
 
@@ -149,13 +173,17 @@ OPERATIONS = {
     "linalg.det": Operation((GENERAL,), lambda o, a, **out: linalg.det(a, **out)),
     "linalg.slogdet": Operation((GENERAL,), lambda o, a, **out: linalg.slogdet(a, **out)),
     "linalg.lu": Operation((RECTANGLE,), lambda o, a, **out: linalg.lu(a, **out)),
+    "linalg_qr": Operation((FULL_RANK,), qr),
+    "geqrf": Operation((FULL_RANK,), lambda o, a, **out: torch.geqrf(a, **out)),
+    "linalg_householder_product": Operation((COLUMNS,), householder_product),
+    "linalg_lstsq": Operation((FULL_RANK, SQUARE), lstsq),
     "linalg.cholesky": Operation((POSITIVE,), lambda o, a: linalg.cholesky(a, upper=o.upper)),
     "causal attention": Operation(of_rank(4, "nk", "kk", "kn"), attention),
     "triangle @ dense": Operation((SQUARE, COLUMNS), lambda o, a, b: a.tril(o.diagonal) @ b),
     "dense @ triangle": Operation((ROWS, SQUARE), lambda o, b, a: b @ a.triu(o.diagonal).mT),
     "triangle of a product": Operation((COLUMNS, ROWS), lambda o, a, b: (a @ b).tril(o.diagonal)),
 }
-_OVERLOADS = {"linalg_cholesky_ex": "L", "linalg_inv_ex": "inverse"}
+_OVERLOADS = {"linalg_cholesky_ex": "L", "linalg_inv_ex": "inverse", "geqrf": "a"}
 OUT_FORMS = {
     f"{name}.{_OVERLOADS.get(name, 'out')}": with_out(operation)
     for name, operation in OPERATIONS.items()

@@ -23,7 +23,9 @@ TOLERANCES = {torch.float16: 2e-3, torch.float32: 2e-5, torch.float64: 1e-12}
 
 def assert_same_tensor(got, want, dtype, checks_strides):
     (x, x_strides, x_requires_grad), (y, y_strides, y_requires_grad) = got, want
-    tolerance = max(TOLERANCES[dtype], TOLERANCES.get(y.dtype, 0)) * max(y.abs().max().item(), 1)
+    tolerance = max(TOLERANCES[dtype], TOLERANCES.get(y.dtype, 0)) * max(
+        y.abs().max().item() if y.numel() else 0, 1
+    )
     torch.testing.assert_close(x, y, rtol=0, atol=tolerance)
     assert x_requires_grad == y_requires_grad
     if checks_strides:

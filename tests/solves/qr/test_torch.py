@@ -106,7 +106,10 @@ def test_derivatives_of_fewer_reflectors_and_at_a_tau_of_zero(count):
 
 
 @pytest.mark.sampled(at_most=4)
-@every_case
+@pytest.mark.parametrize(
+    ("op", "sizes", "options"),
+    [*CASES[:6], *(pytest.param(*x.values, id=x.id, marks=pytest.mark.exhaustive) for x in CASES[6:])],
+)
 def test_the_kernels_give_the_gradients_of_the_definition(card, op, sizes, options):
     inputs = make(op, sizes, card, F32, scale=12 if card.type == "cuda" else 2)
     wide = [x.detach().cpu().double().requires_grad_() for x in inputs]
@@ -144,6 +147,7 @@ def test_the_extra_columns_of_a_complete_q_have_no_derivative():
         torch.func.jvp(functools.partial(qr, mode="complete"), (a,), (a,))
 
 
+@pytest.mark.exhaustive("gpu")
 @pytest.mark.sampled("op")
 @one_each
 def test_compile_vmap_and_jacobians(target, op, sizes, options):
@@ -240,11 +244,10 @@ def test_bad_arguments_are_named(call, error, message):
         call()
 
 
-@pytest.mark.sampled("op")
 @every_case
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
-def test_verify_tells_right_from_wrong(device, monkeypatch, op, sizes, options, dtype):
-    inputs = [x.detach() for x in make(op, sizes, device, dtype, scale=3)]
+def test_verify_tells_right_from_wrong(monkeypatch, op, sizes, options, dtype):
+    inputs = [x.detach() for x in make(op, sizes, dtype=dtype, scale=3)]
     assert tc.verify(op, *inputs, **options)
     run = call_cache.run
 

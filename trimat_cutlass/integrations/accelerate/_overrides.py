@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._torch import compat
 from ..._torch.bypass import BYPASS
 from ..._torch.compat import has_tangents, is_built_in, is_pytorchs, key_bits, unrecorded
-from . import _attention, _gradients, _lu, _products, _solves, _speed
+from . import _attention, _gradients, _lu, _products, _qr, _solves, _speed
 from . import _report as why
 from ._gate import Rule
 from ._registry import Registration, remove_uncovered
@@ -49,6 +49,7 @@ _KERNELS: dict[str, dict[str, Attempt]] = {
         "_linalg_solve_ex": _lu.linalg_solve_ex,
         "linalg_inv_ex": _lu.linalg_inv_ex,
         "linalg_inv_ex.inverse": _lu.linalg_inv_ex,
+        **_qr.KERNELS,
     },
     "attention": {
         "_scaled_dot_product_efficient_attention": _attention.forward,
@@ -125,6 +126,8 @@ def _rule(part: str, operation: str, backend: str, own: Registration, reported: 
     if part == "matmul":
         first = int("add" in operation)
         sizes = first, first + 1, True, True, _speed.LEAST_PRODUCT
+    elif operation in _qr.KERNELS:
+        sizes = 0, 0, False, False, 1
     elif part == "solves":
         least = min(_speed.LEAST_SOLVED_ENTRIES, _speed.LEAST_GRADIENT_ENTRIES, _speed.LEAST_LU_ENTRIES)
         sizes = 0, ("solve" in operation) + ("lu_solve" in operation), False, False, least

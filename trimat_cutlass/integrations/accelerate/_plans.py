@@ -73,19 +73,21 @@ def serve_into(
     flags: tuple[Any, ...],
     out: Tensor,
     others: Sequence[tuple[Tensor, Sequence[int]]],
+    dtype: torch.dtype = torch.int32,
 ) -> Any:
-    """`serve` for a factorization, whose `others` are where its int32 results go, with their shapes."""
+    """`serve` for a factorization. Its later results, of this `dtype`, go to `others`, with their shapes."""
     for x, shape in others:
         fits = not x.numel() or (x.shape == shape and not overlaps_itself(x))
-        if not fits or (x.dtype, x.device) != (torch.int32, a.device):
+        if not fits or (x.dtype, x.device) != (dtype, a.device):
             return why.OUT
     if sum(math.prod(shape) * x.itemsize for x, shape in others) > STEP_BYTES:  # they are made in temporaries
         return why.MEMORY
     results = serve(op, rules, (a,), flags, (), out)
     if isinstance(results, str):
         return results
-    pairs = zip(others, results[1:], strict=True)
-    return out, *((x if x.numel() else x.resize_(shape)).copy_(found) for (x, shape), found in pairs)
+    for (x, shape), found in zip(others, results[1:], strict=True):
+        (x if x.numel() else x.resize_(shape).as_strided_(shape, found.stride())).copy_(found)
+    return out, *(x for x, _ in others)
 
 
 def checked(results: Any, name: str) -> Any:

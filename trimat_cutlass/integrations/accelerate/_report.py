@@ -31,20 +31,14 @@ UNPIVOTED = "LU without pivoting"
 WIDE = "the heads are too wide to gain"
 HOOKED = "grouped heads under checkpointing or other hooks on saved tensors"
 MEMORY = "too little memory for the workspace"
+DEFICIENT = "the rank is deficient to working precision"
 UNCOVERED = "not covered"
 UNCOUNTED = "left out of the report"
 
 # Heavy linear algebra that the switch leaves to PyTorch: its name in aten, and the one that users know.
 UNCOVERED_NAMES = {
     name: "linalg." + name.partition("linalg_")[2]
-    for name in (
-        "_linalg_eigh",
-        "linalg_eig",
-        "_linalg_svd",
-        "linalg_qr",
-        "linalg_lstsq",
-        "linalg_matrix_exp",
-    )
+    for name in ("_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_matrix_exp")
 }
 _COMPILING = ("", "milliseconds of compiling")
 

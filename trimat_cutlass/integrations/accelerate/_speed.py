@@ -126,3 +126,8 @@ def of_solve(a: Tensor) -> str | None:
 def of_lu(a: Tensor) -> str | None:
     """Of a call that has LEAST_LU_ENTRIES in an operand."""
     return _of_hopper(a) if a.dtype in _SOLVE_TYPES else why.DTYPE
+
+
+def of_qr(a: Tensor) -> str | None:
+    """It gains at any size, since PyTorch's smallest calls take 40 to 160 µs of the host's time."""
+    return of_lu(a)

@@ -53,7 +53,7 @@ def accelerate(*, solves: bool = True, matmul: bool = True, attention: bool = Tr
     """From now on, in every thread, PyTorch's own CUDA calls run on this library where that is faster.
 
     Args:
-        solves: Cholesky, triangular solves, LU, and the solves and inverses made of them, with gradients.
+        solves: triangular solves, Cholesky, LU and QR, and what is made of them, with gradients.
         matmul: float32 products, `x @ x.mT`, and under torch.compile products with `tril` or `triu`.
         attention: causal float32 `scaled_dot_product_attention` without dropout or a mask, with gradients.
     Returns: a handle with `remove()` and `report()`, which is also a context manager.
