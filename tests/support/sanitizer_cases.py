@@ -136,6 +136,8 @@ def qr_calls(dtype):
         yield tc.lstsq, (a, random(dtype, count, m, 3)), {}
         if m > n:
             yield tc.householder_product, tc.geqrf(a), {}
+            with tc.accelerate():  # which alone asks for the residuals
+                torch.linalg.lstsq(a, random(dtype, count, m, 3))
 
 
 FAMILIES = {
