@@ -10,18 +10,19 @@ TRIMAT_INLINE void store_in_block(uint32 rank, uint32 address, T x, uint32 done)
   uint32 there, barrier;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(address), "r"(rank));
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(barrier) : "r"(done), "r"(rank));
-  Either<sizeof(T) == 4, uint32, uint64> bits;
-  static_assert(sizeof(bits) == sizeof(x));
-  memcpy(&bits, &x, sizeof(x));
-  if constexpr (sizeof(T) == 4) {
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(there),
-                 "r"(bits), "r"(barrier)
-                 : "memory");
-  } else {
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(there),
-                 "l"(bits), "r"(barrier)
-                 : "memory");
-  }
+  uint32 words[4];
+  static_assert(sizeof(x) == 4 || sizeof(x) == 8 || sizeof(x) == 16);
+  memcpy(words, &x, sizeof(x));
+#define TRIMAT_STORE(type, values, ...)                                                       \
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes." type " [%0], " values \
+               ", [%1];" ::"r"(there),                                                        \
+               "r"(barrier), __VA_ARGS__                                                      \
+               : "memory")
+  if constexpr (sizeof(x) == 4) TRIMAT_STORE("b32", "%2", "r"(words[0]));
+  if constexpr (sizeof(x) == 8) TRIMAT_STORE("v2.b32", "{%2, %3}", "r"(words[0]), "r"(words[1]));
+  if constexpr (sizeof(x) == 16)
+    TRIMAT_STORE("v4.b32", "{%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+#undef TRIMAT_STORE
 }
 
 // Rounds of messages, with no fence and no cluster barrier. In each round, every block sends something to

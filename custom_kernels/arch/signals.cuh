@@ -77,4 +77,28 @@ TRIMAT_INLINE void store_vector_relaxed_if(bool wanted, T* at, const T* x) {
   }
 }
 
+// One word or two, under a predicate. Words that are not wanted stay as they are.
+template <int kCount>
+TRIMAT_INLINE void store_relaxed_if(bool wanted, uint64* at, const uint64 (&words)[kCount]) {
+  if constexpr (kCount == 2) {
+    store_two_relaxed_if(wanted, at, words[0], words[1]);
+  } else {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.relaxed.gpu.global.u64 [%1], %2;\n}" ::"r"(
+                     int(wanted)),
+                 "l"(at), "l"(words[0]));
+  }
+}
+template <int kCount>
+TRIMAT_INLINE void load_relaxed_if(bool wanted, const uint64* at, uint64 (&words)[kCount]) {
+  if constexpr (kCount == 2) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%3];\n}"
+                 : "+l"(words[0]), "+l"(words[1])
+                 : "r"(int(wanted)), "l"(at));
+  } else {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p ld.relaxed.gpu.global.u64 %0, [%2];\n}"
+                 : "+l"(words[0])
+                 : "r"(int(wanted)), "l"(at));
+  }
+}
+
 }  // namespace trimat

@@ -11,8 +11,8 @@ struct Elimination {
   void* lu;       // column-major
   int* pivots;    // contiguous
   int* info;
-  void* signals;    // zeros, where blocks wait for each other
-  void* proposals;  // see tall.cu
+  void* signals;  // zeros, where blocks wait for each other
+  void* handoff;  // see columns.cuh and tall.cu
   Strides a_strides, lu_strides, pivots_strides, info_strides;
   uint32 batch[3];
   int rows, cols;
@@ -41,8 +41,6 @@ using Magnitude = Either<sizeof(T) == 4, int, int64>;
 
 TRIMAT_INLINE int magnitude_of(float x) { return __float_as_uint(x) & 0x7fffffff; }
 TRIMAT_INLINE int64 magnitude_of(double x) { return __double_as_longlong(x) & 0x7fffffffffffffff; }
-TRIMAT_INLINE float value_of(int magnitude) { return __int_as_float(magnitude); }
-TRIMAT_INLINE double value_of(int64 magnitude) { return __longlong_as_double(magnitude); }
 
 TRIMAT_INLINE int largest_in_warp(int x) { return __reduce_max_sync(kAllLanes, x); }
 TRIMAT_INLINE int64 largest_in_warp(int64 x) {
@@ -51,7 +49,7 @@ TRIMAT_INLINE int64 largest_in_warp(int64 x) {
 }
 
 template <class T>
-struct Candidate {
+struct alignas(2 * sizeof(T)) Candidate {
   Magnitude<T> magnitude;
   int row;
 
@@ -63,40 +61,35 @@ struct Candidate {
     const Magnitude<T> largest = largest_in_warp(magnitude);
     return {largest, __reduce_min_sync(kAllLanes, magnitude == largest ? row : kNoRow)};
   }
-};
-
-// Gives x / pivot for abs(x) <= abs(pivot). It is exact where the quotient is, so a repeated row cancels.
-template <class T>
-struct Pivot {
-  T value, reciprocal;
-
-  // The magnitude is known first, and so the reciprocal is ready when the value comes.
-  TRIMAT_INLINE Pivot(Magnitude<T> magnitude, T pivot) : value(pivot) {
-    const T size = value_of(magnitude);
-    T estimate = rough_reciprocal(size);
-    if constexpr (sizeof(T) == 8) estimate = fma(estimate, fma(-size, estimate, T(1)), estimate);
-    reciprocal = copysign(estimate, pivot);
-  }
-
-  template <int kCount>
-  TRIMAT_INLINE void divide(T (&x)[kCount]) const {
-    constexpr T kLimit = sizeof(T) == 4 ? 0x1p100 : 0x1p900;
-    if (rarely(!(fabs(value) > 1 / kLimit && fabs(value) < kLimit))) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) x[i] = divide_slowly(x[i], value);
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const T quotient = x[i] * reciprocal;
-      x[i] = fma(fma(-quotient, value, x[i]), reciprocal, quotient);
-    }
+  // Unless two are nearly equal, this takes the time of one reduction, not of two or three in a row.
+  TRIMAT_INLINE int best_lane() const {
+    const int lane = threadIdx.x % 32, head = int(magnitude >> 8 * (sizeof(T) - 4)) & ~31;
+    const int last = largest_in_warp(head | lane), first = largest_in_warp(head | (31 - lane));
+    return rarely((last ^ first) != 31) ? break_tie(*this) : last & 31;
   }
 
  private:
-  // Below a zero pivot there are only zeros, which stay.
-  static __device__ __noinline__ T divide_slowly(T x, T pivot) { return pivot == 0 ? x : x / pivot; }
+  static __device__ __noinline__ int break_tie(Candidate own) {
+    const Candidate best = own.best_in_warp();
+    return __ffs(__ballot_sync(kAllLanes, own.magnitude == best.magnitude && own.row == best.row)) - 1;
+  }
 };
+
+// For abs(x) <= abs(pivot), with no branch. A quotient that can be exact is, so a repeated row cancels. Below
+// a zero pivot there are only zeros, which stay.
+template <class T, int kCount>
+TRIMAT_INLINE void divide_by_pivot(T (&x)[kCount], T pivot) {
+  constexpr T kLimit = sizeof(T) == 4 ? 0x1p100 : 0x1p900;
+  const T scale = fabs(pivot) < 1 / kLimit ? T(0x1p64) : fabs(pivot) > kLimit ? T(0x1p-64) : 1;
+  const T divisor = pivot == 0 ? 1 : pivot * scale, finite = is_finite(pivot) ? divisor : 0;
+  T reciprocal = rough_reciprocal(divisor);
+  if constexpr (sizeof(T) == 8) reciprocal = fma(reciprocal, fma(-finite, reciprocal, T(1)), reciprocal);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const T dividend = x[i] * scale, estimate = dividend * reciprocal;
+    x[i] = fma(fma(-estimate, finite, dividend), reciprocal, estimate);
+  }
+}
 
 }  // namespace solves::lu
 }  // namespace trimat

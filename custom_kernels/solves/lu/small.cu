@@ -39,9 +39,9 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
     const int row = uint32(best.row) / kSide, owner = uint32(best.row) % kSide;
     place = lane == owner ? k : place == k ? row : place;
     if (lane == k) pivot = row + 1;
-    if (best.magnitude == 0 && !failure) failure = k + 1;
     T l[1] = {a[k]};
-    Pivot<T>(best.magnitude, __shfl_sync(kAllLanes, a[k], owner, kSide)).divide(l);
+    divide_by_pivot(l, __shfl_sync(kAllLanes, a[k], owner, kSide));
+    if (best.magnitude == 0 && !failure) failure = k + 1;
     if (place > k) a[k] = l[0];
 #pragma unroll
     for (int col = k + 1; col < kSide; ++col) {

@@ -38,7 +38,7 @@ TRIMAT_INLINE void run_job(const Elimination& p, Shared& s, uint32 flat_matrix, 
   const BatchIndex matrix = BatchIndex::of(flat_matrix, p.batch);
   const auto lu = View<T>::of(p.lu, p.lu_strides, matrix);
   const auto proposals = [&](int column) {
-    return static_cast<Proposal*>(p.proposals) + (2 * int64(flat_matrix) + column % 2) * (p.chunks + 1);
+    return static_cast<Proposal*>(p.handoff) + (2 * int64(flat_matrix) + column % 2) * (p.chunks + 1);
   };
   const int top = chunk * p.chunk_rows, rows = min(p.chunk_rows, p.rows - top), col = threadIdx.x;
   T a[kWidth] = {};
@@ -77,7 +77,7 @@ TRIMAT_INLINE void run_job(const Elimination& p, Shared& s, uint32 flat_matrix, 
 #pragma unroll
       for (int c = 0; c < kWidth; ++c) a[c] = row == pivot.row ? s.diagonal_row[c] : a[c];
       T l[1] = {a[0]};
-      Pivot<T>(pivot.magnitude, s.pivot_row[0]).divide(l);
+      divide_by_pivot(l, s.pivot_row[0]);
       lu(row, j) = l[0];
 #pragma unroll
       for (int c = 1; c < kWidth; ++c) {

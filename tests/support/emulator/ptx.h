@@ -97,6 +97,14 @@ template <class Word, class Value>
 void store_relaxed(Word* word, Value value) {
   *word = value, host::signal(false);
 }
+template <class Word, int kCount>
+void store_relaxed_if(bool wanted, Word* at, const Word (&words)[kCount]) {
+  for (int i = 0; wanted && i < kCount; ++i) store_relaxed(at + i, words[i]);
+}
+template <class Word, int kCount>
+void load_relaxed_if(bool wanted, const Word* at, Word (&words)[kCount]) {
+  for (int i = 0; wanted && i < kCount; ++i) host::poll_sometimes(), words[i] = at[i];
+}
 template <class Word>
 void store_two_relaxed_if(bool wanted, Word* words, unsigned long long first, unsigned long long second) {
   if (wanted) store_relaxed(words, first), store_relaxed(words + 1, second);

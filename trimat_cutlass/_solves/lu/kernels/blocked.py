@@ -1,12 +1,13 @@
-"""Right-looking LU by panels. Each is factored beside the trailing update of the one before."""
+"""Right-looking LU by panels. Each is factored beside the trailing update of one before it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...._jit.spec import Pointer
-from ...._plan.builder import Builder
+import torch
+
+from ...._jit.spec import Card, Pointer
 from ...._plan.kernel import ceil_div
 from ...._plan.matrix import Matrix
 from ...._plan.move import move
@@ -19,135 +20,164 @@ from ...problem import Substitution
 from ..problem import Elimination
 from . import panel, swaps, tall
 
-WHOLE = 1024
-LOOKS_AHEAD = True
-COLUMN_US = 0.8
-
-
-def panel_width(rows: int) -> int:
-    return 512 if rows > 8192 else 256
-
-
-def jobs_beside(layout: panel.Layout) -> int:
-    return max(48 // layout.chunks, 4)
+_WIDTH = 256
+# The order that one launch finishes, for up to so many matrices. More are better served by tensor cores.
+_MOST_WHOLE = {8: swaps.MOST_STEPS, 64: 512, math.inf: 256}
+# Interchanges cost up to a pass over the matrix. From this height on, they wait for several panels.
+_LEAST_GROUPED, _GROUP_WIDTH = 4097, swaps.MOST_STEPS
+_PANEL_SMS = 48  # while a product runs beside it
+_LEAST_JOBS = 6  # of each matrix on those, or they fall behind with the columns before their own
+# What an SM multiplies and adds while a panel eliminates one column.
+_HIDDEN_WORK = {torch.float32: 450_000, torch.float64: 280_000}
 
 
 class _Panel(NamedTuple):
-    cols: Range
-    layout: panel.Layout | None  # None if it is too tall for one
+    """One launch, or else the panels within it."""
 
-    @property
-    def launches(self) -> int:
-        return 1 if self.layout else ceil_div(self.cols.size, tall.WIDTH)
+    cols: Range
+    layout: panel.Layout | None = None  # None if it is too tall for one
+    parts: Sequence["_Panel"] = ()
+
+    def launched(self) -> list["_Panel"]:
+        return [x for part in self.parts for x in part.launched()] or [self]
 
 
 def factor(step: Elimination, planner: Planner, clusters: bool) -> None:
-    panels, builder = list(_panels(step, planner.builder, clusters)), planner.builder
-    first, matrices = panels[0], math.prod(step.batch)
-    is_one_launch = first.layout and first.cols.size == step.lu.cols
-    if first.layout and step.lu.cols <= first.layout.tile.cols:
-        panel.factor(step, builder, first.layout, 0, None, 1)
+    builder, matrices = planner.builder, math.prod(step.batch)
+    panels = list(_panels(step, step.lu.rows, step.lu.cols, builder.card, clusters))
+    launched = [x for each in panels for x in each.launched()]
+    layout = launched[0].layout
+    if layout and step.lu.cols <= layout.tile.cols:
+        panel.factor(step, builder, layout)
         return
-    size = 4 * (1 + matrices * max(x.layout.chunks if x.layout else 1 for x in panels))
-    count = sum(x.launches for x in panels)
-    words = zeros(builder, count * size)
-    signals = (words._replace(offset=i * size, size=size) for i in range(count))
+    size = 4 * (1 + matrices)
+    handoff_bytes = matrices * max((x.layout.handoff_bytes for x in launched if x.layout), default=0)
+    words = zeros(builder, handoff_bytes + len(launched) * size)
+    signals = (words._replace(offset=handoff_bytes + i * size, size=size) for i in range(len(launched)))
+    is_one_launch = layout and launched[0].cols.size == step.lu.cols
     if not is_one_launch and step.a != step.lu:
         move(builder, step.a, step.lu, step.batch)
-    _Blocking(step if is_one_launch else step._replace(a=step.lu), planner, signals).run(panels)
+        step = step._replace(a=step.lu)
+    _Schedule(planner, signals, words._replace(size=handoff_bytes)).run(step, 0, panels)
 
 
-def _panels(step: Elimination, builder: Builder, clusters: bool) -> Iterator[_Panel]:
-    start, (rows, cols) = 0, (step.lu.rows, step.lu.cols)
+def _panels(
+    step: Elimination, rows: int, cols: int, card: Card, clusters: bool, is_group: bool = False
+) -> Iterator[_Panel]:
+    most_whole = next(order for most, order in _MOST_WHOLE.items() if math.prod(step.batch) <= most)
+    start = 0
     while start < min(rows, cols):
         height, remaining = rows - start, cols - start
-        layout = panel.layout_for(step, height, builder.card, clusters)
-        if layout and layout.chunks == 1 and max(height, remaining) <= WHOLE:
+        width = min(_WIDTH if height > 2 * _WIDTH else _WIDTH // 2, height, remaining)
+        parts, is_whole = [], max(height, remaining) <= most_whole and not is_group
+        if layout := panel.layout_for(step, height, remaining, card, clusters=False) if is_whole else None:
             width = remaining
-        else:
-            width = min(panel_width(height), height, remaining)
-        yield _Panel(Range(start, width), layout)
+        elif height >= _LEAST_GROUPED and remaining > _GROUP_WIDTH and not is_group:
+            width = min(_GROUP_WIDTH, height)
+            parts = list(_panels(step, height, width, card, clusters, is_group=True))
+        elif not (layout := panel.layout_for(step, height, width, card, clusters)) and width > tall.WIDTH:
+            parts = [_Panel(Range(x, min(tall.WIDTH, width - x))) for x in range(0, width, tall.WIDTH)]
+        yield _Panel(Range(start, width), layout, parts)
         start += width
 
 
 @dataclass
-class _Blocking:
-    step: Elimination
+class _Update:
+    """`rest -= multipliers @ u`, a run of columns at a time."""
+
+    planner: Planner
+    multipliers: Matrix
+    u: Matrix
+    rest: Matrix
+    done: int = 0
+
+    @property
+    def remaining(self) -> int:
+        return self.rest.cols - self.done
+
+    def advance(self, count: int) -> None:
+        if count:
+            cols, self.done = Range(self.done, count), self.done + count
+            u, part = block(self.u, None, cols), block(self.rest, None, cols)
+            self.planner.multiply(Structure.DENSE, self.multipliers, u, part, part, -1.0, 1.0)
+
+    def advance_beside(self, panel_cols: int, taken_sms: int) -> None:
+        """For about as long as that panel takes."""
+        builder = self.planner.builder
+        work = _HIDDEN_WORK[self.u.dtype] * panel_cols * (builder.card.sm_count - taken_sms)
+        for_each_column = math.prod(self.planner.batch) * self.rest.rows * self.u.rows
+        count = ALIGNMENT * ceil_div(work, ALIGNMENT * for_each_column)
+        with builder.beside_last(taken_sms):
+            self.advance(count if 1.25 * count < self.remaining else self.remaining)
+
+
+@dataclass
+class _Schedule:
     planner: Planner
     signals: Iterator[Pointer]
-    before: int = 0
+    handoff: Pointer
+    waiting: _Update | None = None  # what the next panels do not depend on
 
-    def run(self, panels: list[_Panel]) -> None:
-        lu, builder = self.step.lu, self.planner.builder
-        self._factor(panels[0])
+    def run(self, step: Elimination, before: int, panels: Sequence[_Panel]) -> None:
+        lu, builder = step.lu, self.planner.builder
+        self._factor(step, before, panels[0])
         for done, following in zip(panels, [*panels[1:], None], strict=True):
-            job_cols = done.layout.tile.cols if done.layout else done.cols.size
-            swaps.apply(self.step, builder, self.before, done.cols, job_cols)
+            swaps.apply(
+                step, builder, before, done.cols, done.layout.tile.cols if done.layout else done.cols.size
+            )
             end = sum(done.cols)
             if end == lu.cols:
                 break
-            right = Range(end, lu.cols - end)
+            right, below = Range(end, lu.cols - end), Range(end, lu.rows - end)
             corner, u = block(lu, done.cols, done.cols), block(lu, done.cols, right)
-            self.planner.substitute(Substitution(corner, u, u, self.step.batch, unit=True))
+            self.planner.substitute(Substitution(corner, u, u, step.batch, unit=True))
             if following:
-                below = Range(end, lu.rows - end)
+                update = _Update(self.planner, block(lu, below, done.cols), u, block(lu, below, right))
                 with builder:
-                    self._update(block(lu, below, done.cols), u, block(lu, below, right), following)
+                    self._update_and_factor(step, before, update, following)
 
-    def _update(self, multipliers: Matrix, u: Matrix, rest: Matrix, following: _Panel) -> None:
-        """`rest -= multipliers @ u`, and the panel with which `rest` begins."""
-        builder, width = self.planner.builder, following.cols.size
-
-        def subtract(start: int, end: int) -> None:
-            if start < end:
-                cols = Range(start, end - start)
-                part = block(rest, None, cols)
-                self.planner.multiply(
-                    Structure.DENSE, multipliers, block(u, None, cols), part, part, -1.0, 1.0
-                )
-
-        if not self._looks_ahead(following, rest):
-            subtract(0, rest.cols)
-            self._factor(following)
-            return
+    def _update_and_factor(self, step: Elimination, before: int, update: _Update, following: _Panel) -> None:
+        if not self._looks_ahead(update, following):
+            update.advance(update.remaining)
+            return self._factor(step, before, following)
         # A product that began with copies of its own would wait for the panel.
-        multipliers, turned = pack(builder, (multipliers, u.transposed), self.step.batch)
-        u = turned.transposed
-        subtract(0, width)
-        taken = self._factor(following)
-        flops = (
-            COLUMN_US * width * (builder.card.sm_count - taken) * (0.85e6 if u.dtype.itemsize == 4 else 0.4e6)
-        )
-        hidden = ALIGNMENT * ceil_div(
-            int(flops), ALIGNMENT * 2 * rest.rows * u.rows * math.prod(self.step.batch)
-        )
-        end = width + hidden if width + 1.5 * hidden < rest.cols else rest.cols
-        with builder.beside_last(taken):
-            subtract(width, end)
-        subtract(end, rest.cols)
+        operands = pack(self.planner.builder, (update.multipliers, update.u.transposed), step.batch)
+        update.multipliers, update.u = operands[0], operands[1].transposed
+        update.advance(following.cols.size)
+        self.waiting = update
+        self._factor(step, before, following)
+        return update.advance(update.remaining)
 
-    def _looks_ahead(self, following: _Panel, rest: Matrix) -> bool:
-        card, layout = self.planner.builder.card, following.layout
-        if not (LOOKS_AHEAD and layout and card.capability == 90) or self.planner.method.product_kernel:
+    def _looks_ahead(self, update: _Update, following: _Panel) -> bool:
+        builder, layout = self.planner.builder, following.launched()[-1].layout
+        if not layout or self._has_waiting or self.planner.method.product_kernel:
             return False
-        blocks = math.prod(self.step.batch) * jobs_beside(layout) * layout.chunks
-        return rest.cols > following.cols.size and blocks <= card.sm_count // 2
+        matrices, (u, rest) = math.prod(self.planner.batch), (update.u, update.rest)
+        copied = (
+            0 if rest.has_vector_lines else matrices * u.rows * (rest.rows + rest.cols) * u.dtype.itemsize
+        )
+        has_room = (
+            matrices * layout.chunks * _LEAST_JOBS <= _PANEL_SMS and builder.card.sm_count >= 2 * _PANEL_SMS
+        )
+        return builder.card.capability == 90 and has_room and copied <= builder.step_bytes
 
-    def _factor(self, part: _Panel) -> int:
-        """Gives the SMs that it takes."""
-        step, builder, (start, width) = self.step, self.planner.builder, part.cols
+    @property
+    def _has_waiting(self) -> bool:
+        return bool(self.waiting and self.waiting.remaining)
+
+    def _factor(self, step: Elimination, before: int, part: _Panel) -> None:
+        builder, (start, width) = self.planner.builder, part.cols
         rows = Range(start, step.lu.rows - start)
         a, lu = (block(x, rows, part.cols) for x in (step.a, step.lu))
         own = step._replace(a=a, lu=lu, pivots=step.pivots.block(0, start, 1, min(width, rows.size)))
-        before = self.before + start
-        if part.layout:
-            is_last = start + width == step.lu.cols
-            jobs = width if is_last else jobs_beside(part.layout)
-            return panel.factor(own, builder, part.layout, before, next(self.signals), jobs)
-        if width <= tall.WIDTH:
-            tall.factor(own, builder, before, next(self.signals))
+        if part.parts:
+            self.run(own, before + start, part.parts)
+        elif not part.layout:
+            tall.factor(own, builder, before + start, next(self.signals))
         else:
-            starts = range(0, width, tall.WIDTH)
-            narrow = [_Panel(Range(x, min(tall.WIDTH, width - x)), None) for x in starts]
-            _Blocking(own, self.planner, self.signals, before).run(narrow)
-        return builder.card.sm_count
+            most = _PANEL_SMS if self._has_waiting else math.inf
+            taken = panel.factor(
+                own, builder, part.layout, before + start, next(self.signals), self.handoff, most
+            )
+            if self.waiting and self.waiting.remaining:
+                self.waiting.advance_beside(width, taken)

@@ -23,12 +23,12 @@ def elimination_launch(
     threads: int,
     shared_bytes: int = 0,
     signals: Pointer | None = None,
-    proposals: Pointer | None = None,
+    handoff: Pointer | None = None,
     **numbers: int,
 ) -> Launch:
     a, lu, pivots, info, batch = step
     strides = map(Strides.of, (a, lu, pivots, info))
     arguments = _Arguments(*[None] * 6, *strides, batch, lu.rows, lu.cols, **numbers)
     results = (x.pointer(batch, writes=True) for x in (lu, pivots, info))
-    values = a.pointer(batch), *results, signals, proposals
+    values = a.pointer(batch), *results, signals, handoff
     return Launch(code, blocks, threads, arguments, values, shared_bytes, dependent_launch=True)

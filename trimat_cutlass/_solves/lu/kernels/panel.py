@@ -12,10 +12,10 @@ from ...._plan.matrix import VECTOR_BYTES
 from ..problem import Elimination
 from .launches import elimination_launch, elimination_program
 
-MOST_CHUNKS = 8  # the largest cluster that every Hopper context has
 _MOST_THREADS = 256
-PHASES = 2
-PUBLISH = 0
+_MOST_CHUNKS = 8  # the largest cluster that is portable
+_LEAST_CHUNK_ROWS = 256
+_LEAST_JOBS_TO_FOLLOW = 4  # of each matrix at once
 
 
 class Tile(NamedTuple):
@@ -23,89 +23,108 @@ class Tile(NamedTuple):
 
     rows: int
     cols: int
-    blocks_per_sm: int = 1  # of the most threads, for the registers that it leaves
+    blocks_per_sm: int = 1  # of the most threads, where the critical path does not matter
+    can_follow: bool = True  # whether it has the registers to apply columns as they are made
+
+
+# For each, the fewest rows first: more threads have the shorter critical path.
+_TILES = {
+    torch.float32: (Tile(2, 16, 2), Tile(4, 16), Tile(8, 8), Tile(16, 8, can_follow=False)),
+    torch.float64: (Tile(2, 16), Tile(4, 8), Tile(8, 8, can_follow=False)),
+}
 
 
 class Layout(NamedTuple):
     """How a job's columns are spread over a block, or over a cluster of `chunks` blocks."""
 
+    dtype: torch.dtype
     tile: Tile
-    chunks: int
-    chunk_rows: int
+    rows: int
+    chunks: int = 1
+    follows: bool = False  # whether jobs apply the last columns before their own as they are made
 
-    @classmethod
-    def of(cls, tile: Tile, rows: int, chunks: int = 1) -> "Layout":
-        chunk_rows = 32 * ceil_div(rows, 32 * chunks)
-        return cls(tile, ceil_div(rows, chunk_rows), chunk_rows)
+    @property
+    def chunk_rows(self) -> int:
+        return 32 * ceil_div(self.rows, 32 * self.chunks)
 
     @property
     def threads(self) -> int:
         return 32 * ceil_div(self.chunk_rows, 32 * self.tile.rows)
 
-    def fixed_bytes(self, itemsize: int) -> int:
+    @property
+    def followed_columns(self) -> int:
+        """As many as are made while a job applies the ones before in a block. A cluster makes them slower."""
+        return self.follows * (32 if self.chunks == 1 else 16)
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 1 if self.follows else self.tile.blocks_per_sm
+
+    @property
+    def fixed_bytes(self) -> int:
         """At least `Shared` of panel.cu."""
-        width, clusters = self.tile.cols, self.chunks > 1
+        itemsize, width, clusters = self.dtype.itemsize, self.tile.cols, self.chunks > 1
         row = width * itemsize + VECTOR_BYTES
-        search, exchanged = 9 * row + 16 * itemsize, 2 * width * (width + 1) * itemsize + 32
-        return (3 + clusters) * search + 2 * width * row + (1 + clusters) * exchanged + 4 * width + 32
+        proposals, exchanged = 8 * (row + 2 * itemsize), (2 * width + 1) * width * itemsize + 32
+        return (3 + clusters) * proposals + 2 * width * row + (1 + clusters) * exchanged + 4 * width + 32
 
-    def shared_bytes(self, itemsize: int) -> int:
-        return self.fixed_bytes(itemsize) + (self.chunk_rows + 1) * self.tile.cols * itemsize
+    @property
+    def shared_bytes(self) -> int:
+        return self.fixed_bytes + (self.chunk_rows + 1) * self.tile.cols * self.dtype.itemsize
 
-    def resident(self, itemsize: int, card: Card) -> int:
+    @property
+    def handoff_bytes(self) -> int:
+        """For each matrix."""
+        return self.follows * (self.followed_columns + self.tile.cols) * self.rows * 2 * self.dtype.itemsize
+
+    def resident(self, card: Card) -> int:
         """The jobs that the card runs at once."""
-        by_registers = self.tile.blocks_per_sm * _MOST_THREADS // self.threads
-        by_memory = card.shared_bytes // self.shared_bytes(itemsize)
-        return card.sm_count * min(by_registers, by_memory, 32) // self.chunks
+        by_registers = self.blocks_per_sm * _MOST_THREADS // self.threads
+        return card.sm_count * min(by_registers, card.shared_bytes // self.shared_bytes) // self.chunks
 
 
-TILES = {
-    torch.float32: (Tile(2, 16, 2), Tile(4, 16), Tile(8, 16), Tile(16, 8)),
-    torch.float64: (Tile(2, 16), Tile(4, 16), Tile(8, 8)),
-}
-
-
-def layout_for(step: Elimination, rows: int, card: Card, clusters: bool) -> Layout | None:
-    """None if no block or cluster holds so many rows."""
+def layout_for(step: Elimination, rows: int, cols: int, card: Card, clusters: bool) -> Layout | None:
+    """None if no block or cluster holds so many rows. The diagonal must lie in a cluster's first block."""
     dtype = step.lu.dtype
-    tiles = TILES[dtype]
-    most_chunks = MOST_CHUNKS if clusters else 1
-    options = [(tile, 1) for tile in tiles[:2]] + [(x, chunks) for x in tiles[1:] for chunks in (8,)]
-    for tile, chunks in options if clusters else [(tile, 1) for tile in tiles]:
-        layout = Layout.of(tile, rows, min(chunks, most_chunks))
-        if layout.chunks > 1 and layout.chunk_rows < 512:
-            layout = Layout.of(tile, rows, rows // 512)
-        if layout.threads <= _MOST_THREADS and layout.resident(dtype.itemsize, card):
-            return layout
+    spare_sms = card.sm_count // (math.prod(step.batch) * _LEAST_JOBS_TO_FOLLOW)  # for each job
+    most = max(min(_MOST_CHUNKS, rows // max(cols, _LEAST_CHUNK_ROWS)), 1) if clusters else 1
+    alone = [Layout(dtype, tile, rows) for tile in _TILES[dtype]]
+    spread = [x._replace(chunks=min(ceil_div(rows, x.tile.rows * _MOST_THREADS), most)) for x in alone]
+    # A cluster's exchange takes longer than a thread's second pair of rows, but not than its next four.
+    for layout in [*alone[:2], *spread] if most <= spare_sms else [*alone, *spread]:
+        if layout.threads <= _MOST_THREADS and layout.resident(card):
+            follows = layout.tile.can_follow and layout.chunks <= spare_sms and cols > layout.tile.cols
+            return layout._replace(follows=follows)
     return None
 
 
 def factor(
-    step: Elimination, builder: Builder, layout: Layout, before: int, signals: Pointer | None, most_jobs: int
+    step: Elimination,
+    builder: Builder,
+    layout: Layout,
+    before: int = 0,
+    signals: Pointer | None = None,
+    handoff: Pointer | None = None,
+    most_blocks: float = math.inf,
 ) -> int:
-    """With at most `most_jobs` of each matrix in progress. Gives the SMs that it takes.
-
-    Only a matrix of one job needs no signals. In a cluster, the diagonal must lie in the first chunk.
-    """
-    tile, itemsize, matrices = layout.tile, step.lu.dtype.itemsize, math.prod(step.batch)
-    jobs, resident = ceil_div(step.lu.cols, tile.cols), layout.resident(itemsize, builder.card)
-    workers = min(matrices * min(jobs, most_jobs), resident) if signals else matrices
+    """Gives the blocks that it takes. Only a matrix of one job needs no signals."""
+    tile, matrices, resident = layout.tile, math.prod(step.batch), layout.resident(builder.card)
+    jobs = matrices * ceil_div(step.lu.cols, tile.cols)
+    workers = int(min(jobs, resident, most_blocks / layout.chunks)) if signals else jobs
     code = elimination_program(
         step,
         "panel",
-        f"{tile.rows}x{tile.cols}{', clusters' * (layout.chunks > 1)}",
+        f"{tile.rows}x{tile.cols}{', clusters' * (layout.chunks > 1)}{', following' * layout.follows}",
         kRows=tile.rows,
         kWidth=tile.cols,
         kCluster=layout.chunks > 1,
-        kMostThreads=_MOST_THREADS,
-        kLeastBlocks=tile.blocks_per_sm,
-        kFixedBytes=layout.fixed_bytes(itemsize),
-        kPhases=PHASES,
-        kPublish=PUBLISH,
+        kFollowed=layout.followed_columns,
+        kLeastBlocks=layout.blocks_per_sm,
+        kFixedBytes=layout.fixed_bytes,
     )
     wave = ceil_div(matrices, ceil_div(matrices, resident))
-    sizes = workers * layout.chunks, layout.threads, layout.shared_bytes(itemsize)
+    sizes = workers * layout.chunks, layout.threads, layout.shared_bytes
     numbers = {"before": before, "chunks": layout.chunks, "chunk_rows": layout.chunk_rows, "wave": wave}
-    launch = elimination_launch(step, code, *sizes, signals, None, **numbers)
+    launch = elimination_launch(step, code, *sizes, signals, handoff, **numbers)
     builder.launch(launch._replace(cluster_blocks=layout.chunks))
-    return min(launch.blocks, builder.card.sm_count)
+    return launch.blocks

@@ -9,8 +9,9 @@ from ...._plan.structs import cuda_struct
 from ...kernels.pieces import Range
 from ..problem import Elimination
 
-MOST_STEPS = 1024
-_COLUMNS = 8  # which divides the columns of every job
+MOST_STEPS = 1024  # a thread for each
+_COLUMNS = 8  # in a turn, unless they are staged. It divides the columns of every job.
+_DENSE_BYTES = 128  # of a column, for each step. With no more, most of it would be touched anyway.
 _THREADS_PER_SM = 2048
 _Arguments = cuda_struct("solves/lu/swaps.cu", "Swaps")
 
@@ -23,19 +24,20 @@ def apply(step: Elimination, builder: Builder, before: int, panel: Range, job_co
     x = lu.block(panel.start, 0, lu.rows - panel.start, lu.cols)
     pivots = step.pivots.block(0, panel.start, 1, steps)
     threads, buckets = 32 * ceil_div(steps, 32), max(32, 1 << (steps - 1).bit_length())
-    runs, resident = ceil_div(lu.cols, _COLUMNS), builder.card.sm_count * min(_THREADS_PER_SM // threads, 32)
-    turns = min(ceil_div(math.prod(batch) * runs, 2 * resident), runs)
-    code = program(
-        "solve_lu_swaps",
-        "solves/lu/swaps.cu",
-        dtype_name(lu.dtype),
-        _Arguments,
-        T=lu.dtype,
-        kColumns=_COLUMNS,
-    )
-    numbers = lu.cols, steps, before + panel.start, *panel, job_cols, buckets, turns
+    column_bytes, table_bytes = x.rows * x.dtype.itemsize, 12 * buckets
+    staged_bytes = table_bytes + column_bytes
+    is_dense = x.rows > MOST_STEPS and column_bytes <= _DENSE_BYTES * steps
+    is_staged = is_dense and staged_bytes <= builder.card.shared_bytes
+    columns, shared_bytes = (1, staged_bytes) if is_staged else (_COLUMNS, table_bytes)
+
+    runs = ceil_div(lu.cols, columns)
+    per_sm = min(_THREADS_PER_SM // threads, builder.card.shared_bytes // shared_bytes, 32)
+    turns = min(ceil_div(math.prod(batch) * runs, 2 * per_sm * builder.card.sm_count), runs)
+    label = dtype_name(lu.dtype) + ", staged" * is_staged
+    config = {"kColumns": columns, "kStaged": is_staged}
+    code = program("solve_lu_swaps", "solves/lu/swaps.cu", label, _Arguments, T=lu.dtype, **config)
+    numbers = x.rows, lu.cols, steps, before + panel.start, *panel, job_cols, buckets, turns
     arguments = _Arguments(None, None, Strides.of(x), Strides.of(pivots), batch, *numbers)
     values = x.pointer(batch, writes=True), pivots.pointer(batch)
-    builder.launch_helper(
-        code, math.prod(batch) * ceil_div(runs, turns), threads, arguments, values, 12 * buckets
-    )
+    blocks = math.prod(batch) * ceil_div(runs, turns)
+    builder.launch_helper(code, blocks, threads, arguments, values, shared_bytes)

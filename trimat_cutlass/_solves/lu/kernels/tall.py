@@ -8,7 +8,7 @@ from ...._plan.kernel import ceil_div
 from ..problem import Elimination
 from .launches import elimination_launch, elimination_program
 
-WIDTH = 32
+WIDTH = 16
 _THREADS = 256
 _SHARED_BYTES = 1024
 _BLOCKS_PER_SM = 2

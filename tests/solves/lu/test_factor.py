@@ -1,0 +1,128 @@
+"""Each way to factor, forced on matrices far smaller than those that it is the default for."""
+
+import itertools
+
+import pytest
+import scipy.linalg
+import torch
+
+import trimat_cutlass as tc
+from trimat_cutlass._jit.spec import Pointer
+from trimat_cutlass._solves.lu.kernels import blocked, panel, swaps
+from trimat_cutlass._torch import call_cache
+
+F32, F64 = torch.float32, torch.float64
+# The dtype, the tile's place among its tiles, the blocks of a cluster, and whether jobs follow.
+LAYOUTS = [
+    (dtype, index, chunks, follows)
+    for dtype, tiles in panel._TILES.items()
+    for index, tile in enumerate(tiles)
+    for chunks in (1, 3)
+    for follows in {False, tile.can_follow}
+]
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Sets the planner's constants, and the layout of the panels that have at least 128 rows."""
+    default = panel.layout_for
+
+    def patch(layout, **constants):
+        def layout_for(step, rows, cols, card, clusters):
+            return layout(rows) if rows >= 128 else default(step, rows, cols, card, clusters)
+
+        monkeypatch.setattr(panel, "layout_for", layout_for)
+        for name, value in constants.items():
+            monkeypatch.setattr(blocked if hasattr(blocked, name) else swaps, name, value)
+        call_cache.clear()
+
+    yield patch
+    call_cache.clear()
+
+
+def hard_batch(rows, cols, dtype):
+    """Random; ties, in rows that earlier steps have moved; a zero column; and scales with no reciprocal."""
+    generator = torch.Generator().manual_seed(rows * cols)
+    a = torch.randn(4, rows, cols, generator=generator, dtype=F64)
+    pairs = torch.eye(rows, cols, dtype=F64)
+    pairs[rows // 2 :] -= pairs[: rows - rows // 2].clone()
+    a[1] = pairs[torch.randperm(rows, generator=generator)] + torch.eye(rows, cols).roll(5, 0).triu(rows // 2)
+    a[2, :, min(rows, cols) * 3 // 4] = 0
+    a[3, :, ::7] *= 2.0 ** (-110 if dtype == F32 else -950)
+    return a.to(dtype)
+
+
+def assert_is_lapacks(a, device):
+    steps = min(a.shape[-2:])
+    out = (
+        torch.full(a.mT.shape, torch.nan, dtype=a.dtype, device=device).mT,
+        torch.full((len(a), steps), -1, dtype=torch.int32, device=device),
+        torch.full((len(a),), -1, dtype=torch.int32, device=device),
+    )
+    factors, pivots, infos = (x.cpu() for x in tc.lu_factor_ex(a.to(device), out=out))
+    for matrix, factor, pivot, info in zip(a.double(), factors, pivots, infos, strict=True):
+        _, want_pivots, want_info = scipy.linalg.lapack.dgetrf(matrix.numpy())
+        assert (pivot - 1).tolist() == want_pivots.tolist() and info == want_info
+        exchanges, lower, upper = torch.lu_unpack(factor.double(), pivot)
+        bound = steps * torch.finfo(a.dtype).eps * (lower.abs() @ upper.abs())
+        assert ((exchanges.mT @ matrix - lower @ upper).abs() <= bound).all()
+
+
+@pytest.mark.sampled(at_most=6)
+@pytest.mark.parametrize(("dtype", "index", "chunks", "follows"), LAYOUTS)
+def test_every_layout(card, force, dtype, index, chunks, follows):
+    tile = panel._TILES[dtype][index]
+    force(lambda rows: panel.Layout(dtype, tile, rows, chunks, follows), _MOST_WHOLE={4: 0})
+    assert_is_lapacks(hard_batch(3 * 96 - 5 + 32 * tile.rows * (chunks == 1), 69, dtype), card)
+
+
+@pytest.mark.parametrize("shape", [(200, 150), (150, 203)])
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_groups_of_panels(card, force, shape, is_tall):
+    tile = panel._TILES[F64][0]
+    sizes = {"_WIDTH": 64, "_GROUP_WIDTH": 96, "_LEAST_GROUPED": 0, "_MOST_WHOLE": {4: 40}, "MOST_STEPS": 100}
+    force(lambda rows: None if is_tall else panel.Layout(F64, tile, rows, 1, True), **sizes)
+    assert_is_lapacks(hard_batch(*shape, F64), card)
+
+
+def test_a_tall_panel_of_several_chunks(card, force):
+    force(lambda rows: None)
+    assert_is_lapacks(hard_batch(600, 20, F32), card)
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90, 120])
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_large_plans_are_valid(capability, dtype):
+    for shape in [(1024, 1024), (4097, 4097), (3, 9000, 1500), (1100, 9000), (70, 600, 600), (40000, 300)]:
+        a = torch.empty(shape, dtype=dtype, device="meta")
+        plan = tc.explain(tc.lu_factor_ex, a, arch=f"sm_{capability}")._choice.plan
+        assert plan.workspace_bytes <= a.nbytes
+
+
+@pytest.mark.parametrize("order", [4096, 4095, 6000])
+def test_a_product_beside_a_panel_touches_none_of_its_columns(order):
+    a = torch.empty(order, order, device="meta")
+    launches = tc.explain(tc.lu_factor_ex, a, arch="sm_90")._choice.plan.launches
+    pairs = [pair for pair in itertools.pairwise(launches) if getattr(pair[1].arguments, "runs_beside", 0)]
+    assert len(pairs) >= order // 512
+    for first, second in pairs:
+        assert first.program.entry == "trimat_solve_lu_panel"
+        for x, y in itertools.product(first.values, second.values):
+            if isinstance(x, Pointer) and isinstance(y, Pointer) and x.slot == y.slot:
+                assert x.offset + x.size <= y.offset or y.offset + y.size <= x.offset
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((4200, 4300), F32), ((2, 2047, 2047), F64), ((17000, 300), F32)]
+)
+def test_look_ahead_gives_the_same_bits_every_time_and_in_a_graph(shape, dtype):
+    a = torch.randn(shape, dtype=dtype, device="cuda")
+    assert tc.verify(tc.lu_factor_ex, a)
+    first, graph = tc.lu_factor_ex(a), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = tc.lu_factor_ex(a)
+    for _ in range(10):
+        replayed.LU.fill_(torch.nan)
+        graph.replay()
+        assert all(map(torch.equal, (*replayed, *tc.lu_factor_ex(a)), 2 * tuple(first)))
