@@ -23,7 +23,8 @@ SOLVES = {
 }
 LU = {
     **dict.fromkeys(("linalg.lu_factor", "linalg.lu_factor_ex", "linalg.lu", "lu"), "linalg_lu_factor_ex"),
-    **dict.fromkeys(("linalg.det", "linalg.slogdet", "logdet"), "linalg_lu_factor_ex"),
+    **dict.fromkeys(("linalg.slogdet", "logdet"), "linalg_slogdet"),
+    "linalg.det": "linalg_det",
     **dict.fromkeys(("linalg.lu_solve", "lu_solve"), "linalg_lu_solve"),
     **dict.fromkeys(("linalg.solve", "linalg.solve_ex"), "linalg_solve_ex"),
     **dict.fromkeys(("linalg.inv", "linalg.inv_ex"), "linalg_inv_ex"),

@@ -35,6 +35,11 @@ def inverse(n):
     linalg.inv_ex(torch.eye(n, requires_grad=True)).inverse.square().sum().backward()
 
 
+def volume(n):
+    for _ in range(2):
+        linalg.slogdet(torch.eye(n, requires_grad=True)).logabsdet.backward()
+
+
 def factors(n):
     lu, pivots, _ = linalg.lu_factor_ex(torch.eye(n))
     for _ in range(2):
@@ -54,7 +59,7 @@ def attention(n):
         ).sum().backward()
 
 
-@pytest.mark.parametrize("program", [gaussian, gptq, ridge, inverse, factors, linear, attention])
+@pytest.mark.parametrize("program", [gaussian, gptq, ridge, inverse, volume, factors, linear, attention])
 def test_only_the_first_call_of_a_program_waits_for_the_compiler(program, monkeypatch):
     compiled, waits = set(), []
 

@@ -1,6 +1,7 @@
 """The native gate passes small calls on without Python, and changes nothing else."""
 
 import concurrent.futures
+import functools
 import sys
 import time
 from pathlib import Path
@@ -67,6 +68,22 @@ def test_small_calls_enter_no_python_and_large_ones_are_taken_over_all_the_same(
     assert report.taken == {"mm": 2, "bmm": 1, "addmm": 1, "linalg_cholesky_ex": 1, "cholesky_solve": 1}
     assert (report.taken, report.uncovered) == (report_without.taken, {"linalg.eigh": 1})
     assert report.passed["mm"] == report_without.passed["mm"] and _report.DENSE in report.passed["mm"]
+
+
+def test_the_gate_has_pythons_bounds_for_lu_by_order(gated, monkeypatch):
+    monkeypatch.setitem(_speed.LEAST_LU_STEP, "linalg_lu_factor_ex", (8000, 9000, 20000))
+    shapes = [(7, 32, 32), (8, 32, 32), (8, 33, 33), (4, 33, 65), (160, 100), (161, 100), (10, 33, 65)]
+
+    def run():
+        with tc.accelerate() as handle:
+            calls = [functools.partial(torch.linalg.lu_factor_ex, x) for x in operands]
+            return [bool(python_kernels_entered(call)) for call in calls], handle.report()
+
+    operands = [torch.randn(shape, device=gated) for shape in shapes]
+    entered, report = run()
+    monkeypatch.setenv("TRIMAT_NATIVE_GATE", "0")
+    assert entered == [False, True, False, False, False, True, True]
+    assert (report.taken, report.passed) == (run()[1].taken, {"linalg_lu_factor_ex": {_report.SMALL: 4}})
 
 
 def test_exceptions_keep_their_type(gated, monkeypatch):

@@ -35,8 +35,10 @@ CALLS = {
     "factors": ("linalg_lu_factor_ex", lambda a, f, b: linalg.lu_factor_ex(a[..., :4])),
     "factors by rows": ("linalg_lu_factor_ex", lambda a, f, b: linalg.lu_factor(a, out=(*map(by_rows, f),))),
     "lu": ("linalg_lu_factor_ex", lambda a, f, b: linalg.lu(a[..., :4, :])),
-    "det": ("linalg_lu_factor_ex", lambda a, f, b: aten._linalg_det(a)),
-    "slogdet": ("linalg_lu_factor_ex", lambda a, f, b: aten._linalg_slogdet(a.mT)),
+    "det": ("linalg_det", lambda a, f, b: aten._linalg_det(a)),
+    "det into out": ("linalg_lu_factor_ex", lambda a, f, b: linalg.det(a, out=a.new_empty(0))),
+    "slogdet": ("linalg_slogdet", lambda a, f, b: aten._linalg_slogdet(a[0, 0])),
+    "slogdet by columns": ("linalg_slogdet", lambda a, f, b: aten._linalg_slogdet(a.mT)),
     "adjoint": ("linalg_lu_solve", lambda a, f, b: linalg.lu_solve(*f, b[0], adjoint=True)),
     "right side": ("linalg_lu_solve", lambda a, f, b: linalg.lu_solve(*f, b.mT, left=False)),
     "in place": ("linalg_lu_solve", lambda a, f, b: linalg.lu_solve(*f, x := b.clone(), out=x)),
@@ -91,6 +93,8 @@ def test_what_pytorch_refuses_it_still_refuses(switched):
         lambda: linalg.solve(a, a[..., 0], left=False),
         lambda: linalg.solve(a, a.double()),
         lambda: linalg.inv(a[..., :3]),
+        lambda: linalg.det(a[..., :3].clone()),
+        lambda: linalg.slogdet(a[0, 0]),
         lambda: linalg.lu_factor_ex(a[0, 0]),
         lambda: linalg.lu_factor_ex(a[0, 0], out=(a.new_empty(0), pivots.new_empty(0), pivots.new_empty(0))),
         lambda: linalg.lu_factor_ex(a, out=(lu, pivots.long(), pivots[:, 0].clone())),
@@ -109,7 +113,7 @@ def test_what_needs_a_large_temporary_is_left_to_pytorch(switched, monkeypatch):
         linalg.lu_solve(*factors, b, out=b.clone())
         linalg.lu_solve(*factors, b, out=b)
         monkeypatch.setattr(_plans, "STEP_BYTES", 10)
-        linalg.det(b)
+        linalg.lu(b)
     assert handle.report().taken == {"linalg_lu_solve": 1}
     assert handle.report().passed == {
         x: {_report.MEMORY: 1} for x in ("linalg_lu_solve", "linalg_lu_factor_ex")
@@ -120,7 +124,9 @@ def test_what_needs_a_large_temporary_is_left_to_pytorch(switched, monkeypatch):
     ("capability", "shape", "options", "outcome"),
     [
         (90, (4096, 4096), {}, "lu_factor_ex"),
-        (90, (65536, 8, 8), {}, "lu_factor_ex"),
+        (90, (2**20, 8, 8), {}, "lu_factor_ex"),
+        (90, (64, 64), {}, "lu_factor_ex"),
+        (90, (4096, 8, 8), {}, _report.SMALL),
         (90, (8, 8), {}, _report.SMALL),
         (90, (4096, 4096), {"pivot": False}, _report.UNPIVOTED),
         (80, (4096, 4096), {}, _report.CARD),
@@ -146,4 +152,4 @@ def test_inductor_finds_the_strides_that_it_expects(switched):
     want = with_gradients(program)
     with tc.accelerate(matmul=False) as handle:
         torch.testing.assert_close(with_gradients(torch.compile(program, fullgraph=True)), want)
-    assert {"linalg_solve_ex", "linalg_inv_ex", "linalg_lu_factor_ex"} <= {*handle.report().taken}
+    assert {"linalg_solve_ex", "linalg_inv_ex", "linalg_slogdet"} <= {*handle.report().taken}

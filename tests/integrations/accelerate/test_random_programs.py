@@ -88,7 +88,8 @@ def test_eager(first, switched):
     if any(first in part for part in _overrides._KERNELS.values()):
         assert first.partition(".")[0].strip("_") in taken
     assert (
-        not first.startswith(("linalg.det", "linalg.slogdet", "linalg.lu")) or "linalg_lu_factor_ex" in taken
+        not first.startswith(("_linalg_det.", "_linalg_slogdet.", "linalg.lu"))
+        or "linalg_lu_factor_ex" in taken
     )
     assert "attention" not in first or "scaled_dot_product_attention" in taken
     assert first not in _overrides._GRADIENTS or f"{first} gradient" in taken

@@ -40,6 +40,7 @@ class Rule(ctypes.Structure):
         ("least", ctypes.c_double),
         ("plain_keys", ctypes.c_uint64),
         *((name, ctypes.POINTER(ctypes.c_int64)) for name in ("small", "of_dtype")),
+        *((name, ctypes.c_int64 * 3) for name in ("orders", "least_for")),
     )
 
 

@@ -1,9 +1,10 @@
 """PyTorch's LU. Each function has its arguments, and gives its results or a reason.
 
-PyTorch makes `det`, `slogdet`, `lu` and `solve` with `out=` of the `out=` forms here. Its own gradients stay:
-their solves and products are taken over one by one.
+PyTorch makes `lu`, and the `out=` forms that are missing here, of those of `lu_factor_ex` and `lu_solve`.
+Its own gradients stay: their solves and products are taken over one by one.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor
 
 from ..._products.ops import _GEMM
+from ..._solves.lu.determinant import _SLOGDET
 from ..._solves.lu.factors import _LU_FACTOR
 from ..._solves.lu.inverse import _INV
 from ..._solves.lu.solves import _LU_SOLVE, _SOLVE
+from ..._torch.bypass import BYPASS
 from ..._torch.operation import Call, KernelOperation, Shape
 from ..._torch.overlap import overlap
 from . import _report as why
@@ -26,7 +29,7 @@ MOST_TEMPORARY_BYTES = 64 * 2**20
 
 
 def linalg_lu_factor_ex(a: Tensor, pivot: bool = True, check_errors: bool = False, **outs: Tensor) -> Any:
-    if a.numel() < _speed.LEAST_LU_ENTRIES:
+    if _speed.is_small_lu_step("linalg_lu_factor_ex.out" if outs else "linalg_lu_factor_ex", a, a.numel()):
         return why.SMALL
     if not pivot:
         return why.UNPIVOTED
@@ -42,7 +45,7 @@ def linalg_lu_factor_ex(a: Tensor, pivot: bool = True, check_errors: bool = Fals
 def linalg_lu_solve(
     lu: Tensor, pivots: Tensor, b: Tensor, left: bool = True, adjoint: bool = False, out: Tensor | None = None
 ) -> Any:
-    if lu.numel() < _speed.LEAST_LU_ENTRIES and b.numel() < _speed.LEAST_LU_ENTRIES:
+    if _speed.is_small_lu_step("linalg_lu_solve", lu, max(lu.numel(), b.numel())):
         return why.SMALL
     if out is not None and out.nbytes > MOST_TEMPORARY_BYTES and (overlap(out, b) or overlap(out, lu)):
         return why.MEMORY
@@ -69,6 +72,30 @@ def linalg_inv_ex(a: Tensor, check_errors: bool = False, **outs: Tensor) -> Any:
     return checked(results, "linalg.inv_ex") if check_errors else results
 
 
+def linalg_slogdet(a: Tensor) -> Any:
+    if a.numel() < _speed.LEAST_LU_ENTRIES:
+        return why.SMALL
+    is_turned = a.dim() > 1 and a.is_contiguous() and _factors_the_transpose()
+    return serve(_SLOGDET, _DETERMINANT_RULES, (a.mT if is_turned else a,), (), (), None)
+
+
+def linalg_det(a: Tensor) -> Any:
+    results = linalg_slogdet(a)
+    if isinstance(results, str):
+        return results
+    sign, _, lu, pivots = results
+    return lu.diagonal(0, -2, -1).prod(-1).copysign_(sign), lu, pivots
+
+
+@functools.cache
+def _factors_the_transpose() -> bool:
+    """Whether this release's determinants do so for a contiguous matrix, which their gradients rely on."""
+    with BYPASS:
+        return not torch.ops.aten._linalg_slogdet(torch.ones(2, 2, dtype=torch.float32, device="cpu").triu())[
+            2
+        ][0, 1].item()
+
+
 def _refusal(call: Call) -> str | None:
     a, *others = call.tensors
     if a.dim() < 2 or (len(others) == 2 and others[0].shape != a.shape[:-1]):  # pivots do not broadcast
@@ -93,6 +120,9 @@ def _followers(
         x = x[..., None] if x.dim() < a.dim() else x
         yield _LU_SOLVE, (lu, pivots, x.new_empty(x.shape)), (flags.left, True), (), False
         yield from _products([(x, x.mT) if flags.left else (x.mT, x)])
+    elif op is _SLOGDET:  # whose transposed operand does not tell whether gradients follow
+        for adjoint in (False, True):
+            yield _LU_SOLVE, (lu, pivots, a.new_empty(a.shape)), (True, adjoint), (), False
     elif op is _INV and trains:
         grad = x.new_empty(x.shape)
         yield from _products([(grad, x.mT), (x, x.mT), (x.mT, grad)])
@@ -105,5 +135,5 @@ def _products(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[Guess]:
 
 
 _RULES = Rules(_refusal, _strides, _followers)
-_RIGHT_RULES = _RULES._replace(strides=by_rows)
+_RIGHT_RULES = _DETERMINANT_RULES = _RULES._replace(strides=by_rows)
 _INVERSE_RULES = _RULES._replace(pytorchs_bytes=lambda call: call.tensors[0].nbytes)  # its factors

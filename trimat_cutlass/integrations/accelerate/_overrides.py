@@ -49,6 +49,8 @@ _KERNELS: dict[str, dict[str, Attempt]] = {
         "_linalg_solve_ex": _lu.linalg_solve_ex,
         "linalg_inv_ex": _lu.linalg_inv_ex,
         "linalg_inv_ex.inverse": _lu.linalg_inv_ex,
+        "_linalg_slogdet": _lu.linalg_slogdet,
+        "_linalg_det": _lu.linalg_det,
         **_qr.KERNELS,
     },
     "attention": {
@@ -139,7 +141,8 @@ def _rule(part: str, operation: str, backend: str, own: Registration, reported: 
     reasons = why.SMALL, why.DENSE if part == "matmul" else why.ATTENTION
     counters = (why.NATIVE_COUNTS[reported, reason if reported else why.UNCOUNTED] for reason in reasons)
     plain = compat.key_set(own.key, backend, *["BackendSelect"] * (operation == _SDPA))
-    return Rule(*sizes, key_bits(plain), *map(ctypes.pointer, counters))
+    by_order = (_speed.LU_ORDERS, _speed.LEAST_LU_STEP[own.name]) if own.name in _speed.LEAST_LU_STEP else ()
+    return Rule(*sizes, key_bits(plain), *map(ctypes.pointer, counters), *by_order)
 
 
 def _unrecorded(original: Attempt, *args: Any, **kwargs: Any) -> Any:

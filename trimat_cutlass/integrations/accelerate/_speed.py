@@ -3,6 +3,7 @@
 The bounds come from an H100. They leave room for the host's time, and for planning each new shape.
 """
 
+import bisect
 from collections.abc import Callable, Sequence
 
 import torch
@@ -32,6 +33,15 @@ LEAST_MASKED_PRODUCT, LEAST_MASKED_ENTRIES, LEAST_MASKED_SIDE = 2**32, 2**23, 64
 LEAST_SOLVED_ENTRIES = 2**12
 LEAST_GRADIENT_ENTRIES = 2**12
 LEAST_LU_ENTRIES = 2**12
+# Up to these orders PyTorch has quick kernels for LU's two steps, and our time on the host shows. They then
+# need so many entries. With `out=`, the pivots and `info` cost a copy each.
+LU_ORDERS = (32, 64, 160)
+LEAST_LU_STEP = {
+    "linalg_lu_factor_ex": (2**23, 2**12, 2**12),
+    "linalg_lu_factor_ex.out": (2**24, 2**19, 2**17),
+    "linalg_lu_solve": (2**21, 2**21, 2**17),
+    "linalg_lu_solve.out": (2**21, 2**21, 2**17),
+}
 LEAST_HEAVY_ENTRIES = 2**14  # of a call that is not covered, for the report to name it
 
 # Attention's multiply-adds are those of its scores, as if dense. With fewer, the host's time for the backward
@@ -121,6 +131,14 @@ def of_attention(q: Tensor, v: Tensor) -> str | None:
 def of_solve(a: Tensor) -> str | None:
     """Of one that has LEAST_SOLVED_ENTRIES in an operand."""
     return _of_card(a, _has_full_rate) if a.dtype in _SOLVE_TYPES else why.DTYPE
+
+
+def is_small_lu_step(name: str, a: Tensor, entries: int) -> bool:
+    """`entries` are those of the larger operand. gate.cpp has the same rule."""
+    if entries < LEAST_LU_ENTRIES:
+        return True
+    tier = bisect.bisect_left(LU_ORDERS, max(a.shape[-2:], default=0))
+    return tier < len(LU_ORDERS) and entries < LEAST_LU_STEP[name][tier]
 
 
 def of_lu(a: Tensor) -> str | None:
