@@ -91,9 +91,9 @@ def linalg_det(a: Tensor) -> Any:
 def _factors_the_transpose() -> bool:
     """Whether this release's determinants do so for a contiguous matrix, which their gradients rely on."""
     with BYPASS:
-        return not torch.ops.aten._linalg_slogdet(torch.ones(2, 2, dtype=torch.float32, device="cpu").triu())[
-            2
-        ][0, 1].item()
+        upper = torch.ones(2, 2, dtype=torch.float32, device="cpu").triu()
+        _, _, lu, _ = torch.ops.aten._linalg_slogdet(upper)
+        return not lu[0, 1].item()
 
 
 def _refusal(call: Call) -> str | None:
