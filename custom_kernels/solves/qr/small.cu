@@ -21,6 +21,8 @@ struct QrSmall {
   int rows, cols, more_cols, count;  // of a, and of the reflectors
   int x_rows, q_cols;
   int team, teams;  // the threads of a matrix, and the matrices of a block
+  // With several, each block factors a again for its own piece of `more`, and x gets only those columns.
+  int pieces;
 };
 
 namespace qr {
@@ -56,11 +58,11 @@ struct Team {
           [&](int i, int j) { sm80::copy_element_async(true, tile + (left + j) * pitch + i, &from(i, j)); });
   }
 
-  // The first `triangular` columns get zeros below the diagonal.
-  TRIMAT_INLINE void deliver(View<T> to, int rows, int cols, int triangular) const {
+  // The columns from `first` to `end`. Those before `triangular` get zeros below the diagonal.
+  TRIMAT_INLINE void deliver(View<T> to, int rows, int first, int end, int triangular) const {
     __syncthreads();
-    share(rows, cols, false,
-          [&](int i, int j) { to(i, j) = j < triangular && i > j ? 0 : tile[j * pitch + i]; });
+    share(rows, end - first, false,
+          [&](int i, int j) { j += first, to(i, j) = j < triangular && i > j ? 0 : tile[j * pitch + i]; });
     __syncthreads();
   }
 
@@ -167,7 +169,7 @@ extern "C" __global__ void __launch_bounds__(128) trimat_solve_qr_small(const __
   using namespace qr;
   extern __shared__ __align__(16) char shared[];
   constexpr int kMessageBytes = 2 * sizeof(Message) + kVectorBytes;  // padded against bank conflicts
-  const uint32 place = threadIdx.x / p.team, flat = blockIdx.x * p.teams + place;
+  const uint32 place = threadIdx.x / p.team, flat = blockIdx.x / p.pieces * p.teams + place;
   const bool has_matrix = place < p.teams && flat < p.batch[0] * p.batch[1] * p.batch[2];
   const BatchIndex matrix = BatchIndex::of(has_matrix ? flat : 0, p.batch);
   Team team;
@@ -175,12 +177,14 @@ extern "C" __global__ void __launch_bounds__(128) trimat_solve_qr_small(const __
   team.col = has_matrix ? threadIdx.x % p.team : p.team;  // which takes part only in the barriers
   team.messages = reinterpret_cast<Message*>(shared + place * kMessageBytes);
   team.tile = reinterpret_cast<T*>(shared + p.teams * kMessageBytes) + place * p.team * team.pitch;
-  const int col = team.col, cols = p.cols + p.more_cols;
+  const int left = blockIdx.x % p.pieces * (p.team - p.cols);
+  const int col = team.col, cols = p.cols + min(p.more_cols - left, p.team - p.cols);
   const auto tau = View<T>::of(p.tau, p.tau_strides, matrix);
   wait_for_previous_kernel();
 
   team.start_fetch(View<const T>::of(p.a, p.a_strides, matrix), 0, p.cols);
-  if (p.more) team.start_fetch(View<const T>::of(p.more, p.more_strides, matrix), p.cols, p.more_cols);
+  if (p.more)
+    team.start_fetch(View<const T>::of(p.more, p.more_strides, matrix).from(0, left), p.cols, cols - p.cols);
   sm80::commit_copies(), sm80::wait_for_copies<0>();
   __syncthreads();
   team.load(col < cols, p.x ? 0 : col);
@@ -190,7 +194,8 @@ extern "C" __global__ void __launch_bounds__(128) trimat_solve_qr_small(const __
     team.store(col < cols, min(col, p.count));
     if (col < p.count) team.tile[col * team.pitch + col] = beta;
     if (col < p.count && p.tau) tau(col, 0) = team.column[0];
-    team.deliver(View<T>::of(p.x, p.x_strides, matrix), p.x_rows, cols, p.tau ? 0 : p.count);
+    const auto x = View<T>::of(p.x, p.x_strides, matrix).from(0, left);
+    team.deliver(x, p.x_rows, p.pieces > 1 ? p.cols : 0, cols, p.tau ? 0 : p.count);
   } else if (col < p.count) {
     team.column[0] = tau(col, 0);
   }
@@ -201,7 +206,7 @@ extern "C" __global__ void __launch_bounds__(128) trimat_solve_qr_small(const __
   }
   team.form(p.count - 1, p.q_cols);
   team.store(col < p.q_cols, 0);
-  team.deliver(View<T>::of(p.q, p.q_strides, matrix), p.rows, p.q_cols, 0);
+  team.deliver(View<T>::of(p.q, p.q_strides, matrix), p.rows, 0, p.q_cols, 0);
 }
 
 }  // namespace trimat

@@ -34,7 +34,8 @@ def launches(*call, **options):
         ("reduced", (1024, 32, 16), "small", 1),
         ("householder_product", (64, 64), "small", 1),
         ("geqrf", (65, 4), "blocked", 1),
-        ("geqrf", (8, 129), "blocked", 2),
+        ("geqrf", (32, 129), "small", 2),
+        ("geqrf", (33, 129), "blocked", 2),
         ("reduced", (1024, 1024), "blocked", 3),
         ("reduced", (100_000, 4), "blocked", 4),
     ],
@@ -81,11 +82,11 @@ def test_the_workspace_is_at_most_the_results_or_a_copy_and_64_mb(call, dtype, a
 @pytest.mark.parametrize("capability", [80, 86, 90, 120])
 def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capability):
     card, found = Card.typical(capability), {}
-    shapes = [(4, 4), (64, 64), (128, 32), (1024, 8), (2048, 8), (5000, 300), (4096, 8)]
+    shapes = [(4, 4), (64, 64), (99, 4), (128, 32), (2048, 8), (4096, 8), (5000, 600)]
     for shape, dtype in itertools.product(shapes, (F32, F64)):
         own = launches("reduced", shape, dtype, card.arch)
         found |= {x.program: x for x in own if "solve_qr" in x.program.entry}
-    assert len(found) == 14
+    assert len(found) == 16
     with ThreadPoolExecutor(2) as pool:
         reports = pool.map(lambda launch: faults(launch, card, tuned=capability == 90), found.values())
     assert not [fault for each in reports for fault in each]

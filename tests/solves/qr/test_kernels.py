@@ -39,8 +39,10 @@ def random(shape, dtype, device, layout="rows"):
 
 
 def assert_close(actual, expected, epsilons):
-    error = (actual.double() - expected).abs().amax()
-    assert error <= epsilons * torch.finfo(actual.dtype).eps * expected.abs().amax()
+    """A diagonal entry of Q starts as 1 - tau, so both sides round it at the size of 1."""
+    error = (actual.double() - expected).abs()
+    allowed = epsilons * expected.abs().amax() + 4 * torch.eye(*error.shape[-2:], device=error.device)
+    assert (error <= allowed * torch.finfo(actual.dtype).eps).all()
 
 
 def check(a, kernel, modes=("reduced", "r")):
@@ -48,8 +50,9 @@ def check(a, kernel, modes=("reduced", "r")):
     exact, (m, n) = a.double(), a.shape[-2:]
     epsilons = 32 if m >= 2 * n else 32 * max(m, 8)
     packed, tau = torch.geqrf(exact)
-    for actual, expected in zip(tc.geqrf(a, kernel=kernel), (packed, tau), strict=True):
-        assert_close(actual, expected, epsilons)
+    x, own_tau = tc.geqrf(a, kernel=kernel)
+    assert_close(x, packed, epsilons)
+    assert_close(own_tau.unsqueeze(-1), tau.unsqueeze(-1), epsilons)
     for mode in modes:
         for actual, expected in zip(tc.qr(a, mode, kernel=kernel), torch.linalg.qr(exact, mode), strict=True):
             assert actual.shape == expected.shape
@@ -73,7 +76,20 @@ def check(a, kernel, modes=("reduced", "r")):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     "shape",
-    [(1, 1), (35, 2, 1), (9, 4, 5), (3, 13, 7), (16, 16), (3, 17, 9), (33, 33), (49, 3), (64, 64), (5, 125)],
+    [
+        (1, 1),
+        (35, 2, 1),
+        (9, 4, 5),
+        (3, 13, 7),
+        (16, 16),
+        (3, 17, 9),
+        (33, 33),
+        (49, 3),
+        (64, 64),
+        (5, 125),
+        (2, 3, 129),
+        (17, 240),
+    ],
     ids=str,
 )
 def test_small(card, shape, dtype):
@@ -110,6 +126,14 @@ def test_one_launch(card, shape, layout, dtype):
 )
 def test_panels_and_leaves(card, early_blocking, shape, modes, dtype):
     check(random(shape, dtype, card), "blocked", modes)
+
+
+@pytest.mark.parametrize("shape", [(3, 300), (41, 30), (140, 20)], ids=str)
+def test_a_factorization_may_overwrite_its_matrix(card, early_blocking, shape):
+    a = random(shape, torch.float32, card, "columns")
+    expected = tc.geqrf(a)
+    found = tc.geqrf(a, out=(a, torch.empty_like(expected[1])))
+    assert all(map(torch.equal, found, expected))
 
 
 @pytest.mark.parametrize("shape", [(45, 20), (20, 45), (140, 20)], ids=str)

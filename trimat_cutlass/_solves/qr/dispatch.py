@@ -34,7 +34,8 @@ def _factored_shape(p: QrProblem) -> tuple[int, int]:
 
 def _small_limit(p: QrProblem, card: Card) -> str | None:
     if not small.fits(*_factored_shape(p)):
-        return f"it is for up to {small.HEIGHTS[-1]} rows and {small.MOST_COLUMNS} columns"
+        rows, cols = small.HEIGHTS[-1], small.MOST_COLUMNS
+        return f"it is for up to {rows} rows and {cols} columns, or {small.MOST_WIDE_ROWS} rows of any width"
     return _limit(p, card)
 
 
@@ -52,7 +53,7 @@ KERNELS = {
     kernel.name: kernel
     for kernel in (
         _kernel("small", Method(is_small=True), _small_limit),
-        _kernel("blocked", Method(), _limit),
+        _kernel("blocked", Method(aligns=True), _limit),
         _kernel("cutlass_sm80", Method(widest=64, product_kernel="cutlass_sm80"), _cutlass_limit),
         Kernel[QrProblem]("reference", _ALL, reference.plan, lambda p, card: raw_layout_limit(p.raw["a"])),
     )
@@ -62,7 +63,8 @@ KERNELS = {
 def _heuristic(p: QrProblem, card: Card) -> Iterator[tuple[str, str]]:
     if refusal := _limit(p, card):
         yield "reference", f"no other kernel serves this call: {refusal}"
-    if not _small_limit(p, card):
+    is_long_column = p.kind is Kind.GEQRF and p.a.cols == 1 and p.a.rows > 32  # it would have one thread
+    if not (is_long_column or _small_limit(p, card)):
         yield "small", "a thread can keep a whole column, so no sum crosses threads"
     yield "blocked", "blocks keep strips of a panel in registers, and the product kernels do the rest"
 

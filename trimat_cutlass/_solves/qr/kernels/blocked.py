@@ -1,6 +1,8 @@
 """Blocked Householder QR: panels, whose reflectors the product kernels apply, and a tail in one launch."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ...._plan.matrix import Matrix
@@ -15,6 +17,7 @@ from .panel import MOST_ROWS
 WIDEST = 512
 _WIDEST_TALL = 256
 _NARROWEST = 128
+_SLACK = 1.25  # of a tail, so that no sliver is left
 _SHORT_ROWS = 1024  # up to here, each warp of a job has a scheduler to itself
 _FEW_BYTES = 2048  # of a row: up to here, a tall matrix gains by panels of half the narrowest width
 # Bytes of registers on each SM. With more in its strips, FMAs bound a launch, not its critical path.
@@ -30,6 +33,7 @@ class Blocking:
     like: Matrix
     count: int
     widest: int
+    aligns: bool = False
     factors: bool = True
     panels: list[Range] = field(init=False)
     tail: Range = field(init=False)  # may be empty
@@ -60,15 +64,25 @@ class Blocking:
         rows, cols, count = self.like.rows - start, self.like.cols - start, self.count - start
         if rows > MOST_ROWS:
             width = max(self._width(rows), min(self.widest, _NARROWEST) if start == 0 else 0)
-            return count <= width and cols <= 1.25 * width
+            return cols <= _SLACK * width
         if self.widest < WIDEST:
             return cols <= self.widest
         is_short = rows <= _SHORT_ROWS
-        if count <= _NARROWEST // 4 or cols <= _NARROWEST * (1 + is_short):
+        if count <= _NARROWEST // 4 or cols <= _SLACK * _NARROWEST * (1 + is_short):
             return True
         return self._load(rows, cols) <= (
             _WHOLE_BYTES if is_short and self.factors and not start else _TAIL_BYTES
         )
+
+    @contextlib.contextmanager
+    def aligned(self, result: Matrix) -> Iterator[Matrix]:
+        """Room to work on it. One copy at the end is cheaper than those that each panel's products make."""
+        if not self.aligns or len(self._parts) == 1 or result.transposed.vector_rows:
+            yield result
+            return
+        own = columns(self.builder, result.dtype, self.batch, result.rows, result.cols)
+        yield own
+        move(self.builder, own, result, self.batch)
 
     def keep_triangles(self) -> None:
         """For `form_q` and `apply_q`, from `factor`."""
@@ -144,19 +158,23 @@ class Blocking:
         return t
 
     def qr(self, a: Matrix, r: Matrix, q: Matrix | None) -> None:
-        """It factors within a result that is large enough. `q` may be `a`."""
+        """It factors within a result that is large enough."""
         builder, batch = self.builder, self.batch
         if not self.panels and (a.rows <= MOST_ROWS or r.rows == a.cols):
             return tall.triangulate(builder, batch, a, r, q, self.count)
-        x = r if r.rows == a.rows else q or columns(builder, a.dtype, batch, a.rows, a.cols)
         tau = columns(builder, a.dtype, batch, self.count, 1)
         if q:
             self.keep_triangles()
-        self.factor(a, x, tau, needs_reflectors=bool(q))
-        if x is not r:
-            move(builder, x.block(0, 0, r.rows, r.cols), r, batch, triangle_band(r, upper=True))
-        if q:
-            self.form_q(x, tau, q)
+        with self.aligned(q) if q else contextlib.nullcontext() as own_q:
+            if own_q and own_q.cols >= a.cols and (own_q is not q or r.rows < a.rows):
+                x = own_q.block(0, 0, a.rows, a.cols)
+            else:
+                x = r if r.rows == a.rows else columns(builder, a.dtype, batch, a.rows, a.cols)
+            self.factor(a, x, tau, needs_reflectors=bool(q))
+            if x is not r:
+                move(builder, x.block(0, 0, r.rows, r.cols), r, batch, triangle_band(r, upper=True))
+            if own_q:
+                self.form_q(x, tau, own_q)
         return move(builder, None, r, batch, (-r.rows, -1))
 
 

@@ -27,6 +27,7 @@ class Method(NamedTuple):
     is_small: bool = False
     widest: int = WIDEST  # of the panels
     product_kernel: str | None = None
+    aligns: bool = False  # whether it works in a copy of a result that the products cannot read as it lies
 
 
 def plan(method: Method, p: QrProblem, builder: Builder) -> None:
@@ -44,6 +45,8 @@ def plan(method: Method, p: QrProblem, builder: Builder) -> None:
 def _plan_within(method: Method, p: QrProblem, builder: Builder, room: float) -> None:
     """By halves of the batch where it does not fit, and a single matrix by narrower panels."""
     if _fits(method, p, builder, room):
+        return
+    if method.aligns and _fits(method := method._replace(aligns=False), p, builder, room):
         return
     sizes = p.a.own_sizes(p.batch) if p.b else p.batch
     if max(sizes) > 1:
@@ -76,25 +79,31 @@ def _plan(method: Method, p: QrProblem, builder: Builder) -> None:
         if p.residuals:
             assert p.b and p.x
             residuals.plan(planner, p.a, p.x, p.b, p.residuals)
+    elif method.is_small and p.x:
+        small.factor(builder, p.batch, p.a, p.x, p.tau, p.q)
     elif method.is_small:
-        small.launch(builder, p.batch, p.a, x=p.x, tau=p.tau, q=p.q)
+        small.launch(builder, p.batch, p.a, tau=p.tau, q=p.q)
     elif p.kind is Kind.QR:
         assert p.x
         _qr(method, planner, p.a, p.x, p.q)
     elif p.kind is Kind.GEQRF:
         assert p.x and p.tau
-        Blocking(planner, p.x, p.tau.rows, method.widest).factor(p.a, p.x, p.tau)
+        blocking = Blocking(planner, p.x, p.tau.rows, method.widest, method.aligns)
+        with blocking.aligned(p.x) as x:
+            blocking.factor(p.a, x, p.tau)
     else:
         assert p.q and p.tau
-        Blocking(planner, p.q, p.tau.rows, method.widest, factors=False).form_q(p.a, p.tau, p.q)
+        blocking = Blocking(planner, p.q, p.tau.rows, method.widest, method.aligns, factors=False)
+        with blocking.aligned(p.q) as q:
+            blocking.form_q(p.a, p.tau, q)
 
 
 def _qr(method: Method, planner: Planner, a: Matrix, r: Matrix, q: Matrix | None) -> None:
     if method.is_small:
-        small.launch(planner.builder, planner.batch, a, x=r, q=q)
+        small.factor(planner.builder, planner.batch, a, r, None, q)
     else:
         widest = q if q and q.cols > a.cols else a
-        Blocking(planner, widest, min(a.rows, a.cols), method.widest).qr(a, r, q)
+        Blocking(planner, widest, min(a.rows, a.cols), method.widest, method.aligns).qr(a, r, q)
 
 
 def joins_right_hand_sides(p: QrProblem) -> bool:

@@ -37,6 +37,7 @@ STRIPS = {
     torch.float32: (Strip(4, 8, 2, 110, 190), Strip(8, 8, 2, 150, 280), Strip(16, 8, 1, 250, 330)),
     torch.float64: (Strip(4, 8, 2, 230, 280), Strip(8, 4, 2, 180, 470), Strip(16, 4, 1, 270, 700)),
 }
+_THIN = Strip(4, 4, 3, 75, 170)  # for matrices that have no more columns
 _SUM_NANOSECONDS = 175
 
 
@@ -80,7 +81,8 @@ def best_strip(like: Matrix, rows: int, matrices: int, card: Card, forward: bool
         turns = max(ceil_div(warps, 4), warps * jobs / (4 * card.sm_count))
         return _SUM_NANOSECONDS + turns * strip.applying + forward * strip.making
 
-    return min((time(x), x) for x in STRIPS[like.dtype] if x.warps(rows) <= _WARPS)
+    strips = *STRIPS[like.dtype], *[_THIN] * (like.cols <= _THIN.cols)
+    return min((time(x), x) for x in strips if x.warps(rows) <= _WARPS)
 
 
 def factor(
