@@ -26,15 +26,20 @@ def on_card(op, n, columns, batch, dtype=F32, left=True):
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 def test_the_workspace_is_at_most_the_result_and_64_mb(op, dtype, exhaustive):
     """That of `slogdet` and `solve` is beside the factors."""
-    sizes = [(1, 4096), (512, 1001), (2**20, 17), (5000, 300), *[(1, 16384), (3, 9001)] * exhaustive]
+    sizes = [
+        (1, 4096),
+        (512, 1001),
+        (2**20, 17),
+        (5000, 300),
+        *[(1, 16384), (1, 8191), (3, 9001)] * exhaustive,
+    ]
     widths = (1, 5001) if op in (tc.solve, tc.lu_solve) else (None,)
     for (batch, n), columns, arch in itertools.product(sizes, widths, ("sm_90", "sm_86")[: 1 + exhaustive]):
         a, b = (torch.empty(batch, n, cols, dtype=dtype, device="meta") for cols in (n, columns or n))
         args = {tc.solve: (a, b), tc.lu_solve: (a, a[..., 0].int(), b)}.get(op, (a,))
-        panels = 1100 * n * dtype.itemsize * (n % 2)  # aligned copies of two, with 512 columns each
         for options in [{}, *[{"adjoint": True}] * (op is tc.lu_solve)]:
             work = tc.explain(op, *args, **options, arch=arch)._choice.plan
-            allowed = max(b.nbytes * (op is not tc.slogdet) + 64 * 2**20, panels)
+            allowed = b.nbytes * (op is not tc.slogdet) + 64 * 2**20
             assert work.workspace_bytes <= allowed, (batch, n, columns, arch)
 
 

@@ -12,7 +12,7 @@ from ..._torch.checks import lesser
 from ..._torch.operation import Call, KernelOperation, Lowering, Output, Shape
 from .problem import Form, LUProblem, describe
 
-_SPARE_BYTES = 64 * 2**20
+_SPARE_BYTES = 44 * 2**20  # With what a factorization holds around a step, the workspace stays within 64 MB.
 
 
 class LUOperation(KernelOperation):
