@@ -86,6 +86,16 @@ def test_the_gate_has_pythons_bounds_for_lu_by_order(gated, monkeypatch):
     assert (report.taken, report.passed) == (run()[1].taken, {"linalg_lu_factor_ex": {_report.SMALL: 4}})
 
 
+@pytest.mark.parametrize("has_gate", "01")
+def test_lu_solve_of_a_small_order_is_taken_over_for_many_columns(has_gate, gated, monkeypatch):
+    monkeypatch.setenv("TRIMAT_NATIVE_GATE", has_gate)
+    factors = torch.linalg.lu_factor(positive(64, device=gated))
+    for columns, taken in ((31, {}), (32, {"linalg_lu_solve": 1})):
+        with tc.accelerate() as handle:
+            torch.linalg.lu_solve(*factors, torch.ones(64, columns, device=gated))
+        assert handle.report().taken.keys() - {"linalg_solve_triangular"} == taken.keys()
+
+
 def test_exceptions_keep_their_type(gated, monkeypatch):
     def interrupted(*args):
         raise KeyboardInterrupt

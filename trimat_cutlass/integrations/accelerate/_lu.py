@@ -29,7 +29,7 @@ MOST_TEMPORARY_BYTES = 64 * 2**20
 
 
 def linalg_lu_factor_ex(a: Tensor, pivot: bool = True, check_errors: bool = False, **outs: Tensor) -> Any:
-    if _speed.is_small_lu_step("linalg_lu_factor_ex.out" if outs else "linalg_lu_factor_ex", a, a.numel()):
+    if _speed.is_small_lu_step("linalg_lu_factor_ex.out" if outs else "linalg_lu_factor_ex", a):
         return why.SMALL
     if not pivot:
         return why.UNPIVOTED
@@ -45,7 +45,7 @@ def linalg_lu_factor_ex(a: Tensor, pivot: bool = True, check_errors: bool = Fals
 def linalg_lu_solve(
     lu: Tensor, pivots: Tensor, b: Tensor, left: bool = True, adjoint: bool = False, out: Tensor | None = None
 ) -> Any:
-    if _speed.is_small_lu_step("linalg_lu_solve", lu, max(lu.numel(), b.numel())):
+    if _speed.is_small_lu_step("linalg_lu_solve", lu, b.numel()):
         return why.SMALL
     if out is not None and out.nbytes > MOST_TEMPORARY_BYTES and (overlap(out, b) or overlap(out, lu)):
         return why.MEMORY

@@ -133,10 +133,13 @@ def of_solve(a: Tensor) -> str | None:
     return _of_card(a, _has_full_rate) if a.dtype in _SOLVE_TYPES else why.DTYPE
 
 
-def is_small_lu_step(name: str, a: Tensor, entries: int) -> bool:
-    """`entries` are those of the larger operand. gate.cpp has the same rule."""
-    if entries < LEAST_LU_ENTRIES:
+def is_small_lu_step(name: str, a: Tensor, solved: int = 0) -> bool:
+    """`solved` counts the entries of the right-hand sides. gate.cpp has the same rule."""
+    entries = a.numel()
+    if max(entries, solved) < LEAST_LU_ENTRIES:
         return True
+    if 2 * solved >= entries:  # For many columns, PyTorch's way takes more launches than ours.
+        return False
     tier = bisect.bisect_left(LU_ORDERS, max(a.shape[-2:], default=0))
     return tier < len(LU_ORDERS) and entries < LEAST_LU_STEP[name][tier]
 
