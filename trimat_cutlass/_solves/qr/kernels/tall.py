@@ -73,9 +73,8 @@ def _reduce(
     """Nothing needs these reflectors afterwards, so the halves of a large matrix share their memory."""
     factored = leaves.pieces - 1
     run = ceil_div(factored, 2) if a.rows * count * a.dtype.itemsize > _ONE_RUN_BYTES else factored
-    for first in reversed(
-        range(0, factored, run)
-    ):  # the rows that a run only copies are the next one's to write
+    # The rows that a run only copies lie on the last triangle of the run above, which therefore comes later.
+    for first in reversed(range(0, factored, run)):
         own, top = leaves._replace(pieces=min(run, factored - first) + 1), first * leaves.rows
         rows = min(own.head + (own.pieces - 1) * own.rows, a.rows - top)
         part = stack.block(first * own.head, 0, own.pieces * own.head, stack.cols)
@@ -107,6 +106,5 @@ def _time(leaves: Leaves, a: Matrix, matrices: int, card: Card) -> float:
 
     stack = leaves.pieces * leaves.head
     forward, backward = both_ways(min(stack, MOST_ROWS), ceil_div(stack, MOST_ROWS))
-    return (
-        sum(both_ways(leaves.rows, leaves.pieces - 1)) + forward + (forward + backward) * (stack > MOST_ROWS)
-    )
+    of_stack = forward if stack <= MOST_ROWS else 2 * forward + backward
+    return sum(both_ways(leaves.rows, leaves.pieces - 1)) + of_stack
