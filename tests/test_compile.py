@@ -47,6 +47,7 @@ RARE_CALLS = [
     ("causal_attention_backward", (1, 512, 4, 64), BF16, Variant(("grouped",))),
     ("trsm", (9999, 16, 4), F32, Variant()),
     ("cholesky_backward", (9999, 8), F32, Variant()),
+    ("geqrf", (9999, 100, 1), F32, Variant()),
     ("solve", (9999, 32, 4), F64, Variant()),
     ("lu_factor_ex", (1, 40000), F32, Variant()),
     ("lstsq", (99, 32, 16, 1), F32, Variant()),

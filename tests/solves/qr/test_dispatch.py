@@ -86,7 +86,8 @@ def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capa
     for shape, dtype in itertools.product(shapes, (F32, F64)):
         own = launches("reduced", shape, dtype, card.arch)
         found |= {x.program: x for x in own if "solve_qr" in x.program.entry}
-    assert len(found) == 16
+        found |= {x.program: x for x in launches("r", (9, 1), dtype, card.arch)}
+    assert len(found) == 18
     with ThreadPoolExecutor(2) as pool:
         reports = pool.map(lambda launch: faults(launch, card, tuned=capability == 90), found.values())
     assert not [fault for each in reports for fault in each]

@@ -128,7 +128,21 @@ def test_panels_and_leaves(card, early_blocking, shape, modes, dtype):
     check(random(shape, dtype, card), "blocked", modes)
 
 
-@pytest.mark.parametrize("shape", [(3, 300), (41, 30), (140, 20)], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(1, 1), (8, 1), (9, 1), (65, 1), (256, 1), (1, 130)], ids=str)
+def test_single_columns_and_rows(card, shape, dtype):
+    """The scales are exact, and change only R."""
+    a, exponent = random((7, *shape), dtype, card, "strided"), 100 if dtype == torch.float32 else 900
+    a[5, 1:], a[6] = 0, 0
+    scales = 2.0 ** (exponent * a.new_tensor([0, 1, -1, 0, 1, -1, 0]).view(7, 1, 1))
+    (x, tau), (expected, expected_tau) = tc.geqrf(a * scales, kernel="small"), torch.geqrf(a.double().cpu())
+    assert torch.equal(tc.qr(a * scales, "r", kernel="small").R, x[:, :1])
+    x[:, :1] /= scales
+    torch.testing.assert_close(x.cpu(), expected.to(dtype), rtol=8 * torch.finfo(dtype).eps, atol=0)
+    torch.testing.assert_close(tau.cpu(), expected_tau.to(dtype), rtol=8 * torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(200, 1), (3, 300), (41, 30), (140, 20)], ids=str)
 def test_a_factorization_may_overwrite_its_matrix(card, early_blocking, shape):
     a = random(shape, torch.float32, card, "columns")
     expected = tc.geqrf(a)

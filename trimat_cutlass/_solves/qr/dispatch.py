@@ -9,7 +9,7 @@ from ..._jit.spec import Card
 from ..._plan.family import Family
 from ..._plan.kernel import Kernel, dtype_traits
 from ..._plan.raw_layout import raw_layout_limit
-from .kernels import compose, reference, small
+from .kernels import compose, reference, small, vectors
 from .kernels.compose import Method
 from .problem import RESIDUALS, Kind, QrProblem
 
@@ -33,7 +33,7 @@ def _factored_shape(p: QrProblem) -> tuple[int, int]:
 
 
 def _small_limit(p: QrProblem, card: Card) -> str | None:
-    if not small.fits(*_factored_shape(p)):
+    if not (small.fits(*_factored_shape(p)) or vectors.serves(p)):
         rows, cols = small.HEIGHTS[-1], small.MOST_COLUMNS
         return f"it is for up to {rows} rows and {cols} columns, or {small.MOST_WIDE_ROWS} rows of any width"
     return _limit(p, card)
@@ -63,9 +63,8 @@ KERNELS = {
 def _heuristic(p: QrProblem, card: Card) -> Iterator[tuple[str, str]]:
     if refusal := _limit(p, card):
         yield "reference", f"no other kernel serves this call: {refusal}"
-    is_long_column = p.kind is Kind.GEQRF and p.a.cols == 1 and p.a.rows > 32  # it would have one thread
-    if not (is_long_column or _small_limit(p, card)):
-        yield "small", "a thread can keep a whole column, so no sum crosses threads"
+    if not _small_limit(p, card):
+        yield "small", "a thread, or part of a warp, can keep a whole column"
     yield "blocked", "blocks keep strips of a panel in registers, and the product kernels do the rest"
 
 

@@ -12,7 +12,7 @@ from ...dispatch import BY_BEST_STEPS
 from ...kernels.recursive import Planner
 from ...problem import Substitution
 from ..problem import Kind, QrProblem
-from . import rank, residuals, small, tall
+from . import rank, residuals, small, tall, vectors
 from .blocked import WIDEST, Blocking
 from .buffers import columns
 
@@ -79,6 +79,8 @@ def _plan(method: Method, p: QrProblem, builder: Builder) -> None:
         if p.residuals:
             assert p.b and p.x
             residuals.plan(planner, p.a, p.x, p.b, p.residuals)
+    elif method.is_small and p.x and vectors.serves(p):
+        vectors.factor(builder, p.batch, p.a, p.x, p.tau)
     elif method.is_small and p.x:
         small.factor(builder, p.batch, p.a, p.x, p.tau, p.q)
     elif method.is_small:
