@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._solves.qr.bounds import product_less
 from .._solves.qr.factors import qr
 from .._solves.qr.least_squares import lstsq
 
@@ -43,11 +44,11 @@ def residual(whole: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """For each matrix, that of the worst column of `left @ right = whole`, against that column's norm."""
     whole = whole.double()
     scales = whole.abs().amax(-2, keepdim=True).clamp_min(torch.finfo(torch.float64).tiny)
-    errors = (left.double() @ (right / scales) - whole / scales).norm(dim=-2)
-    return (errors / (whole / scales).norm(dim=-2).clamp_min(1)).amax(-1)
+    norms = (whole / scales).norm(dim=-2, keepdim=True).clamp_min(1)
+    return product_less(left, right / scales / norms, whole / scales / norms).norm(dim=-2).amax(-1)
 
 
 def skew(q: Tensor) -> Tensor:
     """For each matrix, the largest entry of `q.mT @ q - I`."""
     identity = torch.eye(q.shape[-1], dtype=torch.float64, device=q.device)
-    return (q.double().mT @ q.double() - identity).abs().amax((-2, -1))
+    return product_less(q.mT, q, identity).abs().amax((-2, -1))

@@ -1,5 +1,7 @@
 """Residuals and orthogonality are at most four times PyTorch's or 16 epsilons, at any rank and scale."""
 
+from fractions import Fraction
+
 import pytest
 import torch
 
@@ -114,6 +116,12 @@ def test_least_squares_does_not_square_the_condition(target, is_wide, dtype):
         assert (x.cpu() - exact).norm() <= 4 * condition * eps * exact.norm(), kernel
         assert_as_stable(residual(b, a, x)[None], theirs[None], ["lstsq"], dtype, kernel)
         assert tc.verify(lstsq, a, torch.randn_like(b), kernel=kernel), kernel
+
+
+def test_the_measure_of_orthogonality_has_no_drift_of_its_own():
+    column = torch.full((3000, 1), 3000**-0.5, dtype=F64)
+    exact = abs(3000 * Fraction(column[0].item()) ** 2 - 1)
+    assert skew(column).item() == pytest.approx(float(exact), rel=1e-3, abs=0)
 
 
 def test_the_benchmarks_figures(target):

@@ -24,6 +24,16 @@ def _norms(x: Tensor) -> Tensor:
     return (x / largest).norm(dim=-2, keepdim=True) * largest
 
 
+def product_less(x: Tensor, y: Tensor, z: Tensor) -> Tensor:
+    """`x @ y - z` in float64, with no drift if the rows of `x` and the columns of `y` have norms near 1.
+
+    A plain product of like entries errs more than a factorization. That of their first 25 bits is exact.
+    """
+    x, y = x.double(), y.double()
+    high_x, high_y = ((each * 2**25).round_() / 2**25 for each in (x, y))
+    return (high_x @ high_y - z) + (high_x @ (y - high_y) + (x - high_x) @ y)
+
+
 class _Columns:
     """A copy of `a`, which the call may overwrite. Nothing is asked of a matrix that may overflow."""
 
@@ -73,11 +83,11 @@ def _of_product_of(
 ) -> list[Expectation]:
     def residual(*results: Tensor) -> Tensor:
         q, r = factors(*results)
-        return (q.double() @ (r / columns.norms) - columns.scaled).norm(dim=-2, keepdim=True)
+        return product_less(q, r / columns.norms, columns.scaled).norm(dim=-2, keepdim=True)
 
     def skew(*results: Tensor) -> Tensor:
-        q = factors(*results)[0].double()
-        return q.mT @ q - torch.eye(k, dtype=q.dtype, device=q.device)
+        q = factors(*results)[0]
+        return product_less(q.mT, q, torch.eye(k, device=q.device))
 
     n = columns.scaled.shape[-1]
     return [*columns.rounding((1, n), residual, peer), *columns.rounding((k, k), skew, peer)]
@@ -97,7 +107,9 @@ def of_triangle(a: Tensor) -> list[Expectation]:
     columns, k, n = _Columns(a), min(a.shape[-2:]), a.shape[-1]
 
     def gram(x: Tensor) -> Tensor:
-        return torch.cat((x[..., :k].mT @ x, x.square().sum(-2, keepdim=True)), -2)
+        return torch.cat(
+            (product_less(x[..., :k].mT, x, x.new_zeros(())), x.square().sum(-2, keepdim=True)), -2
+        )
 
     def change(r: Tensor) -> Tensor:
         return (gram(r / columns.norms) - gram(columns.scaled)) / 2
