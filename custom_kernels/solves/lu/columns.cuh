@@ -36,7 +36,11 @@ class Columns {
   // The rows from `first` on are unfinished. Gives 0, or the first zero pivot of its own, counted from 1.
   static TRIMAT_INLINE int factor(const PanelJob<Config>& job, Shared& s, int first) {
     const int threads = kCluster ? blockDim.x : 32 * ceil_div(job.rows - first, job.kWarpRows);
-    if (32 * warp_index() >= threads) return 0;
+    if (32 * warp_index() >= threads) {
+      // A barrier of only the busy warps would do, but racecheck then loses track of the others.
+      for (; first < job.left + job.steps_from(job.left); ++first) sync_from_anywhere();
+      return 0;
+    }
     Columns own{job, s, first, threads};
 #pragma unroll 1
     for (; kFollowed && first < job.left; first += kWidth) own.follow(first);
@@ -182,12 +186,12 @@ class Columns {
     Proposals& local = s.of_warps[k % 2];
     if (has_it) write<kWidth>(place, local.rows[0]);
     if constexpr (!kCluster) {
-      sm90::sync_threads(1, threads);
+      sync_from_anywhere();
       return local.rows[0];
     } else {
       Proposals& inbox = s.of_blocks[job.cluster.inbox()];
       if (__any_sync(kAllLanes, has_it)) __syncwarp(), forward<kWidth>(local.rows[0], inbox.rows[0]);
-      sm90::sync_threads(1, threads);
+      sync_from_anywhere();
       if (threadIdx.x < job.p.chunks) job.cluster.send(threadIdx.x, inbox.candidates[job.rank].row, 0);
       job.cluster.receive(kWidth * sizeof(T) + 4 * job.p.chunks);
       return inbox.rows[0];
@@ -249,7 +253,7 @@ class Columns {
     Proposals& local = s.of_warps[j % 2];
     if (progress.proposed.row != kNoRow) local.candidates[warp] = progress.proposed;
     write<kLive>(progress.proposed.magnitude < 0 ? kNoRow : progress.proposed.row, local.rows[warp]);
-    sm90::sync_threads(1, threads);
+    sync_from_anywhere();
     Proposals& all = kCluster ? s.of_blocks[job.cluster.inbox()] : local;
     if constexpr (kCluster) {
       if (warp == 0) forward<kLive>(local.rows[best_of(local, threads / 32)], all.rows[job.rank]);
