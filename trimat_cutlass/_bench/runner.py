@@ -36,6 +36,7 @@ _BUDGETS_MS |= {
     **dict.fromkeys(cliffs.GROUPS[1:], 40),
 }
 _ROW_BUDGET_MS = 200
+_CLOSE_RACES, _CLEAR_GAIN = 7, 1.5
 _NEVER_SWEPT = ("reference", "torch", "tri_*")
 _TILED_MOST_OPERATIONS = 2e9  # Beyond this it cannot win, and would take most of the sweep's time.
 _PEER_SLACK = 8  # Peers may round partial sums and scores to the operands' type.
@@ -109,13 +110,7 @@ class Runner:
     def _race(self, case: Case, row: Row) -> None:
         sample = case.sample(self.timer.device)
         if case.accelerated:
-            timings = self._timings(case, {"eager": sample.eager}, row)
-            build_gate(wait=True)
-            with accelerate() as handle:  # Throwing the switch takes too long for the two to take turns.
-                switched = self._timings(case, {TAKEN_OVER: sample.eager}, row)
-            row.kernel = TAKEN_OVER if handle.report().taken else PASSED_ON
-            if switched:
-                timings[row.kernel] = switched[TAKEN_OVER]
+            timings = self._switched_timings(case, sample.eager, row)
             self._check(case, dict.fromkeys(timings, sample.eager), timings, [TAKEN_OVER, PASSED_ON], row)
         else:
             row.kernel, kernels = self._kernels(case, sample)
@@ -123,6 +118,25 @@ class Runner:
             contenders.update(self._peers(case, sample))
             timings = self._timings(case, contenders, row)
             self._check(case, {name: contenders[name] for name in timings}, timings, kernels, row)
+
+    def _switched_timings(self, case: Case, eager: Contender, row: Row) -> dict[str, Timing]:
+        """Throwing the switch takes too long for every round to have both sides, and the host's speed drifts.
+        So a close race is run several times, and each side keeps its best.
+        """
+        build_gate(wait=True)
+        best: dict[str, Timing] = {}
+        for _ in range(_CLOSE_RACES):
+            timings = self._timings(case, {"eager": eager}, row)
+            with accelerate() as handle:
+                switched = self._timings(case, {TAKEN_OVER: eager}, row)
+            row.kernel = TAKEN_OVER if handle.report().taken else PASSED_ON
+            if switched:
+                timings[row.kernel] = switched[TAKEN_OVER]
+            for name, timing in timings.items():
+                best[name] = min(timing, best.get(name, timing), key=lambda x: x.microseconds)
+            if len(timings) < 2 or best["eager"].microseconds > _CLEAR_GAIN * best[row.kernel].microseconds:
+                break
+        return best
 
     def _timings(self, case: Case, contenders: dict[str, Contender], row: Row) -> dict[str, Timing]:
         calls = {}
