@@ -89,11 +89,11 @@ def test_the_gate_has_pythons_bounds_for_lu_by_order(gated, monkeypatch):
 @pytest.mark.parametrize("has_gate", "01")
 def test_lu_solve_of_a_small_order_is_taken_over_for_many_columns(has_gate, gated, monkeypatch):
     monkeypatch.setenv("TRIMAT_NATIVE_GATE", has_gate)
-    factors = torch.linalg.lu_factor(positive(64, device=gated))
-    for columns, taken in ((31, {}), (32, {"linalg_lu_solve": 1})):
+    for n, columns, is_taken in ((64, 63, False), (64, 64, True), (65, 2, False), (65, 3, True)):
+        factors = torch.linalg.lu_factor(positive(n, device=gated))
         with tc.accelerate() as handle:
-            torch.linalg.lu_solve(*factors, torch.ones(64, columns, device=gated))
-        assert handle.report().taken.keys() - {"linalg_solve_triangular"} == taken.keys()
+            torch.linalg.lu_solve(*factors, torch.ones(n, columns, device=gated))
+        assert ("linalg_lu_solve" in handle.report().taken) == is_taken, (n, columns)
 
 
 def test_exceptions_keep_their_type(gated, monkeypatch):

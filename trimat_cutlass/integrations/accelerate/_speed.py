@@ -135,12 +135,12 @@ def of_solve(a: Tensor) -> str | None:
 
 def is_small_lu_step(name: str, a: Tensor, solved: int = 0) -> bool:
     """`solved` counts the entries of the right-hand sides. gate.cpp has the same rule."""
-    entries = a.numel()
-    if max(entries, solved) < LEAST_LU_ENTRIES:
+    entries, order = a.numel(), max(a.shape[-2:], default=0)
+    if solved < LEAST_LU_ENTRIES and entries < LEAST_LU_ENTRIES + bool(solved):  # one of order 64 only ties
         return True
-    if 2 * solved >= entries:  # For many columns, PyTorch's way takes more launches than ours.
+    if solved * order > 2 * entries:  # Beyond two columns, PyTorch's way may take many more launches.
         return False
-    tier = bisect.bisect_left(LU_ORDERS, max(a.shape[-2:], default=0))
+    tier = bisect.bisect_left(LU_ORDERS, order)
     return tier < len(LU_ORDERS) and entries < LEAST_LU_STEP[name][tier]
 
 

@@ -15,8 +15,7 @@ struct Rule {
   double least;
   uint64_t plain_keys;        // of a call that no mode, transform or subclass has a part in
   int64_t *small, *of_dtype;  // the report's counters
-  // The first tensor needs least_for[i] entries if its matrices have at most orders[i] rows and columns,
-  // unless a second tensor has half as many.
+  // For LU's steps, as in is_small_lu_step of _speed.py.
   int64_t orders[3], least_for[3];
 };
 
@@ -33,11 +32,13 @@ struct Gate final : c10::OperatorKernel {
   int64_t* reason(const at::Tensor& a, const at::Tensor& b) const {
     const double x = a.numel(), y = b.numel();
     if ((rule.is_product ? x * y : std::max(x, y)) < rule.least) return rule.small;
-    const bool has_bounds_by_order =
-        rule.orders[0] && a.dim() > 1 && (rule.first == rule.second || 2 * y < x);
-    for (int i = 0; has_bounds_by_order && i < 3; ++i) {
-      if (std::max(a.size(-2), a.size(-1)) <= rule.orders[i])
-        return x < rule.least_for[i] ? rule.small : nullptr;
+    if (rule.orders[0] && a.dim() > 1) {
+      const int64_t order = std::max(a.size(-2), a.size(-1));
+      const double solved = rule.first == rule.second ? 0 : y;
+      if (solved && solved < rule.least && x <= rule.least) return rule.small;
+      for (int i = 0; i < 3 && solved * order <= 2 * x; ++i) {
+        if (order <= rule.orders[i]) return x < rule.least_for[i] ? rule.small : nullptr;
+      }
     }
     if (rule.is_product && (b.dim() < 2 || a.const_data_ptr() == b.const_data_ptr())) return nullptr;
     if (rule.float32_only && a.scalar_type() != at::kFloat) return rule.of_dtype;
