@@ -210,6 +210,13 @@ struct EngineArguments {
   int early_blocks;  // that each worker asks L2 for before the previous kernel has ended
   int unbiased;      // see DecomposedRows
   int runs_beside;   // it needs nothing of the previous kernel, and waits for that only to end after it
+  int is_fallback;   // of 3xFP16: it runs only if the guard has refused
+
+  // For the two kernels of 3xFP16. The guard's verdict lies in front of their partial sums.
+  TRIMAT_INLINE bool is_refused() const {
+    constexpr int kVerdictBytes = 128;
+    return static_cast<const uint32*>(partial_sums)[-kVerdictBytes / 4];
+  }
 };
 
 }  // namespace trimat

@@ -258,6 +258,10 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPe
   using namespace trimat::sm90;
   if (threadIdx.x == 64 && args.output.vectors) prefetch(d);
   const Pipeline pipeline = Pipeline::start_block(a, b);
+  if (k3xTF32 && args.is_fallback) {
+    wait_for_previous_kernel();
+    if (!args.is_refused()) return;
+  }
   const int warpgroup = warp_index() / 4, warp = warp_index() % 4;
   if (warpgroup == 0) {
     pipeline.produce_or_fill<64, Writer::kSide>(args, a, b, warp);

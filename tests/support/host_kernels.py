@@ -382,6 +382,8 @@ def run_on_host(seen, workspace):
         return run_threads(seen)
     if re.fullmatch("attention_(backward_)?(weights|repair)|mend_panels", name):
         return run_threads(seen)
+    if "fp16x3" in name:  # as if the guard had refused: the stand-in of the fallback stores the result
+        return None
     if name in ("sm90", "sm80", "sm90_scores", "sm80_small", "sm80_strided"):
         return _engine(seen, config, workspace)
     own = {

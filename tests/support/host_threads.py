@@ -16,7 +16,17 @@ from trimat_cutlass._jit.source import full_source
 
 _EMULATOR = Path(__file__).with_name("emulator")
 _REPLACED = "|".join(re.findall(r"(?m)^(?:\w+ )+(\w+)\(", (_EMULATOR / "ptx.h").read_text()))
-_NAMESPACES = ("", "::sm80", "::sm90", "::simt", "::panels", "::solves", "::solves::lu", "::solves::qr")
+_NAMESPACES = (
+    "",
+    "::sm80",
+    "::sm90",
+    "::fp16x3",
+    "::simt",
+    "::panels",
+    "::solves",
+    "::solves::lu",
+    "::solves::qr",
+)
 _EDITS = {
     rf"(TRIMAT_INLINE \w+ )({_REPLACED})\(": r"\1unused_\2(",
     r"struct Barrier \{": "struct UnusedBarrier {",

@@ -146,6 +146,7 @@ FAMILIES = {
     "sm90_tf32": (tf32_calls, (F32,), ("sm90_256x256", "sm90_64x64")),
     "sm90_float64": (product_calls, (F64,), ("sm90_128x128", "sm90_32x32")),
     "sm90_scores": (product_calls, (BF16, F32), ("sm90_scores",)),
+    "sm90_fp16x3": (product_calls, (F32,), ("sm90_fp16x3",)),
     "sm90_large_forms": (large_form_calls, (BF16,), ("sm90_64x64", "sm90_scores", "sm80_small")),
     "sm80": (product_calls, (BF16, F32, F64), ("sm80_64x64", "sm80_small")),
     "no_copy": (product_calls, (BF16, F64), ("dots", "direct", "sm80_strided_32x32", "sm80_small_16x64")),
@@ -166,7 +167,7 @@ FAMILIES = {
 
 # The sanitizer is slow to start, so quick families share a process. One that changes a setting is last.
 _TOGETHER = (
-    ("muon_sm90", "sm90_scores", "sm90_large_forms"),
+    ("muon_sm90", "sm90_fp16x3", "sm90_scores", "sm90_large_forms"),
     ("sm90_float64", "cutlass_sm90", "sm90_tf32"),
     ("sm80", "few_rows", "steps", "simt"),
     ("no_copy", "cutlass_sm80"),

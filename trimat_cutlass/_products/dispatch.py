@@ -11,6 +11,7 @@ from .kernels import (
     direct,
     dots,
     few_rows,
+    fp16x3,
     panels,
     plain,
     scores,
@@ -28,7 +29,7 @@ from .pieces import split
 from .problem import Product
 from .profiles import profile_of
 
-_MODULES = (sm90, scores, symmetric, sm80, small, strided, vector, few_rows, dots, direct, simt)
+_MODULES = (sm90, fp16x3, scores, symmetric, sm80, small, strided, vector, few_rows, dots, direct, simt)
 KERNELS = {x.name: x for module in (*_MODULES, panels, cutlass, trimat_steps, plain) for x in module.KERNELS}
 
 # The quickest to score come first, so that the engines can skip the tiles that cannot win.
@@ -40,6 +41,7 @@ MODELED = {
     "sm80_small": "small or thin matrices are not worth a pipeline",
     "sm90_scores": "a large result of a short sum is bound by its stores",
     "sm90": "TMA feeds Hopper's tensor cores with the least work on the side",
+    "sm90_fp16x3": "three FP16 products take half the time of three TF32 products",
     "sm90_symmetric": "it multiplies only up to the diagonal of a symmetric result",
     "sm80": "mma.sync and cp.async reach the tensor cores of every card since Ampere",
     "simt": "this card's CUDA cores beat 3xTF32",
@@ -98,7 +100,7 @@ def _not_worth_compiling(p: Product, card: Card) -> Collection[str]:
 def _for_other_cards(p: Product, card: Card) -> Collection[str]:
     """`simt` was never timed on its cards, so published rates give it priority there."""
     if card.rates.slow_tf32 and p.precision == "float32" and not p.sums:
-        return "sm90", "sm90_scores", "sm80"
+        return "sm90", "sm90_fp16x3", "sm90_scores", "sm80"
     if card.capability != 90 or p.dtype.is_complex:
         return ("simt",)
     return "simt", "cutlass_sm80", *["sm80"] * (p.dtype.itemsize < 8)  # Hopper's own are ahead

@@ -39,6 +39,7 @@ SUMMED_BATCH = "a batch that is added up"
 SHIFT = "a shift of the diagonal"
 
 L2_BYTES = 32 << 20  # what the cache can keep, in practice
+SPARE_BYTES = 320 << 20  # of a whole call, as much as Operation.step_bytes
 
 
 def structure_traits(*structures: Structure, with_c: bool = False) -> frozenset[str]:
@@ -109,6 +110,8 @@ class Product:
     may_cancel: bool = False  # whether sums of squares may be subtracted from each other, as in distances
     two_levels: bool = False  # whether float64 is summed in short runs too, as float32 always is
     shift: float = 0.0  # added to the diagonal of the result, before it is rounded
+    spare_bytes: float = 0  # the workspace that it may take only to be faster
+    share_of_call: float = 1  # the most of its call's time that it and the steps of its size take
     raw: RawProduct | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -281,6 +284,7 @@ def describe_product(
         b_upper,
         sums,
         may_cancel=may_cancel,
+        spare_bytes=SPARE_BYTES,
         raw=raw,
     )
     return product.oriented

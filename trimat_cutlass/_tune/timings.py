@@ -11,7 +11,7 @@ import torch
 from .._jit.spec import Card, Rates
 from .._plan.kernel import dtype_name
 from .._plan.matrix import Matrix
-from .._products.problem import Product, Structure
+from .._products.problem import SPARE_BYTES, Product, Structure
 
 _OPTIONS = ("upper", "diagonal", "unit", "fills", "tf32", "b_upper", "sums", "may_cancel", "shift")
 
@@ -80,6 +80,5 @@ def _product(structure: str, batch: list[int], a: Any, b: Any, c: Any, d: Any, *
     a, b, c, d = (
         x and Matrix._make((x[0], getattr(torch, x[1]), *x[2:6], tuple(x[6]), x[7], 0)) for x in (a, b, c, d)
     )
-    return Product(
-        Structure[structure], a, b, c, d, tuple(batch), scalars=(1.0, 0.0, 1.0, 0.0, 0.0), **options
-    )
+    options |= {"scalars": (1.0, 0.0, 1.0, 0.0, 0.0), "spare_bytes": SPARE_BYTES}
+    return Product(Structure[structure], a, b, c, d, tuple(batch), **options)

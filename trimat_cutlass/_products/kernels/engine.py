@@ -104,7 +104,7 @@ class Engine:
     ) -> Iterator[Candidate]:
         reading = self.reading(p)
         turned = bool(reading and reading.turned)
-        grids = _grids(self.name, self.tiles[p.precision], card, turned, self.persistent, self.splits_k)
+        grids = grids_of(self.name, self.tiles[p.precision], card, turned, self.persistent, self.splits_k)
         if is_long_sum(p):
             grids = [x for x in grids if x.tile.long_sums]
         if shape or p.triangular_result:
@@ -135,7 +135,7 @@ class Engine:
 
 
 @functools.lru_cache(maxsize=1024)
-def _grids(engine: str, tiles: tuple[Tile, ...], card: Card, turned: bool, *flags: bool) -> list[Grid]:
+def grids_of(engine: str, tiles: tuple[Tile, ...], card: Card, turned: bool, *flags: bool) -> list[Grid]:
     grids = []
     for tile in tiles:
         name, units = f"{engine}_{tile.rows}x{tile.cols}", max(card.sm_count // tile.cluster_blocks, 1)

@@ -95,7 +95,7 @@ def _can_trim_triangle(p: Product, tile: Tile) -> bool:
     return small_triangles and p.dtype.itemsize == 2 and tile.cluster_blocks == 1
 
 
-def _tensor_maps(p: Product, tile: Tile, trims: bool) -> tuple[TensorMap, ...]:
+def tensor_maps(p: Product, tile: Tile, trims: bool = False) -> tuple[TensorMap, ...]:
     a, b = operand_maps(p, 64 if trims else tile.block_rows, tile.cols // tile.cluster_blocks)
     if tile.warp:
         return a, b
@@ -104,7 +104,7 @@ def _tensor_maps(p: Product, tile: Tile, trims: bool) -> tuple[TensorMap, ...]:
     return a, b, tensor_map(lines, p.batch, LINE_BYTES // p.d.dtype.itemsize) if lines.vector_rows else a
 
 
-def _launch(
+def main_launch(
     p: Product, tile: Tile, workers: int, arguments: EngineArguments, values: tuple[Value, ...]
 ) -> Launch:
     tile, stores_rows = _fitted_to_short_k(p, tile)
@@ -125,7 +125,7 @@ def _launch(
     )
     arguments.early_blocks = max(tile.stages, _EARLY_BLOCKS) if from_memory else 0
     workers = workers if p.fills else max(min(workers, arguments.schedule.jobs), 1)
-    blocks, maps = workers * tile.cluster_blocks, _tensor_maps(p, tile, trims)
+    blocks, maps = workers * tile.cluster_blocks, tensor_maps(p, tile, trims)
     return Launch(compiled, blocks, threads, arguments, values, shared_bytes, maps, True, tile.cluster_blocks)
 
 
@@ -140,7 +140,8 @@ def pipeline(
     **config: bool,
 ) -> tuple[Program, int, int]:
     """A program on the warp-specialized frame of sm90_pipeline.cuh, with its threads and shared memory."""
-    decomposers = operands.is_3xtf32
+    is_fp16x3 = consumer_name == "fp16x3"
+    decomposers = operands.is_3xtf32 and not is_fp16x3
     consumers = tile.block_rows * tile.cols // math.prod(tile.warp_shape) // 4
     warpgroups = 1 + decomposers + consumers
     stage_bytes = (tile.block_rows + tile.cols * (1 + decomposers)) * LINE_BYTES
@@ -148,16 +149,16 @@ def pipeline(
     # Two warpgroups with a whole SM would start with more registers than they ask for.
     register_sharers = 2 if warpgroups == 2 else tile.blocks_per_sm
     producer, decomposer, consumer = _REGISTERS[warpgroups, register_sharers]
-    if tile.warp and warpgroups == 3:  # float64's producer masks nothing, and its consumers need more
+    if (tile.warp or is_fp16x3) and warpgroups == 3:  # these producers mask nothing, and consumers need more
         producer, consumer = 40, 232
     elif consumers == 3:
         consumer = 152
     compiled = program(
-        "sm90_symmetric" if consumer_name == "symmetric" else "sm90",
+        "sm90" if consumer_name in ("engine", "float64") else f"sm90_{consumer_name}",
         f"products/sm90_{consumer_name}.cu",
         f"{operands.label(tile.rows, tile.cols)}, {tile.stages} stages{', trimmed' * trims}{details}",
         arguments,
-        **operands.config(),
+        **operands.config() | {"k3xTF32": decomposers},
         **config,
         kTileM=tile.rows,
         kTileN=tile.cols,
@@ -183,4 +184,4 @@ def _reading(p: Product) -> Reading:
     return tf32_reading(p) if p.tf32 else Reading()
 
 
-KERNELS = Engine("sm90", TILES, _launch, straddling, limit, _reading, persistent=True).kernels()
+KERNELS = Engine("sm90", TILES, main_launch, straddling, limit, _reading, persistent=True).kernels()

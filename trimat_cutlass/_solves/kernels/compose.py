@@ -14,7 +14,8 @@ SPARE_BYTES = 2**25
 def plan(method: Method, p: Solve, builder: Builder) -> None:
     a, b, x, batch = p.a, p.b, p.x, p.batch
     room = 0 if p.has_buffer else math.prod(batch) * x.rows * x.cols * x.dtype.itemsize // 2
-    planner = Planner(method, builder, batch, SPARE_BYTES + room)
+    # A factorization in place should take little beside its matrix, and give the same bits as any other.
+    planner = Planner(method, builder, batch, SPARE_BYTES + room, 1 / 3 if p.info else 1)
 
     if p.info:
         planner.factor(Factorization(a, x, p.info, batch))

@@ -19,6 +19,9 @@ from ..problem import Factorization, Substitution
 from . import trailing_update, vector
 from .pieces import ALIGNMENT, Range, block, halves
 
+# Of the time, the most that the updates of one level take: the levels below have as much work.
+_LEVEL = 0.6
+
 
 class Method(NamedTuple):
     """What a kernel's name stands for."""
@@ -40,7 +43,8 @@ class Planner:
     method: Method
     builder: Builder
     batch: tuple[int, ...]
-    spare_bytes: int  # for the engines' copies of an unaligned triangle
+    spare_bytes: int  # for the products' copies of their operands
+    optional_share: float = 1  # of those, for copies that only make a product faster
 
     def substitute(self, step: Substitution) -> None:
         if not self._recurses(step):
@@ -51,7 +55,9 @@ class Planner:
         if b:
             known, rest = block(x, first), block(x, second)
             self.substitute(step._replace(a=block(a, first, first), b=block(b, first), x=known))
-            self.multiply(Structure.DENSE, between, known, block(b, second), rest, -1.0, step.alpha)
+            self.multiply(
+                Structure.DENSE, between, known, block(b, second), rest, -1.0, step.alpha, share=_LEVEL
+            )
         else:
             # Multiplying by the other half's inverse would be as cheap as solving, but not backward stable.
             known, rest = block(x, first, first), block(x, second, first)
@@ -96,7 +102,7 @@ class Planner:
 
     def subtract_square(self, panel: Matrix, source: Matrix, rest: Matrix) -> None:
         """At least the lower triangle of `rest = source - panel @ panel.mT`."""
-        self.multiply(self._lower_result, panel, panel.transposed, source, rest, -1.0, 1.0)
+        self.multiply(self._lower_result, panel, panel.transposed, source, rest, -1.0, 1.0, share=_LEVEL)
 
     def multiply_transposed(self, lower: Matrix, result: Matrix) -> None:
         """At least the lower triangle of `lower.mT @ lower`, for a triangle that has its zeros."""
@@ -156,9 +162,13 @@ class Planner:
         upper: bool = False,
         b_upper: bool | None = None,
         two_levels: bool = False,
+        share: float = 1,
     ) -> None:
         scalars = alpha, 0.0, beta, 0.0, 0.0
         product = Product(
             structure, a, b, c, d, self.batch, upper, b_upper=b_upper, scalars=scalars, two_levels=two_levels
         )
+        product.share_of_call = share
+        if not self.builder.next_runs_beside:  # a product that began with copies would wait
+            product.spare_bytes = min(self.optional_share * self.spare_bytes, self.builder.step_bytes)
         PRODUCTS.add(product.oriented, self.builder, self.method.product_kernel)
