@@ -36,6 +36,7 @@ def launches(*call, **options):
         ("geqrf", (65, 4), "blocked", 1),
         ("geqrf", (32, 129), "small", 2),
         ("geqrf", (33, 129), "blocked", 2),
+        ("geqrf", (23, 130, 700), "blocked", 2),
         ("reduced", (1024, 1024), "blocked", 3),
         ("reduced", (100_000, 4), "blocked", 4),
     ],

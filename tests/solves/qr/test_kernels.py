@@ -25,7 +25,7 @@ def early_blocking(patch):
         patch(module, "MOST_ROWS", 128)
     patch(tall, "_LEAF_ROWS", (64,))
     patch(tall, "_ONE_RUN_BYTES", 0)
-    for name, value in {"_NARROWEST": 8, "_WIDEST_TALL": 16}.items():
+    for name, value in {"_NARROWEST": 8, "_WIDEST_TALL": 16, "_LEADING": 4, "_UNBLOCKED_ROWS": 0}.items():
         patch(blocked, name, value)
     for name in ("_PANEL_BYTES", "_TAIL_BYTES", "_WHOLE_BYTES", "_FEW_BYTES"):
         patch(blocked, name, 0)
@@ -212,6 +212,16 @@ def test_leaves_and_panels_keep_a_triangle_and_survive_any_scale(card, early_blo
     (q, r), expected = tc.qr(a * scales, kernel="blocked"), torch.linalg.qr(a.double())
     assert_close(q, expected.Q, 32)
     assert_close(r / scales, expected.R, 32)
+
+
+def test_leading_reflectors_take_a_matrix_of_ones(host_threads, patch):
+    """With the product kernels themselves, whose order of sums is the point."""
+    for name, value in {"_NARROWEST": 32, "_PANEL_BYTES": 0, "_TAIL_BYTES": 0, "_WHOLE_BYTES": 0}.items():
+        patch(blocked, name, value)
+    a = torch.ones(130, 88, dtype=torch.float64)
+    x, tau = tc.geqrf(a, kernel="blocked")
+    error = torch.linalg.householder_product(x, tau) @ x[:88].triu() - a
+    assert (error.norm(dim=0) <= 16 * torch.finfo(a.dtype).eps * a.norm(dim=0)).all()
 
 
 @pytest.mark.gpu

@@ -17,6 +17,8 @@ from .panel import MOST_ROWS
 WIDEST = 512
 _WIDEST_TALL = 256
 _NARROWEST = 128
+_LEADING = 8
+_UNBLOCKED_ROWS = 256  # up to here, PyTorch has no block reflectors in a batch, and none of their errors
 _SLACK = 1.25  # of a tail, so that no sliver is left
 _SHORT_ROWS = 1024  # up to here, each warp of a job has a scheduler to itself
 _FEW_BYTES = 2048  # of a row: up to here, a tall matrix gains by panels of half the narrowest width
@@ -47,6 +49,8 @@ class Blocking:
             start += self.panels[-1].size
         self.tail = Range(start, self.count - start)
         self._parts = [*self.panels, self.tail] if self.tail.size else self.panels
+        first = self.panels[0].size if self.panels else 0
+        self._leads = self.like.rows <= MOST_ROWS and _LEADING < first < self.like.cols
 
     def _load(self, rows: int, cols: int) -> float:
         entries = math.prod(self.batch) * max(rows, 128) * cols
@@ -70,9 +74,10 @@ class Blocking:
         is_short = rows <= _SHORT_ROWS
         if count <= _NARROWEST // 4 or cols <= _SLACK * _NARROWEST * (1 + is_short):
             return True
-        return self._load(rows, cols) <= (
-            _WHOLE_BYTES if is_short and self.factors and not start else _TAIL_BYTES
-        )
+        if self.like.rows <= min(_UNBLOCKED_ROWS, 16 * math.prod(self.batch)):
+            return True
+        is_whole = is_short and self.factors and not start
+        return self._load(rows, cols) <= (_WHOLE_BYTES if is_whole else _TAIL_BYTES)
 
     @contextlib.contextmanager
     def aligned(self, result: Matrix) -> Iterator[Matrix]:
@@ -86,16 +91,23 @@ class Blocking:
 
     def keep_triangles(self) -> None:
         """For `form_q` and `apply_q`, from `factor`."""
-        for own in self.panels:
+        for own in self.panels[self._leads :]:
             self.triangles[own] = columns(self.builder, self.like.dtype, self.batch, own.size, own.size)
 
     def factor(self, a: Matrix, x: Matrix, tau: Matrix, needs_reflectors: bool = True) -> None:
         """As geqrf. Without `needs_reflectors`, what lies below the diagonal is unspecified."""
         builder, batch = self.builder, self.batch
-        if self.panels and a != x:
-            later = Range(self.panels[0].size, a.cols - self.panels[0].size)
+        panels = self.panels
+        if self._leads:
+            # These go through all columns one by one, in place of a copy. They take nearly all of a matrix of
+            # like entries, at whose size a block reflector's errors would add up.
+            with builder:
+                panel.factor(builder, batch, a, x, _LEADING, tau=block(tau, Range(0, _LEADING)), packs=True)
+            panels = [Range(_LEADING, panels[0].size - _LEADING), *panels[1:]]
+        elif panels and a != x:
+            later = Range(panels[0].size, a.cols - panels[0].size)
             move(builder, block(a, None, later), block(x, None, later), batch)
-        for own in self.panels:
+        for own in panels:
             source, packed = (_from(each, own.start, own.size) for each in (x if own.start else a, x))
             others = x.block(own.start, sum(own), packed.rows, x.cols - sum(own))
             with builder:
