@@ -134,7 +134,7 @@ COMMAND_LINES = [
     "bench --op trmm|trmm_backward|trtrmm|syrk|gemmt|gemm",
     "bench --op trimat_forward|causal_scores|causal_probs|causal_attention",
     "bench --op causal_softmax|causal_attention_backward",
-    "bench --peer cublas|eager|layouts|matmul|sdpa|torch.compile",
+    "bench --peer cublas|cusolver|eager|layouts|matmul|sdpa|torch.compile",
     "bench --op trsm|trtri|cholesky_ex|cholesky_backward|cholesky_solve|cholesky_inverse",
     "bench --op trsm_backward|trtri_backward|cholesky_solve_backward|cholesky_inverse_backward",
     "bench --op lu_factor_ex|lu_solve|solve|inv|slogdet|solve_backward|inv_backward --adjoint",

@@ -14,7 +14,7 @@ from scipy.linalg import blas
 
 import trimat_cutlass as tc
 from tests.bench.support import CPU, H100, H100_RATES, command
-from trimat_cutlass._bench import cublas, groups, host, jobs, programs, roofline
+from trimat_cutlass._bench import cublas, cusolver, groups, host, jobs, programs, roofline, tables
 from trimat_cutlass._bench.case import Case, matmul_precision
 from trimat_cutlass._bench.reference import TOLERANCES, errors
 from trimat_cutlass._bench.report import Figure, Report, Row
@@ -131,6 +131,40 @@ def test_cublas_is_called_by_the_conventions_of_blas(dtype, monkeypatch):
         case = Case("row", op, str(dtype).removeprefix("torch."), (1, 7, 5), Variant((), column_major))
         row = Runner(WallTimer(CPU), budget_ms=0.001).run(case)
         assert not row.failures and len(row.peers) == peer_count
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("dtype", cublas.TYPES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_cusolver_is_called_by_the_conventions_of_lapack(device, dtype, count, monkeypatch):
+    letter, scalar = cublas.TYPES[dtype]
+
+    def potrf(handle, uplo, n, a, lda, *rest):
+        a = column_major_view(a, n, n, lda, scalar)
+        a[np.tril_indices(n)] = np.linalg.cholesky(a)[np.tril_indices(n)]
+        return uplo
+
+    def batched(handle, uplo, n, pointers, lda, info, count):
+        starts = ctypes.cast(pointers, ctypes.POINTER(ctypes.c_void_p))[:count]
+        return sum(potrf(handle, uplo, n, a, lda) for a in starts)
+
+    routines = dict.fromkeys(("Create", "Destroy", "SetStream", f"{letter}potrf_bufferSize"), lambda *args: 0)
+    routines |= {f"{letter}potrf": potrf, f"{letter}potrfBatched": batched}
+    if device == "cpu":
+        library = SimpleNamespace(**{f"cusolverDn{name}": x for name, x in routines.items()})
+        monkeypatch.setattr(cusolver, "_library", lambda: library)
+        monkeypatch.setattr(cusolver, "_stream", lambda: 0)
+        monkeypatch.setattr(cusolver, "_serves", lambda a: True)
+    case = replace(groups.ROWS["C1"], precision=str(dtype).removeprefix("torch."), shape=(count, 7))
+    row = Runner(WallTimer(torch.device(device)), budget_ms=0.001).run(case)
+    assert not row.failures and set(row.peers) == {"eager", "cusolver potrf"}
+
+
+def test_a_peer_that_beats_pytorch_does_not_hide_it():
+    row = Row("C1", "C", "call", "cholesky_ex", "float32", (1, 7), "x", None, {"x": 10.0})
+    row.peers = {"eager": 30.0, "cusolver potrf": 20.0}
+    text = tables.render(Report("card", "versions", [], rows=[row]), markdown=True)
+    assert "| cusolver potrf | 20.0 | 2.00x |" in text and "| eager | 30.0 | 3.00x |" in text
 
 
 def test_a_wrong_row_and_a_crashing_row_fail_the_run_and_spare_the_others(on_cpu, monkeypatch, capsys):

@@ -14,6 +14,7 @@ _MAIN_PRECISIONS = ("bfloat16", "float32", "float64")
 _PLAIN, _NO_FILL, _A_BY_COLUMNS = Variant(), Variant(("no_fill",)), Variant(column_major=("a",))
 _DECODING = Variant(("one_query", "grouped"))
 _WINDOW, _DOCUMENTS = Variant(("grouped", "window")), Variant(("grouped", "documents"))
+_POTRF = ("eager", "cusolver")
 
 ROWS = {
     case.name: replace(case, group=case.name[0])
@@ -76,18 +77,19 @@ ROWS = {
         Case("V7", "trsm", "float32", (4096, 64, 64)),
         Case("V8", "trtri", "float32", (1, 4096)),
         Case("V9", "trtri", "float32", (4096, 64)),
-        Case("C1", "cholesky_ex", "float32", (1, 1024)),
-        Case("C2", "cholesky_ex", "float32", (1, 4096)),
-        Case("C3", "cholesky_ex", "float32", (1, 16384)),
-        Case("C4", "cholesky_ex", "float64", (1, 4096)),
-        Case("C5", "cholesky_ex", "float64", (1, 16384)),
-        Case("C6", "cholesky_ex", "float32", (4, 2048)),
-        Case("C7", "cholesky_ex", "float32", (64, 512)),
-        Case("C8", "cholesky_ex", "float32", (4096, 64)),
-        Case("C9", "cholesky_ex", "float64", (256, 128)),
+        Case("C1", "cholesky_ex", "float32", (1, 1024), peers=_POTRF),
+        Case("C2", "cholesky_ex", "float32", (1, 4096), peers=_POTRF),
+        Case("C3", "cholesky_ex", "float32", (1, 16384), peers=_POTRF),
+        Case("C4", "cholesky_ex", "float64", (1, 4096), peers=_POTRF),
+        Case("C5", "cholesky_ex", "float64", (1, 16384), peers=_POTRF),
+        Case("C6", "cholesky_ex", "float32", (4, 2048), peers=_POTRF),
+        Case("C7", "cholesky_ex", "float32", (64, 512), peers=_POTRF),
+        Case("C8", "cholesky_ex", "float32", (4096, 64), peers=_POTRF),
+        Case("C9", "cholesky_ex", "float64", (256, 128), peers=_POTRF),
         Case("C10", "cholesky_backward", "float32", (1, 4096)),
         Case("C11", "cholesky_solve", "float32", (1, 4096, 16)),
         Case("C12", "cholesky_inverse", "float32", (1, 4096)),
+        Case("C13", "cholesky_ex", "float32", (4096, 65), peers=_POTRF),
         Case("U1", "lu_factor_ex", "float32", (1, 1024)),
         Case("U2", "lu_factor_ex", "float32", (1, 4096)),
         Case("U3", "lu_factor_ex", "float64", (1, 4096)),

@@ -16,7 +16,7 @@ from .._jit.spec import Card, Program
 from .._torch.sample import Contender, Reference, Sample, launches
 from ..integrations.accelerate import accelerate
 from ..integrations.accelerate._gate import build as build_gate
-from . import cliffs, cublas
+from . import cliffs, cublas, cusolver
 from .case import Case, matmul_precision
 from .families import RECIPES
 from .reference import TOLERANCES, errors
@@ -146,7 +146,7 @@ class Runner:
                 calls[name] = contender.call
             except Exception as error:
                 row.failures[name] = describe(error)
-        budget = self.budget_ms or _BUDGETS_MS.get(case.group, _ROW_BUDGET_MS)
+        budget = self.budget_ms or _BUDGETS_MS.get(case.group, _ROW_BUDGET_MS * max(len(case.peers), 1))
         # One round tells a cliff from noise, and more would let a slow shape hold up all the others.
         rounds = 1 if case.group in cliffs.GROUPS else FEWEST_ROUNDS
         in_graphs = RECIPES[case.op].in_graphs and not case.accelerated
@@ -192,6 +192,7 @@ class Runner:
         families = {
             "eager": lambda: {"eager": sample.eager},
             "cublas": lambda: cublas.peers(case.op, sample),
+            "cusolver": lambda: cusolver.peers(case.op, sample),
             **sample.peers,
         }
         return {

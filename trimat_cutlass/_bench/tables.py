@@ -3,6 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 from . import cliffs
 from .report import PASSED_ON, TAKEN_OVER, Report, Row
@@ -64,6 +65,7 @@ def _title(row: Row) -> str:
 
 
 def _races(rows: Sequence[Row], markdown: bool) -> list[str]:
+    """Where another peer beats plain PyTorch, both get a line."""
     header = ("Row", "Call", "Kernel", "µs", "Peer", "Peer µs", "Ratio", "Roofline µs", "Share")
     lines = [
         (
@@ -77,9 +79,15 @@ def _races(rows: Sequence[Row], markdown: bool) -> list[str]:
             microseconds(row.floor_us),
             f"{row.floor_us / row.time_us:.0%}" if row.floor_us and row.time_us else "",
         )
-        for row in rows
+        for whole in rows
+        for row in (whole, *_against_pytorch(whole))
     ]
     return [table(header, lines, markdown)]
+
+
+def _against_pytorch(row: Row) -> list[Row]:
+    is_beaten = "eager" in row.peers and row.peer != "eager"
+    return [replace(row, peers={"eager": row.peers["eager"]})] if is_beaten else []
 
 
 def _cliffs(rows: Sequence[Row], markdown: bool) -> list[str]:

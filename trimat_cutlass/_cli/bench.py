@@ -19,7 +19,9 @@ from .._bench.session import Session
 from .._bench.timing import timer_for
 from . import options
 
-_PEERS = sorted({"eager", *(family for recipe in RECIPES.values() for family in recipe.strongest_peers)})
+_PEERS = sorted(
+    {"eager", "cusolver", *(family for recipe in RECIPES.values() for family in recipe.strongest_peers)}
+)
 
 
 def register(subparsers: Any) -> None:
