@@ -46,6 +46,8 @@ RARE_CALLS = [
     ("causal_attention_backward", (1, 512, 4, 64), F64, Variant(("documents",))),
     ("causal_attention_backward", (1, 512, 4, 64), BF16, Variant(("grouped",))),
     ("trsm", (9999, 16, 4), F32, Variant()),
+    ("trtri", (9999, 65), F32, Variant()),
+    ("cholesky_ex", (9999, 65), F32, Variant()),
     ("cholesky_backward", (9999, 8), F32, Variant()),
     ("geqrf", (9999, 100, 1), F32, Variant()),
     ("solve", (9999, 32, 4), F64, Variant()),

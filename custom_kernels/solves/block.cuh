@@ -125,6 +125,13 @@ struct Terms<double, kSteps, kScaled> {
   }
 };
 
+// `decompose_scaled`, for any scale. Both factors of a product are split alike, so what the three products
+// leave out of a square is positive semidefinite and cannot make a factorization fail.
+TRIMAT_INLINE void decompose(float x, float scale, uint32& high, uint32& low) {
+  const float leading = fma(x, 8192 * scale, x * (-8191 * scale));
+  high = __float_as_uint(leading), low = __float_as_uint(fma(x, scale, -leading));
+}
+
 template <int kSteps, bool kScaled>
 struct Terms<float, kSteps, kScaled> {
   static constexpr float kScale = kScaled ? 0x1p23f : 1;
@@ -133,7 +140,8 @@ struct Terms<float, kSteps, kScaled> {
 
   TRIMAT_INLINE void set(int step, const Block<float>& block) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) decompose(block.values[i % 2 * 2 + i / 2], high[step][i], low[step][i]);
+    for (int i = 0; i < 4; ++i)
+      decompose(block.values[i % 2 * 2 + i / 2], kScale, high[step][i], low[step][i]);
   }
 
   // Tensor cores truncate as they accumulate, so they get these few terms alone, the small products first.
@@ -147,8 +155,8 @@ struct Terms<float, kSteps, kScaled> {
 #pragma unroll
       for (int j = 0; j < kCount; ++j) {
         const Pair<float> pair = right(j, step);
-        decompose(pair.first, right_high[step][j][0], right_low[j][0]);
-        decompose(pair.second, right_high[step][j][1], right_low[j][1]);
+        decompose(pair.first, kScale, right_high[step][j][0], right_low[j][0]);
+        decompose(pair.second, kScale, right_high[step][j][1], right_low[j][1]);
         sm80::mma<float>(products[j], low[step], right_high[step][j]);
       }
 #pragma unroll
@@ -170,14 +178,6 @@ struct Terms<float, kSteps, kScaled> {
   template <int kCount, class Right>
   TRIMAT_INLINE void subtract_apart(Block<float>* sums, Right right) const {
     subtract_from<kCount>(sums, right);
-  }
-
- private:
-  // `decompose_scaled`, for any scale. Both factors get the same one, so what the
-  // three products leave out of a square is positive semidefinite and cannot make a factorization fail.
-  static TRIMAT_INLINE void decompose(float x, uint32& high, uint32& low) {
-    const float leading = fma(x, 8192 * kScale, x * (-8191 * kScale));
-    high = __float_as_uint(leading), low = __float_as_uint(fma(x, kScale, -leading));
   }
 };
 

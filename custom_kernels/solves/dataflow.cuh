@@ -22,6 +22,16 @@ struct Dataflow {
     return from_first_thread([&] { return wait_alone(count, sequence, other); });
   }
 
+  // The same by two threads, whose loads overlap.
+  TRIMAT_INLINE int wait_for_both(int count, uint32 sequence, uint32 other) const {
+    const uint32 own = threadIdx.x ? other : sequence;
+    if (threadIdx.x % 32 == 0 && threadIdx.x < 64) slot[threadIdx.x / 32] = wait_alone(count, own, own);
+    __syncthreads();
+    const uint32 reached = min(slot[0], slot[1]);
+    __syncthreads();
+    return reached;
+  }
+
   TRIMAT_INLINE void publish(int count, uint32 sequence) const {
     __syncthreads();
     if (threadIdx.x == 0) store_release(words + 1 + sequence, count);

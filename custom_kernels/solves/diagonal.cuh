@@ -4,7 +4,7 @@
 
 namespace trimat::solves {
 
-template <class T, bool kIsLatencyBound>
+template <class T, bool kStreams>
 struct alignas(16) Diagonal {
   using Own = Block<T>;
   using Column = Terms<T, 1, false>;
@@ -17,14 +17,14 @@ struct alignas(16) Diagonal {
 
   // Turns the tile into its factor. Thread 0 gets the order of the first pivot that is not positive, or 0.
   template <class Tile>
-  TRIMAT_INLINE int factor_in(Tile& tile) {
+  TRIMAT_INLINE int factor_in(Tile& tile, Stream<T> stream) {
     Own* const blocks = tile.blocks;
     const int bottom = tile.warp_has_rows() ? first_row_of_warp() + 16 : 0;
     share_corner(blocks[0], 0);
     __syncthreads();
     const Factor known{factor};
     Column x;
-    if (bottom) x = eliminate(blocks, 0, tile.exact_start);
+    if (bottom) x = eliminate(blocks, 0, tile.exact_start, stream);
     __syncthreads();
     if (bottom && tile.exact_start)
       Own::template subtract_pairs<7>(
@@ -33,21 +33,17 @@ struct alignas(16) Diagonal {
 #pragma unroll 1
     for (int first = 8; first < tile.cols; first += 8) {
       if (first < bottom) {
-        // The blocks move up, which keeps this loop short. Spare ones get garbage, as branches would
-        // lengthen the critical path. A batch of single tiles gains by skipping some.
+        // The blocks move up, which keeps this loop short. Some spare ones get garbage, as more
+        // branches would lengthen the critical path.
 #pragma unroll
         for (int j = 0; j < 7; ++j) blocks[j] = blocks[j + 1];
         const auto right = [&](int j, int) {
           return Own::factor(known, min(first + 8 * j, kTile - 8), first - 8);
         };
-        if constexpr (kIsLatencyBound) {
-          x.template subtract_from<7>(blocks, right);
-        } else {
-          x.template subtract_from<3>(blocks, right);
-          if (bottom - first > 24)
-            x.template subtract_from<4>(blocks + 3, [&](int j, int) { return right(3 + j, 0); });
-        }
-        x = eliminate(blocks, first, false);
+        x.template subtract_from<3>(blocks, right);
+        if (bottom - first > 24)
+          x.template subtract_from<4>(blocks + 3, [&](int j, int) { return right(3 + j, 0); });
+        x = eliminate(blocks, first, false, stream);
       }
       __syncthreads();
     }
@@ -79,9 +75,19 @@ struct alignas(16) Diagonal {
       write(corners[first / 8 % 2][Own::row_in_eight()][Own::col()], half_of(block, first));
   }
 
+  static TRIMAT_INLINE Own with_reciprocals(Own x, const Corner<T>& corner, int first) {
+    T reciprocal = corner.at[0][0];
+#pragma unroll
+    for (int k = 1; k < 8; ++k) reciprocal = Own::row_in_eight() == k ? corner.at[k][k] : reciprocal;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (Own::row(i / 2) == first + Own::col() + i % 2) x.values[i] = reciprocal;
+    return x;
+  }
+
   // Finishes the columns [first, first + 8), which are blocks[0]. The warp with the rows of the next corner
   // has all that its update needs, and does not wait for the others.
-  TRIMAT_INLINE Column eliminate(const Own* blocks, int first, bool exact_start) {
+  TRIMAT_INLINE Column eliminate(const Own* blocks, int first, bool exact_start, Stream<T> stream) {
     Corner<T> corner = Corner<T>::read([&](int row, int col) { return corners[first / 8 % 2][row][col]; }, 0);
     T own_squares[8];
     corner.factor(own_squares);
@@ -95,6 +101,7 @@ struct alignas(16) Diagonal {
     terms.set(0, exact_start ? x.without_first_pair() : x);
     terms.template subtract_from<1>(&next, [&](int, int) { return half_of(x, first + 8); });
     share_corner(next, first + 8);
+    if constexpr (kStreams) stream.send(first / 8, with_reciprocals(x, corner, first));
     x.write(Factor{factor}, first);
     if (tile_thread() == first / 16 * 32) {
 #pragma unroll

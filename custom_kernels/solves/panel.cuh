@@ -4,6 +4,8 @@
 #include "solves/dataflow.cuh"
 #include "solves/divisor.cuh"
 #include "solves/handoff.cuh"
+#include "solves/split_product.cuh"
+#include "solves/stream.cuh"
 
 namespace trimat::solves {
 
@@ -15,8 +17,9 @@ struct Strip {
   uint32 sequence;
 };
 
-// `Config` has T, kMultiTile, kReversed, and the orientations kLeftRowMajor and kRightRowMajor of the factors
-// of `subtract`. The tile's own is that of the left one. With kFactors, the tile is one of a Cholesky factor.
+// `Config` has T, kMultiTile, kReversed, kWgmma, kBlocksPerSM, and the orientations kLeftRowMajor and
+// kRightRowMajor of the factors of `subtract`. The tile's own is that of the left one. With kFactors, the
+// tile is one of a Cholesky factor.
 template <class Config, bool kFactors>
 struct Panel {
   using T = typename Config::T;
@@ -129,39 +132,66 @@ struct Panel {
   TRIMAT_INLINE bool warp_has_rows() const { return first_row_of_warp() < rows; }
 
   // Subtracts left @ right.mT over the tiles [first, last) of their columns, as they are finished. The last
-  // kHandedOff tiles of `left` come from the handoff, if there is one. With `is_square`, `right` is `left`.
-  template <int kHandedOff>
+  // two tiles of `left` come from the handoff, if there is one. With `is_square`, `right` is `left`.
   TRIMAT_INLINE void subtract(T* ring, Strip<T> left, Strip<T> right, bool is_square, int first, int last,
-                              const Dataflow& flow, Handoff<T> handoff) {
-    const int stored = handoff ? last - kHandedOff : last;
+                              const Dataflow& flow, Handoff<T> handoff = {}) {
+    const int stored = handoff ? last - 2 : last;
     while (first < last) {
       const bool by_handoff = first >= stored;
-      const int ready =
-          by_handoff ? last : min(flow.wait_beyond(first, left.sequence, right.sequence), stored);
-      subtract_chunks(ring, left, right, is_square, first * (kTile / kDepth), ready * (kTile / kDepth),
-                      handoff.only_if(by_handoff));
+      const int ready = by_handoff ? last
+                                   : min(kFactors ? flow.wait_for_both(first, left.sequence, right.sequence)
+                                                  : flow.wait_beyond(first, left.sequence, right.sequence),
+                                         stored);
+      constexpr int kChunks = kTile / kDepth;
+      if constexpr (Config::kWgmma) {
+        subtract_by_wgmma(ring, left, right, is_square, first * kChunks, ready * kChunks);
+      } else {
+        subtract_chunks(ring, left, right, is_square, first * kChunks, ready * kChunks,
+                        handoff.only_if(by_handoff));
+      }
       first = ready;
     }
   }
 
-  // These fill shared memory with a lower triangle of order `cols`, as `solve` needs it.
+  // Subtracts the square of the tile that is streamed, which passes through `shared`.
+  template <class Tile>
+  TRIMAT_INLINE void subtract_square(Tile shared, Stream<T> stream, bool is_leftmost) {
+    Block<T> pending[8] = {}, seen = stream.look(0);
+#pragma unroll 1
+    for (int step = 0; step < 8; ++step) {
+      Block<T> own = stream.receive(step, seen);
+      seen = stream.look(step + 1);
+      own.write(shared, 8 * step);
+      __syncthreads();
+      if (exact_start && is_leftmost && step == 0) own = subtract_first_pair(shared, shared, own);
+      Terms<T, 1, false> terms;
+      terms.set(0, scaled(own));
+      terms.template subtract_from<8>(pending,
+                                      [&](int j, int) { return Block<T>::factor(shared, 8 * j, 8 * step); });
+      if (step == 7 || (is_leftmost && step + 1 == kDepth / 8)) add(pending);
+    }
+  }
+
+  // Fills shared memory with a lower triangle of order `cols`, as `solve` needs it.
   TRIMAT_INLINE void stage(Triangle triangle, View<const T> source, bool by_vectors, bool unit) const {
     triangle.fetch(source, by_vectors, [&](int row, int col) { return row < cols && col <= row; });
     sm80::commit_copies();
     sm80::wait_for_copies<0>();
     invert_diagonal(triangle, unit);
   }
-  TRIMAT_INLINE void stage(Triangle triangle, Handoff<T> handoff) const {
-    handoff.template receive<8>(0, [&](int j, Block<T> block) { block.write(triangle, 8 * j); });
-    invert_diagonal(triangle, false);
-  }
 
   // Turns into the x with x @ triangle.mT = this, and sends each block as soon as it is known. Each half is
   // one straight run of instructions, so that later blocks' updates fill the critical path's waits.
-  TRIMAT_INLINE void solve(Triangle triangle, Handoff<T> handoff, bool is_leftmost = false) {
+  template <class Send>
+  TRIMAT_INLINE void solve(Triangle triangle, Send send, bool is_leftmost = false) {
     if (!warp_has_rows()) return;
-    solve_blocks<0, 4>(triangle, handoff, exact_start && is_leftmost);
-    if (cols > kTile / 2) solve_blocks<4, 8>(triangle, handoff);
+    solve_blocks<0, 4>(triangle, send, exact_start && is_leftmost);
+    if (kFactors || cols > kTile / 2) solve_blocks<4, 8>(triangle, send);
+  }
+
+  // The same with a triangle that is still being factored, and comes with reciprocals on its diagonal.
+  TRIMAT_INLINE void solve(Triangle triangle, Stream<T> from, Stream<T> to, bool is_leftmost) {
+    solve_as_streamed<0>(triangle, from, to, from.look(0), exact_start && is_leftmost);
   }
 
  private:
@@ -186,10 +216,22 @@ struct Panel {
     __syncthreads();
   }
 
-  template <int kFirst, int kLast>
-  TRIMAT_INLINE void solve_blocks(Triangle triangle, Handoff<T> handoff, bool starts_by_fma = false) {
+  template <int kStep>
+  TRIMAT_INLINE void solve_as_streamed(Triangle triangle, Stream<T> from, Stream<T> to, Block<T> seen,
+                                       bool starts_by_fma = false) {
+    const Block<T> arrived = from.receive(kStep, seen);
+    if constexpr (kStep < 7) seen = from.look(kStep + 1);
+    arrived.write(triangle, 8 * kStep);
+    __syncthreads();
+    solve_blocks<kStep, kStep + 1>(
+        triangle, [&](int j, const Block<T>& block) { to.send(j, block); }, starts_by_fma);
+    if constexpr (kStep < 7) solve_as_streamed<kStep + 1>(triangle, from, to, seen);
+  }
+
+  template <int kFirst, int kLast, class Send>
+  TRIMAT_INLINE void solve_blocks(Triangle triangle, Send send, bool starts_by_fma = false) {
     blocks[kFirst] = blocks[kFirst].solved(Corner<T>::read(triangle, 8 * kFirst));
-    if constexpr (Config::kMultiTile) handoff.send(kFirst, blocks[kFirst]);
+    send(kFirst, blocks[kFirst]);
     if constexpr (kFirst < 7) {
       const Block<T> known = blocks[kFirst];
       if (starts_by_fma)
@@ -202,7 +244,7 @@ struct Panel {
         return Block<T>::factor(triangle, 8 * (kFirst + 1 + j), 8 * kFirst);
       });
     }
-    if constexpr (kFirst + 1 < kLast) solve_blocks<kFirst + 1, kLast>(triangle, handoff);
+    if constexpr (kFirst + 1 < kLast) solve_blocks<kFirst + 1, kLast>(triangle, send);
   }
 
   // The terms of each tile are added up apart, or every one of them would be rounded at the size of the
@@ -214,14 +256,8 @@ struct Panel {
     Block<T> pending[8] = {};
 #pragma unroll 1
     for (int chunk = first + 1 - kStages; chunk < last; ++chunk) {
-      if (const int next = chunk + kStages - 1; next < last) {
-        if (!handoff)
-          Left{stage(next)}.fetch(left.view.from(0, next * kDepth), left.has_vectors,
-                                  [&](int row, int) { return row < rows; });
-        if (!is_square)
-          Right{stage(next) + Left::kElements}.fetch(right.view.from(0, next * kDepth), right.has_vectors,
-                                                     [&](int row, int) { return row < cols; });
-      }
+      if (const int next = chunk + kStages - 1; next < last)
+        fetch_chunk(stage(next), left, right, next, !handoff, !is_square);
       sm80::commit_copies();
       if (chunk < first) continue;
       if (handoff && takes_part && chunk * kDepth % 32 == 0) {
@@ -236,25 +272,78 @@ struct Panel {
         subtract_stage(pending, {stage(chunk)}, {stage(chunk) + (is_square ? 0 : Left::kElements)},
                        exact_start && chunk == 0);
       __syncthreads();
-      if (chunk && (chunk + 1) * kDepth % kTile) continue;
-#pragma unroll
-      for (int j = 0; j < 8; ++j) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          blocks[j].values[i] = fma(pending[j].values[i], if_scaled(i / 2, 0x1p-46f), blocks[j].values[i]);
-        pending[j] = {};
-      }
+      if (chunk == 0 || (chunk + 1) * kDepth % kTile == 0) add(pending);
     }
+  }
+
+  // The same. A stage is free as soon as it has been split, so both are in flight beside the tensor cores.
+  // The split parts lie at the start of shared memory.
+  TRIMAT_INLINE void subtract_by_wgmma(T* ring, Strip<T> left, Strip<T> right, bool is_square, int first,
+                                       int last) {
+    const auto stage = [&](uint32 chunk) { return ring + chunk % kStages * kStageElements; };
+    const auto fetch = [&](int chunk) {
+      if (chunk < last) fetch_chunk(stage(chunk), left, right, chunk, true, !is_square);
+      sm80::commit_copies();
+    };
+    const T scales[2] = {if_scaled(0, 0x1p46f), if_scaled(1, 0x1p46f)};
+    SplitProduct product{shared_address(ring) - Dataflow::kSharedBytes - SplitProduct::kSharedBytes};
+    Block<T> pending[8] = {};
+#pragma unroll 1
+    for (int chunk = first; chunk < first + kStages; ++chunk) fetch(chunk);
+#pragma unroll 1
+    for (int chunk = first; chunk < last; ++chunk) {
+      const Left own{stage(chunk)};
+      const Right other{stage(chunk) + (is_square ? 0 : Left::kElements)};
+      sm80::wait_for_copies<kStages - 1>();
+      __syncthreads();
+      Block<T> start = Block<T>::read(own, 0);
+      if (exact_start && chunk == 0) start = subtract_first_pair(own, other, start);
+      product.set_right<Config::kRightRowMajor>(other);
+#pragma unroll
+      for (int step = 0; step < 4; ++step)
+        product.set_left(step, step ? Block<T>::read(own, 8 * step) : start, scales);
+      __syncthreads();
+      constexpr bool kHasRegisters = Config::kBlocksPerSM < 3;  // to fetch while the left factor is in use
+      product.subtract_from(pending, [&] {
+        if (kHasRegisters) fetch(chunk + kStages);
+      });
+      if (!kHasRegisters) fetch(chunk + kStages);
+      if (chunk == 0 || chunk % 2) add(pending);
+    }
+  }
+
+  TRIMAT_INLINE void fetch_chunk(T* stage, Strip<T> left, Strip<T> right, int chunk, bool of_left,
+                                 bool of_right) const {
+    if (of_left)
+      Left{stage}.fetch(left.view.from(0, chunk * kDepth), left.has_vectors,
+                        [&](int row, int) { return row < rows; });
+    if (of_right)
+      Right{stage + Left::kElements}.fetch(right.view.from(0, chunk * kDepth), right.has_vectors,
+                                           [&](int row, int) { return row < cols; });
+  }
+
+  TRIMAT_INLINE void add(Block<T> (&pending)[8]) {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        blocks[j].values[i] = fma(pending[j].values[i], if_scaled(i / 2, 0x1p-46f), blocks[j].values[i]);
+      pending[j] = {};
+    }
+  }
+
+  // Gives what that leaves of `start`, the first block of `left`.
+  template <class LeftTile, class RightTile>
+  TRIMAT_INLINE Block<T> subtract_first_pair(LeftTile left, RightTile right, const Block<T>& start) {
+    Block<T>::template subtract_pairs<8>(
+        blocks, [&](int half) { return left.pair(Block<T>::row(half), 0); },
+        [&](int col) { return right.pair(col, 0); });
+    return start.without_first_pair();
   }
 
   TRIMAT_INLINE void subtract_stage(Block<T> (&sums)[8], Left left, Right right, bool starts_by_fma) {
     Block<T> start = Block<T>::read(left, 0);
-    if (starts_by_fma) {
-      Block<T>::template subtract_pairs<8>(
-          blocks, [&](int half) { return left.pair(Block<T>::row(half), 0); },
-          [&](int col) { return right.pair(col, 0); });
-      start = start.without_first_pair();
-    }
+    if (starts_by_fma) start = subtract_first_pair(left, right, start);
 #pragma unroll
     for (int k = 0; k < kDepth; k += 16, left = left.from(0, 16), right = right.from(0, 16)) {
       Terms<T, 2, !kFactors> terms;

@@ -9,11 +9,14 @@ namespace trimat::solves {
 struct Place {
   int row, col;
 
-  // Of the index-th tile of a lower triangle, column by column.
+  // Of the index-th tile of a lower triangle, column by column. A tile on the diagonal comes early in the
+  // column before its own, so that it is done by the time that its own column needs it.
   static TRIMAT_INLINE Place of(uint32 index, int tiles) {
+    if (index-- == 0) return {};
     int col = 0;
     for (; index >= tiles - col; ++col) index -= tiles - col;
-    return {col + int(index), col};
+    const uint32 ahead = min(2, tiles - 1 - col);
+    return index == ahead ? Place{col + 1, col + 1} : Place{col + int(index) + (index < ahead), col};
   }
 };
 
@@ -21,9 +24,10 @@ extern "C" __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerSM)
     trimat_solve_sm80_factor(const __grid_constant__ Factorization p) {
   using T = Config::T;
   using Tile = Panel<Config, true>;
-  using OnDiagonal = Diagonal<T, Config::kMultiTile>;
+  using OnDiagonal = Diagonal<T, Config::kStreams>;
   static_assert(sizeof(OnDiagonal) <= Config::kDiagonalBytes);
-  extern __shared__ __align__(16) char memory[];
+  extern __shared__ __align__(1024) char all_memory[];
+  char* const memory = all_memory + Config::kWgmma * SplitProduct::kSharedBytes;
   const Dataflow flow{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
   T* const ring = reinterpret_cast<T*>(memory + Dataflow::kSharedBytes);  // and then the job's last step
   wait_for_previous_kernel();
@@ -46,38 +50,45 @@ extern "C" __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerSM)
   const auto a = View<const T>::of(p.a, p.a_strides, matrix);
   tile.load(a.from(top, left), top == left ? 0 : kTile);
   if (left) tile.load_diagonals(a.from(top, top));  // whose job waits for this one before it stores
-  // The critical path runs through the diagonal and the tiles just below it.
   const bool on_diagonal = top == left, is_last = !Config::kMultiTile || left + kTile >= p.n;
-  const auto handoff = [&](int ahead) {
-    return Handoff<T>::of(p.handoff, ticket % matrices, place.row + place.col + ahead)
-        .only_if(top - left <= kTile);
+  const bool by_pairs = Config::kLeftRowMajor && has_vectors;
+  if (!on_diagonal) Tile{tile.cols, tile.rows}.store(l.from(left, top), by_pairs);
+
+  // The critical path runs through the diagonal and the tiles just below it, so these two are streamed.
+  const auto slot = [&](int col) {
+    constexpr int kSlotBlocks = Stream<T>::kTriangleBlocks + Stream<T>::kSquareBlocks;
+    return static_cast<Block<T>*>(p.handoff) + (col * matrices + ticket % matrices) * kSlotBlocks;
   };
+  const auto triangle = [&] { return Stream<T>::of_triangle(slot(place.col)); };
+  const auto below = [&](int col) { return Stream<T>::of_square(slot(col) + Stream<T>::kTriangleBlocks); };
+  // The first two slots come as zeros. Whoever uses a later one has waited for the first job of this row.
+  if (Config::kStreams && place.col == 0 && place.row >= 2) {
+    if (place.row < tiles - 1) Stream<T>::of_triangle(slot(place.row)).clear();
+    if (place.row > 2) below(place.row - 1).clear();
+  }
+  const bool ends_by_stream = Config::kStreams && on_diagonal && left;
   if constexpr (Config::kMultiTile)
-    tile.subtract<1>(ring, {known.from(top, 0), has_vectors, own},
-                     {known.from(left, 0), has_vectors, of_diagonal}, on_diagonal, 0, place.col, flow,
-                     handoff(0).only_if(on_diagonal));
+    tile.subtract(ring, {known.from(top, 0), has_vectors, own},
+                  {known.from(left, 0), has_vectors, of_diagonal}, on_diagonal, 0, place.col - ends_by_stream,
+                  flow);
   int failure = 0;
   if (on_diagonal) {
+    if (ends_by_stream) tile.subtract_square(OnDiagonal::Factor{ring}, below(place.col - 1), place.col == 1);
     tile.exact_start &= left == 0;
-    failure = reinterpret_cast<OnDiagonal*>(ring)->factor_in(tile);
-#pragma unroll
-    for (int j = 0; Config::kMultiTile && j < 8; ++j) handoff(1).only_if(!is_last).send(j, tile.blocks[j]);
+    failure = reinterpret_cast<OnDiagonal*>(ring)->factor_in(tile, triangle().only_if(!is_last));
+  } else if constexpr (Config::kStreams) {
+    tile.solve({ring}, triangle(), below(place.col).only_if(top - left == kTile), left == 0);
   } else {
-    if (handoff(0)) {
-      tile.stage({ring}, handoff(0));
-    } else {
-      flow.wait_beyond(0, diagonal, diagonal);
-      tile.stage({ring}, known.from(left, left), has_vectors, false);
-    }
-    tile.solve({ring}, handoff(1), left == 0);
+    flow.wait_beyond(0, diagonal, diagonal);
+    tile.stage({ring}, known.from(left, left), has_vectors, false);
+    tile.solve({ring}, [](int, const Block<T>&) {}, left == 0);
   }
-  tile.store(l.from(top, left), Config::kLeftRowMajor && has_vectors);
+  tile.store(l.from(top, left), by_pairs);
   if (!on_diagonal) {
     flow.publish(place.col + 1, own);
-    Tile{tile.cols, tile.rows}.store(l.from(left, top), Config::kLeftRowMajor && has_vectors);
     return;
   }
-  if (!is_last) flow.publish(kStored, diagonal);
+  if (!Config::kStreams && !is_last) flow.publish(kStored, diagonal);
   if (place.col) flow.wait_beyond(kStored, diagonal - 1, diagonal - 1);
   if (threadIdx.x == 0) p.report(matrix, left, failure);
   if (!is_last) flow.publish(kReported, diagonal);

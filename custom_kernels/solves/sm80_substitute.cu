@@ -50,11 +50,14 @@ extern "C" __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerSM)
   if (has_ones) tile.transform([](int row, int col, T) { return T(row == col); });
   tile.transform([&](int, int, T value) { return opaque(system.alpha * value); });  // or float64 spills
   if constexpr (Config::kMultiTile)
-    tile.subtract<2>(triangle.data + Tile::Triangle::kElements,
-                     {system.x.from(top, 0).read_only(), bool(p.x_vectors), sequence},
-                     {system.a.from(left, 0), bool(p.a_vectors), sequence}, false, first_step, step, flow,
-                     Handoff<T>::of(p.handoff, sequence, step));
-  tile.solve(triangle, Handoff<T>::of(p.handoff, sequence, step + 1).only_if(!is_last));
+    tile.subtract(triangle.data + Tile::Triangle::kElements,
+                  {system.x.from(top, 0).read_only(), bool(p.x_vectors), sequence},
+                  {system.a.from(left, 0), bool(p.a_vectors), sequence}, false, first_step, step, flow,
+                  Handoff<T>::of(p.handoff, sequence, step));
+  const auto handoff = Handoff<T>::of(p.handoff, sequence, step + 1).only_if(!is_last);
+  tile.solve(triangle, [&](int j, const Block<T>& block) {
+    if constexpr (Config::kMultiTile) handoff.send(j, block);
+  });
   const bool is_done = tile.is_all_finite();
   if (has_ones) tile.transform([&](int row, int col, T value) { return system.kept(row, col, value); });
   if (is_done) {

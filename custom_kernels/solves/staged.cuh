@@ -10,6 +10,14 @@ struct alignas(2 * sizeof(T)) Pair {
   T first, second;
 };
 
+template <class T>
+struct alignas(16) Eight {
+  T at[8];
+
+  static TRIMAT_INLINE Eight read(const T* from) { return *reinterpret_cast<const Eight*>(from); }
+  TRIMAT_INLINE void write(T* to) const { *reinterpret_cast<Eight*>(to) = *this; }
+};
+
 // `kThreads` fill it. With `kReversed` the source's strides are negative. The padding spreads the reads of a
 // warp over all banks: vectors in a tile of 32 rows, and pairs in a taller one.
 template <class T, bool kRowMajor, bool kReversed, int kRows, int kCols, int kThreads>

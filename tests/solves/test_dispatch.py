@@ -41,7 +41,14 @@ def plan(op, batch, n, columns=1, dtype=F32, arch="sm_90", turned=(False, False)
         (trsm, (1, 4096, 16), "vector"),
         (trsm, (30_000, 17, 8), "small"),
         (trsm, (30_000, 17, 1), "batched"),
-        (trsm, (8000, 33, 12), "small"),
+        (trsm, (8000, 33, 9), "small"),
+        (trsm, (4096, 65, 65), "resident"),
+        (trsm, (1, 65, 65), "strips"),
+        (trtri, (4096, 65), "resident"),
+        (cholesky, (4096, 64), "resident"),
+        (cholesky, (4096, 65), "resident"),
+        (cholesky, (1, 65), "sm80"),
+        (cholesky, (256, 128, 1, F64), "sm80"),
         (trsm, (4000, 129, 8), "batched"),
         (trsm, (100, 33, 8), "vector"),
         (cholesky_solve, (1, 20, 3), "batched"),
@@ -54,8 +61,9 @@ def plan(op, batch, n, columns=1, dtype=F32, arch="sm_90", turned=(False, False)
         (cholesky, (4, 2048), "sm80"),
         (cholesky, (1, 16384), "blocked"),
         (cholesky, (1000, 1024), "sm80"),
-        (cholesky, (3, 4096), "blocked"),
-        (cholesky, (3, 4096, 1, F64), "sm80"),
+        (cholesky, (3, 4096), "sm80"),
+        (cholesky, (8, 4096), "blocked"),
+        (cholesky, (8, 4096, 1, F64), "sm80"),
     ],
 )
 def test_the_default_kernel(op, sizes, kernel):
@@ -99,12 +107,13 @@ def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capa
         calls += [(trsm, 999, {"columns": 999, "turned": turned}) for turned in layouts]
         calls += [(trsm, 256, {"columns": 99, "upper": True}), (trsm, 256, {"columns": 4096})]
         calls += [(cholesky, 999, {"upper": True}), (cholesky_inverse, 9, {"kernel": "reference"})]
-        calls += [(cholesky, 8192, {})]
+        calls += [(cholesky, 8192, {}), (trtri, 65, {"batch": 4096})]
+        calls += [(cholesky, n, {"batch": batch}) for batch, n in ((4096, 65), (64, 512), (999, 512))]
         calls += [(trsm, n, {"columns": 8, "kernel": "batched", "batch": 2048}) for n in (8, 32, 1024)]
         for op, n, options in calls:
             work = plan(op, options.pop("batch", 1), n, dtype=dtype, arch=card.arch, **options)._choice.plan
             launches |= {x.program: x for x in work.launches if re.search("solve|move", x.program.entry)}
-    assert len({program.entry for program in launches}) == 11
+    assert len({program.entry for program in launches}) == 13
     with ThreadPoolExecutor(2) as pool:
         found = pool.map(lambda launch: faults(launch, card, tuned=capability == 90), launches.values())
     assert not [fault for each in found for fault in each]

@@ -23,7 +23,7 @@ from tests.support.solve_ops import (
     trtri,
     well_conditioned,
 )
-from trimat_cutlass._solves.kernels import batched, strips, vector
+from trimat_cutlass._solves.kernels import batched, recursive, resident, sm80, strips, vector
 from trimat_cutlass._torch import call_cache
 
 F32, F64 = torch.float32, torch.float64
@@ -32,6 +32,7 @@ ORDERS = {
     "vector": (1, 17, 32, 33, 128, 129, 260),
     "batched": (1, 7, 8, 9, 16, 17, 32, 33, 70, 129),
     "sm80": (1, 7, 9, 16, 33, 41, 64, 65, 128, 200),
+    "resident": (1, 7, 8, 9, 32, 33, 41, 68, 97),
     "strips": (1, 8, 9, 65, 129, 255, 256),
     "blocked": (129, 256, 273),
     "cutlass_sm80": (1, 129, 260),
@@ -136,6 +137,51 @@ def test_wide_and_long_strips(card, monkeypatch, dtype):
     call_cache.clear()
 
 
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_resident_with_fewer_threads_than_rows_and_with_many_warps(card, monkeypatch, dtype):
+    rng = random.Random(str(dtype))
+    for warps, n in ((1, 65), (1, 76), (2, 137)):
+        monkeypatch.setattr(resident, "_factor_warps", lambda step, card, warps=warps: warps)
+        monkeypatch.setattr(resident, "_substitution_warps", lambda step, card, warps=warps: warps + 1)
+        call_cache.clear()
+        for op in (cholesky, cholesky, trsm, trtri):
+            check(op, "resident", n, dtype, card, rng, widths=(67, 100))
+    call_cache.clear()
+
+
+def test_resident_takes_what_fits_in_shared_memory():
+    for arch, dtype, op, most in (("sm_90", F32, cholesky, 256), ("sm_86", F64, trtri, 120)):
+        a = torch.empty(most + 1, most + 1, dtype=dtype, device="meta")
+        assert tc.explain(op, a[1:, 1:], kernel="resident", arch=arch).kernel == "resident"
+        with pytest.raises(ValueError, match=f"orders up to {most}"):
+            tc.explain(op, a, kernel="resident", arch=arch)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_a_factor_of_many_tiles_with_and_without_streams(card, monkeypatch, dtype, streams):
+    """From the third column of tiles on, the kernel clears its own slots. The second call finds them used."""
+    monkeypatch.setattr(sm80, "_MOST_STREAM_BYTES", 2**24 * streams)
+    call_cache.clear()
+    rng = random.Random(str(dtype))
+    for n in (260, 260, 320):
+        check(cholesky, "sm80", n, dtype, card, rng)
+    call_cache.clear()
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(F32, torch.int32), (F64, torch.int64)], ids=str)
+def test_no_nan_looks_like_an_element_that_has_not_arrived(card, dtype, bits):
+    a = well_conditioned(3, 140).to(dtype)
+    a.view(bits)[0, 5, 0] = a.view(bits)[1, 70, 3] = a.view(bits)[2, 70, 63] = -1
+    assert cholesky_ex(a.to(card), kernel="sm80").info.tolist() == [6, 71, 71]
+
+
+def test_long_float64_updates_are_cut_into_runs(card, early_recursion, monkeypatch):
+    monkeypatch.setattr(recursive, "FLOAT64_RUN", 48)
+    check(cholesky, "blocked", 290, F64, card, random.Random(0))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.__name__)
 def test_16_bits_are_solved_in_float32_and_rounded_once(card, early_recursion, op, dtype):
@@ -159,7 +205,7 @@ def test_a_solve_may_overwrite_its_right_side(card, early_recursion, kernel):
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 @pytest.mark.parametrize("kernel", FACTORIZERS)
 def test_info_is_the_first_minor_that_fails(card, early_recursion, kernel, dtype):
-    n = {"small": 15, "sm80": 131, "reference": 70}.get(kernel, 171)
+    n = {"small": 15, "resident": 70, "sm80": 131, "reference": 70}.get(kernel, 171)
     orders = [order for order in (1, 8, 9, 64, 65, 129) if order < n] + [0, n]
     a = well_conditioned(len(orders), n).to(dtype)
     expected = torch.linalg.cholesky(a[-2].double())

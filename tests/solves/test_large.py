@@ -47,7 +47,7 @@ def first_result(op, tensors):
         (cholesky_solve, 130, 7, (1100,)),
         (trtri, 4096, 0, ()),
         (trtri, 4200, 0, ()),
-        (cholesky, 6600, 0, ()),
+        (cholesky, 7800, 0, ()),
         (cholesky, 200, 0, (300,)),
         (cholesky, 20, 0, (70_000,)),
         (cholesky_solve, 2048, 16, ()),

@@ -20,9 +20,17 @@ from tests.support.solve_ops import (
 
 F32, F64, INF = torch.float32, torch.float64, math.inf
 # Three tiles, two blocks of `vector`, and one level of recursion.
-ORDERS = {"small": 21, "batched": 37, "vector": 139, "sm80": 139, "strips": 75, "blocked": 139}
-FACTORED_ORDERS = [("small", 13), ("sm80", 45), ("sm80", 139), ("blocked", 171)]
-INVERTERS = ["small", "sm80", "strips", "blocked"]
+ORDERS = {
+    "small": 21,
+    "batched": 37,
+    "resident": 43,
+    "vector": 139,
+    "sm80": 139,
+    "strips": 75,
+    "blocked": 139,
+}
+FACTORED_ORDERS = [("small", 13), ("resident", 45), ("sm80", 45), ("sm80", 139), ("blocked", 171)]
+INVERTERS = ["small", "resident", "sm80", "strips", "blocked"]
 both_types = pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 every_kernel = pytest.mark.parametrize("kernel", ORDERS)
 pytestmark = pytest.mark.usefixtures("early_recursion")

@@ -56,9 +56,11 @@ def assert_as_stable(ours, lapack, dtype):
 
 @pytest.mark.sampled
 @both_types
-@pytest.mark.parametrize("kernel", ["sm80", "strips", "blocked", "vector", "batched", "cutlass_sm80"])
+@pytest.mark.parametrize(
+    "kernel", ["sm80", "strips", "resident", "blocked", "vector", "batched", "cutlass_sm80"]
+)
 def test_a_factor_solves_for_its_matrix_s_own_columns(card, early_recursion, kernel, dtype):
-    n = strips.MOST_ORDER[dtype] if kernel == "strips" else order_for(card)
+    n = {"strips": strips.MOST_ORDER[dtype], "resident": 112}.get(kernel, order_for(card))
     for a in matrices(n, dtype):
         lower, b = torch.linalg.cholesky(a), a[:, :: n // (4 if kernel == "vector" else 32)].contiguous()
         for factor, upper in ((lower, False), (lower.mT, True)):
@@ -94,9 +96,9 @@ def test_each_column_of_an_inverse_is_stable(card, early_recursion, kernel, dtyp
 
 @pytest.mark.sampled
 @both_types
-@pytest.mark.parametrize("kernel", ["small", "sm80", "blocked", "cutlass_sm80"])
+@pytest.mark.parametrize("kernel", ["small", "resident", "sm80", "blocked", "cutlass_sm80"])
 def test_a_factorization_is_stable(card, early_recursion, kernel, dtype):
-    for a in matrices(16 if kernel == "small" else order_for(card), dtype):
+    for a in matrices({"small": 16, "resident": 144}.get(kernel, order_for(card)), dtype):
         results = cholesky(a.to(card), kernel=kernel), scipy.linalg.cholesky(a.numpy(), lower=True)
         assert_as_stable(*(factor_residual(x, a) for x in results), dtype)
 
@@ -134,7 +136,9 @@ def succeeds_by_fma(a):
     return True
 
 
-@pytest.mark.parametrize(("kernel", "n"), [("small", 16), ("sm80", 64), ("sm80", 150), ("blocked", 200)])
+@pytest.mark.parametrize(
+    ("kernel", "n"), [("small", 16), ("resident", 100), ("sm80", 64), ("sm80", 150), ("blocked", 200)]
+)
 def test_smooth_kernels_need_at_most_twice_the_jitter_of_plain_arithmetic(card, early_recursion, kernel, n):
     a = [
         with_twice_the_least_jitter(kernel_matrix(kind, n, length), succeeds_by_fma)
@@ -151,14 +155,17 @@ def test_smooth_kernels_need_at_most_twice_the_jitter_of_plain_arithmetic(card, 
         (33, 1),
         (64, 1),
         (64, 2),
+        (64, 1000),
         (65, 1),
+        (100, 1000),
+        (160, 1000),
         (128, 1),
         (500, 2),
         (1000, 1),
         (1000, 100),
-        (2048, 16),
+        (2048, 20),
         (3000, 1),
-        (6600, 1),
+        (7800, 1),
     ],
 )
 def test_smooth_kernels_need_at_most_twice_pytorch_s_jitter(n, batch, dtype):
@@ -168,6 +175,17 @@ def test_smooth_kernels_need_at_most_twice_pytorch_s_jitter(n, batch, dtype):
     for kind, length in SMOOTH[: 3 if n > 1000 else None]:
         a = with_twice_the_least_jitter(kernel_matrix(kind, n, length).cuda(), succeeds, dtype)
         assert not cholesky_ex(a.expand(batch, n, n)).info.any(), (kind, length)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [8192, pytest.param(16384, marks=pytest.mark.exhaustive)])
+def test_a_large_float64_factor_needs_at_most_twice_the_jitter_of_pytorch_s_upper_one(n):
+    """That needs the least, and sorted points make the longest sums of large terms."""
+    points = torch.rand(n, 2, dtype=torch.float64, device="cuda")
+    points = points[points[:, 0].argsort()]
+    a = sum((x[:, None] - x).square_() for x in points.mT).mul_(-0.5 / 0.3**2).exp_()
+    a = with_twice_the_least_jitter(a, lambda x: not torch.linalg.cholesky_ex(x, upper=True).info, a.dtype)
+    assert cholesky_ex(a, upper=True).info == 0
 
 
 @both_types

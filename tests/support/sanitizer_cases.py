@@ -159,7 +159,7 @@ FAMILIES = {
     "attention_sm80": (attention_calls, (BF16, F32), ("sm80", "decode")),
     "attention_products": (stored_attention_calls, (F32, F64), ("products", "decode", "blocks")),
     "attention_simt": (attention_calls, (BF16,), ("softmax", "tiled", "reference")),
-    "solves": (solve_calls, (BF16, F64), ("small", "vector", "batched", "strips", "sm80")),
+    "solves": (solve_calls, (BF16, F64), ("small", "vector", "batched", "resident", "strips", "sm80")),
     "lu": (lu_calls, (F32,), ("small", "blocked", "sm80")),
     "qr": (qr_calls, (F32, F64), ("small", "blocked")),
 }

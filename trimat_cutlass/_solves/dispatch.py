@@ -12,9 +12,9 @@ import torch
 from .._jit.spec import Card
 from .._plan.builder import Builder
 from .._plan.family import Family
-from .._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, dtype_traits
+from .._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div, dtype_traits
 from .._plan.raw_layout import raw_layout_limit
-from .kernels import batched, reference, sm80, small, strips, vector, widening
+from .kernels import batched, reference, resident, sm80, small, strips, vector, widening
 from .kernels.recursive import Method
 from .problem import FACTORIZATION, SUBSTITUTION, Factorization, Solve, Substitution
 
@@ -31,9 +31,14 @@ _WORTH_RECURSING = {Factorization: 2**25, Substitution: 2**23}
 _LEAST_RECURSIVE = _LONGEST_STRIP = 512
 # A recursive factorization begins with a pass over its triangle. That pays from this order on, and from so
 # many times the work that halves are worth.
-_LEAST_BLOCKED_FACTOR, _BLOCKED_FACTOR_MARGIN = 1536, 1.125
+_LEAST_BLOCKED_FACTOR, _BLOCKED_FACTOR_MARGINS = 2048, {torch.float32: 1.65, torch.float64: 1.125}
 # Systems. With fewer, the products between strips take longer than the strips save.
 _WORTH_STRIPS = {torch.float32: 2048, torch.float64: 256}
+# Up to each order, the matrices for each SM from which `resident` factors them sooner than tiles do.
+_RESIDENT_MATRICES = {32: 2, 64: 3, 72: 0.45, 104: 0.9, 112: 4, 128: 16, 136: 1.5, 160: 6, math.inf: math.inf}
+# The orders at which it solves sooner, from so many right-hand sides on.
+_RAGGED_ORDERS = {torch.float32: (range(49), range(65, 105)), torch.float64: (range(49), range(65, 81))}
+_RESIDENT_COLUMNS = 12
 
 
 def _longest_strip(step: Substitution | Factorization) -> int:
@@ -53,6 +58,18 @@ def _suits_registers(step: Substitution, card: Card) -> bool:
     n, cols = step.a.rows, step.x.cols
     hides_latency = math.prod(step.batch) >= _MANY_MATRICES * card.sm_count
     return n <= small.ORDERS[-1 if hides_latency else -2] and 1 < cols <= _SMALL_AREA // n
+
+
+def _suits_resident(step: Substitution | Factorization, card: Card) -> bool:
+    """Its time follows the order, and not the number of tiles. But tiles have the shorter critical path."""
+    n, matrices = step.a.rows, math.prod(step.batch) / card.sm_count
+    if n > resident.most_order(step.x.dtype, card, isinstance(step, Factorization)):
+        return False
+    if isinstance(step, Factorization):
+        return matrices >= next(least for order, least in _RESIDENT_MATRICES.items() if n <= order)
+    fills_card = matrices * ceil_div(step.x.cols, sm80.TILE) >= 1
+    is_ragged = any(n in orders for orders in _RAGGED_ORDERS[step.x.dtype])
+    return step.x.cols >= _RESIDENT_COLUMNS and (_suits_registers(step, card) or (is_ragged and fills_card))
 
 
 def _strips_beat_vectors(step: Substitution, card: Card) -> bool:
@@ -76,7 +93,8 @@ def _recurses(step: Substitution | Factorization, card: Card) -> bool:
         return step.x.cols >= _ENGINE_COLUMNS and step.systems * (n // 2) ** 2 >= _WORTH_AN_ENGINE
     least_work = _WORTH_RECURSING[type(step)] * (n + _LAUNCH_ENTRIES)
     if isinstance(step, Factorization) and step.before == 0:
-        return n >= _LEAST_BLOCKED_FACTOR and matrices * n**3 > _BLOCKED_FACTOR_MARGIN * least_work
+        margin = _BLOCKED_FACTOR_MARGINS[step.x.dtype]
+        return n >= _LEAST_BLOCKED_FACTOR and matrices * n**3 > margin * least_work
     return n >= _LEAST_RECURSIVE and matrices * n**3 > least_work
 
 
@@ -88,6 +106,11 @@ def _small_limit(p: Solve, card: Card) -> str | None:
 def _strips_limit(p: Solve, card: Card) -> str | None:
     most = strips.MOST_ORDER[p.working_dtype]
     return f"it is for orders up to {most}" if p.a.rows > most else None
+
+
+def _resident_limit(p: Solve, card: Card) -> str | None:
+    most = resident.most_order(p.working_dtype, card, factors=bool(p.info))
+    return f"it is for orders up to {most} on this card" if p.a.rows > most else None
 
 
 def _vector_refusal(shape: vector.Layout) -> str | None:
@@ -146,6 +169,7 @@ _METHODS = {
     "strips": Method(strips.substitute, None),
     "vector": Method(vector.substitute, None),
     "small": Method(small.substitute, small.factor),
+    "resident": Method(resident.substitute, resident.factor),
     "cutlass_sm80": Method(sm80.substitute, sm80.factor, lambda step, card: True, "cutlass_sm80"),
 }
 
@@ -164,6 +188,7 @@ KERNELS = {
         _kernel("strips", _strips_limit),
         _kernel("vector", _vector_limit),
         _kernel("small", _small_limit),
+        _kernel("resident", _resident_limit),
         Kernel("batched", TYPES | {SUBSTITUTION}, batched.plan, _batched_limit),
         _kernel("cutlass_sm80", _cutlass_limit),
         Kernel[Solve](
@@ -180,6 +205,8 @@ def _best(step: Substitution | Factorization, card: Card) -> tuple[str, str]:
     """A kernel's name, and the reason."""
     if step.a.rows <= small.MOST_FACTORED:
         return "small", "triangles this small fit in registers"
+    if _suits_resident(step, card):
+        return "resident", "a triangle in shared memory costs only its own size, and waits for no other block"
     if isinstance(step, Substitution):
         if _suits_registers(step, card):
             return "small", "a few short systems would leave most of a tile empty"

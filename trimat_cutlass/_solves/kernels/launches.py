@@ -6,7 +6,7 @@ import torch
 
 from ..._jit.spec import Launch, Pointer, Program, Value
 from ..._plan.builder import Builder
-from ..._plan.kernel import Strides, ceil_div, dtype_name
+from ..._plan.kernel import LINE_BYTES, Strides, ceil_div, dtype_name
 from ..._plan.matrix import BATCH_RANK, VECTOR_BYTES, Matrix
 from ..._plan.move import is_column_major, move
 from ..._plan.program import program
@@ -34,15 +34,24 @@ def launch(
     shared_bytes: int = 0,
     signal_bytes: int = 0,
     handoff_bytes: int = 0,
+    spare_bytes: int = 0,
     twice: bool = False,
 ) -> None:
-    """Blocks that wait for each other get `signal_bytes` and `handoff_bytes` of zeros."""
+    """Blocks that wait for each other get `signal_bytes` and `handoff_bytes` of zeros.
+
+    The handoff goes on for `spare_bytes`, which the kernel clears by itself.
+    """
     values: tuple[Value, ...]
     batch, a, x = step.batch, step.a, step.x
     with builder:
-        signals = zeros(builder, handoff_bytes + signal_bytes) if signal_bytes else None
-        handoff = signals._replace(size=handoff_bytes) if signals and handoff_bytes else None
-        signals = signals and signals._replace(offset=handoff_bytes, size=signal_bytes)
+        start = ceil_div(signal_bytes, LINE_BYTES) * LINE_BYTES  # of the handoff
+        words = zeros(builder, start + handoff_bytes, spare_bytes) if signal_bytes else None
+        signals = words and words._replace(size=signal_bytes)
+        handoff = (
+            words._replace(offset=start, size=handoff_bytes + spare_bytes)
+            if words and handoff_bytes
+            else None
+        )
         if isinstance(step, Substitution):
             strides = map(Strides.of, (a, step.b, x))
             sizes = x.rows, x.cols, step.upper, step.unit, _has_vectors(a), _has_vectors(x), twice
@@ -64,9 +73,9 @@ def _has_vectors(x: Matrix) -> bool:
     return lines.vector_rows and lines.cols * x.dtype.itemsize % VECTOR_BYTES == 0
 
 
-def zeros(builder: Builder, size: int) -> Pointer:
+def zeros(builder: Builder, size: int, spare_bytes: int = 0) -> Pointer:
     one = (1,) * BATCH_RANK
-    rows = ceil_div(size, 4 * _CLEARED_ROW)
+    cleared, rows = (ceil_div(each, 4 * _CLEARED_ROW) for each in (size, size + spare_bytes))
     words = builder.matrix("signals", torch.float32, one, rows, _CLEARED_ROW, _CLEARED_ROW)
-    move(builder, None, words, one)
+    move(builder, None, words.block(0, 0, cleared, _CLEARED_ROW), one)
     return words.pointer(one, writes=True)

@@ -18,6 +18,13 @@ class Range(NamedTuple):
     size: int
 
 
+def cuts(length: int, most: int, multiple: int = 1) -> list[Range]:
+    """Of about the same size."""
+    multiple = multiple if most >= multiple else 1
+    size = ceil_div(length, ceil_div(length, max(most - most % multiple, 1)) * multiple) * multiple
+    return [Range(start, min(size, length - start)) for start in range(0, length, size)]
+
+
 def halves(n: int, multiple: int = ALIGNMENT) -> tuple[Range, Range]:
     middle = ceil_div(n, 2 * multiple) * multiple
     return Range(0, middle), Range(middle, n - middle)

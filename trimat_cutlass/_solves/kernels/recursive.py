@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from ..._jit.spec import Card, Value
 from ..._plan.builder import Builder
 from ..._plan.matrix import Matrix
@@ -17,7 +19,10 @@ from ..._products.dispatch import PRODUCTS
 from ..._products.problem import Product, Structure
 from ..problem import Factorization, Substitution
 from . import trailing_update, vector
-from .pieces import ALIGNMENT, Range, block, halves
+from .pieces import ALIGNMENT, Range, block, cuts, halves
+
+# The float64 engines sum in one level. With longer sums, a factorization would near twice PyTorch's jitter.
+FLOAT64_RUN = 13 * ALIGNMENT
 
 # Of the time, the most that the updates of one level take: the levels below have as much work.
 _LEVEL = 0.6
@@ -45,6 +50,7 @@ class Planner:
     batch: tuple[int, ...]
     spare_bytes: int  # for the products' copies of their operands
     optional_share: float = 1  # of those, for copies that only make a product faster
+    most_terms: int | None = None  # of one product, where longer sums are to be cut
 
     def substitute(self, step: Substitution) -> None:
         if not self._recurses(step):
@@ -70,6 +76,8 @@ class Planner:
 
     def factor(self, step: Factorization) -> None:
         recurses = self._recurses(step)
+        if recurses and step.x.dtype == torch.float64 and not self.most_terms:
+            return replace(self, most_terms=FLOAT64_RUN).factor(step)
         if recurses and step.before == 0:
             step = self._factor_first_columns(step)
         if not recurses or step.a.rows <= ALIGNMENT:
@@ -164,6 +172,11 @@ class Planner:
         two_levels: bool = False,
         share: float = 1,
     ) -> None:
+        if self.most_terms and a.cols > self.most_terms:
+            for run in cuts(a.cols, self.most_terms, ALIGNMENT):
+                self.multiply(structure, block(a, None, run), block(b, run), c, d, alpha, beta)
+                c, beta = d, 1.0
+            return
         scalars = alpha, 0.0, beta, 0.0, 0.0
         product = Product(
             structure, a, b, c, d, self.batch, upper, b_upper=b_upper, scalars=scalars, two_levels=two_levels

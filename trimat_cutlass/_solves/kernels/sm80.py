@@ -15,6 +15,9 @@ from .launches import DATAFLOW_SHARED_BYTES, launch, solve_program
 TILE = 64
 _THREADS = 128
 _STAGES = 2
+_SPLIT_BYTES = 2 * TILE * LINE_BYTES  # of a `SplitProduct`
+_STREAMED_ELEMENTS = 52 * _THREADS  # for each column of tiles: a triangle by warps, and a square
+_MOST_STREAM_BYTES = 2**24
 # For a matrix of one tile, and of more.
 _BLOCKS_PER_SM = {torch.float32: (5, 2), torch.float64: (3, 2)}
 # With more critical paths than this for each SM, others run while one waits, and a handoff only adds traffic.
@@ -34,7 +37,13 @@ def _diagonal_bytes(dtype: torch.dtype) -> int:
 
 
 def _program(
-    step: Substitution | Factorization, name: str, left_row_major: bool, right_row_major: bool
+    step: Substitution | Factorization,
+    name: str,
+    left_row_major: bool,
+    right_row_major: bool,
+    blocks_per_sm: int | None = None,
+    wgmma: bool = False,
+    streams: bool = False,
 ) -> tuple[Program, int, int]:
     """With the bytes of its triangle and of its ring."""
     dtype, multi_tile, upper = step.x.dtype, step.x.rows > TILE, isinstance(step, Substitution) and step.upper
@@ -44,7 +53,12 @@ def _program(
     code = solve_program(
         step,
         name,
-        "mk"[left_row_major] + "mk"[right_row_major] + " upper" * upper + ", one tile" * (not multi_tile),
+        "mk"[left_row_major]
+        + "mk"[right_row_major]
+        + " upper" * upper
+        + ", one tile" * (not multi_tile)
+        + ", streamed" * streams
+        + f", {blocks_per_sm} to an SM" * bool(blocks_per_sm),
         kLeftRowMajor=left_row_major,
         kRightRowMajor=right_row_major,
         kReversed=upper,
@@ -52,7 +66,9 @@ def _program(
         kDiagonalBytes=_diagonal_bytes(dtype),
         kTriangleElements=triangle,
         kStageElements=stage,
-        kBlocksPerSM=_BLOCKS_PER_SM[dtype][multi_tile],
+        kBlocksPerSM=blocks_per_sm or _BLOCKS_PER_SM[dtype][multi_tile],
+        kWgmma=wgmma,
+        kStreams=streams,
     )
     return code, triangle * dtype.itemsize, multi_tile * _STAGES * stage * dtype.itemsize
 
@@ -77,10 +93,25 @@ def substitute(step: Substitution, builder: Builder) -> None:
     launch(builder, step, code, sequences * steps, _THREADS, DATAFLOW_SHARED_BYTES + triangle + ring, *zeros)
 
 
+def _is_bound_by_work(matrices: int, tiles: int, card: Card) -> bool:
+    """Otherwise a third block on an SM only slows the jobs on the critical path."""
+    return matrices * (tiles - 1) > 1.75 * card.sm_count or matrices * tiles**2 > 48 * card.sm_count
+
+
 def factor(step: Factorization, builder: Builder) -> None:
-    dtype, row_major = step.x.dtype, not is_column_major(step.x)
+    dtype, row_major, card = step.x.dtype, not is_column_major(step.x), builder.card
     matrices, tiles = math.prod(step.batch), ceil_div(step.x.rows, TILE)
-    code, _, ring = _program(step, "sm80_factor", row_major, row_major)
-    sequences, shared_bytes = matrices * tiles, DATAFLOW_SHARED_BYTES + max(_diagonal_bytes(dtype), ring)
-    zeros = (4 * (1 + 2 * sequences), _handoff_bytes(matrices, dtype, builder.card)) if tiles > 1 else ()
+    slot_bytes = matrices * _STREAMED_ELEMENTS * dtype.itemsize
+    streams = (
+        matrices <= _HANDOFF_PATHS * card.sm_count and 0 < (tiles - 1) * slot_bytes <= _MOST_STREAM_BYTES
+    )
+    wgmma = tiles > 1 and dtype == torch.float32 and card.capability == 90
+    blocks_per_sm = 3 if wgmma and (not streams or _is_bound_by_work(matrices, tiles, card)) else None
+    code, _, ring = _program(step, "sm80_factor", row_major, row_major, blocks_per_sm, wgmma, streams)
+    shared_bytes = wgmma * _SPLIT_BYTES + DATAFLOW_SHARED_BYTES + max(_diagonal_bytes(dtype), ring)
+    sequences, slots = matrices * tiles, streams * (tiles - 1)
+    cleared = min(slots, 2)  # the kernel clears the others
+    zeros = (
+        (4 * (1 + 2 * sequences), cleared * slot_bytes, (slots - cleared) * slot_bytes) if tiles > 1 else ()
+    )
     launch(builder, step, code, sequences * (tiles + 1) // 2, _THREADS, shared_bytes, *zeros)

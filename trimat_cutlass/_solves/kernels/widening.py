@@ -6,13 +6,22 @@ from dataclasses import replace
 
 from ..._jit.spec import Value
 from ..._plan.builder import Builder
-from ..._plan.kernel import ceil_div
 from ..._plan.matrix import VECTOR_BYTES, Matrix
 from ..._plan.move import move
 from ..._products.problem import Structure
 from ..problem import Factorization, Kind, Solve, Substitution
 from . import compose
-from .pieces import ALIGNMENT, Range, block, halves, mirror, triangle_band, working_buffer, working_bytes
+from .pieces import (
+    ALIGNMENT,
+    Range,
+    block,
+    cuts,
+    halves,
+    mirror,
+    triangle_band,
+    working_buffer,
+    working_bytes,
+)
 from .recursive import Method, Planner
 
 SPARE_BYTES = 2**25  # for copies, beyond the size of the result. The kernels may take as much again.
@@ -44,13 +53,6 @@ def _copied_bytes(p: Solve, order: int) -> int:
     return of_triangle + ((p.x.dtype != p.working_dtype) + p.has_buffer) * working_bytes(p.x, p.batch)
 
 
-def _cuts(length: int, most: int, multiple: int = 1) -> list[Range]:
-    """Of about the same size."""
-    multiple = multiple if most >= multiple else 1
-    size = ceil_div(length, ceil_div(length, max(most - most % multiple, 1)) * multiple) * multiple
-    return [Range(start, min(size, length - start)) for start in range(0, length, size)]
-
-
 def _runs(p: Solve, room: int) -> Iterator[Solve]:
     """Parts of the batch that fit, or else single matrices."""
     order = min(p.a.rows, BLOCK_ORDER)
@@ -62,7 +64,7 @@ def _runs(p: Solve, room: int) -> Iterator[Solve]:
     of_one = _copied_bytes(_part(p, axis, Range(0, 1)), order)
     most = 1 + (room - of_one) * (size - 1) // (of_all - of_one) if of_one <= room else 1
     # Eight matrices of any size keep the alignment of the next run.
-    for cut in _cuts(size, most, 8):
+    for cut in cuts(size, most, 8):
         yield from _runs(_part(p, axis, cut), room)
 
 
@@ -104,13 +106,13 @@ def _plan_whole(method: Method, p: Solve, builder: Builder) -> None:
 
 def _blocks(p: Solve) -> list[Range]:
     """In the order in which they are solved."""
-    return _cuts(p.a.rows, BLOCK_ORDER, ALIGNMENT)[:: -1 if p.upper else 1]
+    return cuts(p.a.rows, BLOCK_ORDER, ALIGNMENT)[:: -1 if p.upper else 1]
 
 
 def _solve_by_columns(planner: Planner, p: Solve, b: Matrix, room: int) -> None:
     builder, batch, order = planner.builder, p.batch, min(p.a.rows, BLOCK_ORDER)
     left = room - working_bytes(p.a.block(0, 0, order, order), p.a.own_sizes(batch))
-    for columns in _cuts(b.cols, p.x.cols * left // working_bytes(p.x, batch), 8):
+    for columns in cuts(b.cols, p.x.cols * left // working_bytes(p.x, batch), 8):
         with builder:
             wide = _wide_result(builder, x := block(p.x, None, columns), batch)
             move(builder, block(b, None, columns), wide, batch)
