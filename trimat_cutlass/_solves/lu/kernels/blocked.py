@@ -25,6 +25,7 @@ _WIDTH = 256
 _MOST_WHOLE = {8: swaps.MOST_STEPS, 64: 512, math.inf: 256}
 # Interchanges cost up to a pass over the matrix. From this height on, they wait for several panels.
 _LEAST_GROUPED, _GROUP_WIDTH = 4097, swaps.MOST_STEPS
+_SHARE = 0.5  # of the call's time, the most that updates take outside the panels' shadow
 _PANEL_SMS = 48  # while a product runs beside it
 _LEAST_JOBS = 6  # of each matrix on those, or they fall behind with the columns before their own
 # What an SM multiplies and adds while a panel eliminates one column.
@@ -99,7 +100,7 @@ class _Update:
         if count:
             cols, self.done = Range(self.done, count), self.done + count
             u, part = block(self.u, None, cols), block(self.rest, None, cols)
-            self.planner.multiply(Structure.DENSE, self.multipliers, u, part, part, -1.0, 1.0)
+            self.planner.multiply(Structure.DENSE, self.multipliers, u, part, part, -1.0, 1.0, share=_SHARE)
 
     def advance_beside(self, panel_cols: int, taken_sms: int) -> None:
         """For about as long as that panel takes."""

@@ -1,5 +1,7 @@
 """Plans a factorization."""
 
+import math
+
 from ...._jit.spec import Card
 from ...._plan.builder import Builder
 from ...dispatch import BY_CUTLASS, BY_DEFAULT
@@ -29,5 +31,8 @@ def plan(step: Elimination, builder: Builder, kernel: str) -> None:
     if kernel == "small":
         return small.factor(step, builder)
     method = BY_CUTLASS if kernel == "cutlass_sm80" else BY_DEFAULT
-    planner = Planner(method, builder, step.batch, SPARE_BYTES)
+    lu, matrices = step.lu, math.prod(step.batch)
+    # An unaligned matrix needs that room for its aligned copies.
+    room = matrices * lu.rows * lu.cols * lu.dtype.itemsize // 4 if lu.has_vector_lines else 0
+    planner = Planner(method, builder, step.batch, SPARE_BYTES + room)
     return blocked.factor(step, planner, clusters=kernel == "blocked" and builder.card.capability == 90)
