@@ -26,7 +26,7 @@ every_dtype = pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 # On the emulator, and on a GPU.
 SHAPES = [
     ((12, 7), [(32, 16), (8, 8)]),
-    ((6, 11), [(40, 90), (130, 300)]),
+    ((6, 11), [(40, 90), (130, 700)]),
     only_exhaustive((34, 34), [(64, 64), (400, 400)]),
     only_exhaustive((70, 20), [(700, 100), (9000, 72)]),
 ]

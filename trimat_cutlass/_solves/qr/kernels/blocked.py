@@ -13,7 +13,7 @@ from . import block_reflector, panel, tall
 from .buffers import columns
 from .panel import MOST_ROWS
 
-# Columns. The thresholds were timed on an H100.
+# Columns. The thresholds were timed on an H200.
 WIDEST = 512
 _WIDEST_TALL = 256
 _NARROWEST = 128

@@ -21,7 +21,7 @@ _GROUP_BYTES = 24 * 2**20  # of reflectors that running jobs read, and that L2 s
 
 
 class Strip(NamedTuple):
-    """What a thread keeps, and its nanoseconds on an H100."""
+    """What a thread keeps, and its nanoseconds on an H200."""
 
     rows: int
     cols: int
