@@ -3,16 +3,11 @@
 #include "arch/cluster.cuh"
 #include "arch/element_copy.cuh"
 #include "solves/lu/elimination.cuh"
+#include "tile/vector.cuh"
 
 namespace trimat::solves::lu {
 
 [[maybe_unused]] constexpr int kMostWarps = 8, kMostBlocks = 8;
-
-template <class T>
-struct alignas(kVectorBytes) Vector {
-  static constexpr int kLength = kVectorBytes / sizeof(T);
-  T at[kLength];
-};
 
 // In shared memory.
 template <class T, int kWidth>

@@ -2,16 +2,11 @@
 #pragma once
 #include "arch/shared_memory.cuh"
 #include "solves/system.cuh"
+#include "tile/vector.cuh"
 
 namespace trimat::qr {
 
 enum Vectors { kNoVectors, kAlongColumns, kAlongRows };
-
-template <class T>
-struct alignas(kVectorBytes) Vector {
-  static constexpr int kLength = kVectorBytes / sizeof(T);
-  T at[kLength];
-};
 
 // Which rows a thread has. A warp has consecutive ones, in slots of a vector for each lane. The slots are
 // rotated so that row `pivot` lies in the first, since registers can be indexed only by constants.
