@@ -73,6 +73,7 @@ _empty_on_current_gpu = _private(
 )
 softmax_gradient = _private("torch:_softmax_backward_data", _softmax_gradient)
 raise_unless_factored = _private("torch:_linalg_check_errors", _raise_unless_factored)
+slogdet_with_factors = _private("torch:_linalg_slogdet")
 ORDERED_EFFECT = _private("torch._library.effects:EffectType.ORDERED")
 is_functionalized = _private("torch:_is_functional_tensor", lambda x: False)
 # Without these, gradients still work, but not under torch.func.

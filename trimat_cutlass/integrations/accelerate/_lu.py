@@ -17,6 +17,7 @@ from ..._solves.lu.factors import _LU_FACTOR
 from ..._solves.lu.inverse import _INV
 from ..._solves.lu.solves import _LU_SOLVE, _SOLVE
 from ..._torch.bypass import BYPASS
+from ..._torch.compat import slogdet_with_factors
 from ..._torch.operation import Call, KernelOperation, Shape
 from ..._torch.overlap import overlap
 from . import _report as why
@@ -92,7 +93,7 @@ def _factors_the_transpose() -> bool:
     """Whether this release's determinants do so for a contiguous matrix, which their gradients rely on."""
     with BYPASS:
         upper = torch.ones(2, 2, dtype=torch.float32, device="cpu").triu()
-        _, _, lu, _ = torch.ops.aten._linalg_slogdet(upper)
+        _, _, lu, _ = slogdet_with_factors(upper)
         return not lu[0, 1].item()
 
 
