@@ -16,14 +16,26 @@ from trimat_cutlass._torch.registration import OPERATIONS
 OPERANDS = {
     **dict.fromkeys(("syrk", "trtri", "cholesky", "cholesky_inverse", "causal_softmax"), 1),
     **dict.fromkeys(("trmm", "trtrmm", "trsm", "cholesky_solve", "causal_scores", "causal_probs"), 2),
+    **dict.fromkeys(("solve", "lstsq"), 2),
+    "inv": 1,
     **dict.fromkeys(("gemm", "gemmt", "causal_attention"), 3),
 }
 CALLS = {name: getattr(tc, name) for name in OPERANDS} | {
     "trimat_forward": lambda *x: tc.trimat_forward(torch.stack(x, 2).unsqueeze(3), fill=0.0),
     "causal_scores": functools.partial(tc.causal_scores, fill=0.0),
     "cholesky_ex": lambda a: tc.cholesky_ex(a).L,
+    "lu_factor": lambda a: tc.lu_factor(a).LU,
+    "lu_factor_ex": lambda a: tc.lu_factor_ex(a).LU,
+    "lu_solve": lambda a, b: tc.lu_solve(a, torch.full((2, 8), 8, dtype=torch.int32, device=a.device), b),
+    "solve_ex": lambda a, b: tc.solve_ex(a, b).result,
+    "inv_ex": lambda a: tc.inv_ex(a).inverse,
+    "slogdet": lambda a: tc.slogdet(a).logabsdet,
+    "qr": lambda a: sum(tc.qr(a)),
+    "geqrf": lambda a: tc.geqrf(a[..., :4]).a,
+    "householder_product": lambda a, tau: tc.householder_product(a, tau[:, 0]),
 }
-OPERANDS |= {"trimat_forward": 3, "cholesky_ex": 1}
+OPERANDS |= dict.fromkeys(("cholesky_ex", "lu_factor", "lu_factor_ex", "inv_ex", "slogdet", "qr", "geqrf"), 1)
+OPERANDS |= {"trimat_forward": 3, "lu_solve": 2, "solve_ex": 2, "householder_product": 2}
 
 
 def operands(name, device):
@@ -40,7 +52,7 @@ def test_every_public_operation_is_listed():
 
 
 @pytest.mark.sampled(at_most=2)
-@pytest.mark.parametrize("name", [name for name in CALLS if name != "cholesky_ex"])
+@pytest.mark.parametrize("name", [name for name in CALLS if not name.endswith("_ex")])
 def test_compiled_autograd_follows_an_eager_call(name, device):
     torch.compiler.reset()
     inputs = operands(name, device)
