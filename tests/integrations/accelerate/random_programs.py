@@ -23,10 +23,11 @@ LAYOUTS = {
     "strided": lambda x: torch.stack((x, x), -1)[..., 0],
     "batch inside": lambda x: x.movedim(-2, 0).contiguous().movedim(0, -2),
 }
-# What is wrong with one operand. PyTorch refuses the first two. The others may leave results undefined.
+# What is wrong with one operand. PyTorch refuses the first two, but in LU and QR, whose factors are defined
+# only at full rank. The others may leave results undefined.
 FLAWS = {
     "dtype": lambda x: x.half(),
-    "shape": lambda x: torch.cat((x, x), -2),
+    "shape": lambda x: torch.cat((x, (7 * x).sin()), -2),
     "negated": torch.neg,
     "zero": torch.zeros_like,
 }
@@ -161,8 +162,9 @@ def _forward_pass(program):
         results, others = [], []
         for call, options, indices, chained in steps:
             operands = [leaves[i] for i in indices]
-            if chained:  # a positive scale keeps each kind of operand
-                operands = [x * (1 + results[-1].abs().square().mean().tanh()).to(x.dtype) for x in operands]
+            if chained:  # a positive scale keeps each kind of operand, also after an undefined result
+                scale = 1 + results[-1].abs().square().mean().tanh().nan_to_num()
+                operands = [x * scale.to(x.dtype) for x in operands]
             result = call(options, *operands)
             results.append(result[0] if isinstance(result, tuple) else result)
             others += result[1:] if isinstance(result, tuple) else ()
