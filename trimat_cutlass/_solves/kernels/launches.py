@@ -6,7 +6,7 @@ import torch
 
 from ..._jit.spec import Launch, Pointer, Program, Value
 from ..._plan.builder import Builder
-from ..._plan.kernel import LINE_BYTES, Strides, ceil_div, dtype_name
+from ..._plan.kernel import Strides, ceil_div, dtype_name
 from ..._plan.matrix import BATCH_RANK, VECTOR_BYTES, Matrix
 from ..._plan.move import is_column_major, move
 from ..._plan.program import program
@@ -15,6 +15,7 @@ from ..problem import Factorization, Substitution
 
 DATAFLOW_SHARED_BYTES = 16
 _CLEARED_ROW = 256  # words
+_HANDOFF_ALIGNMENT = 512  # as the workspace has
 _SubstitutionArguments = cuda_struct("solves/system.cuh", "Substitution")
 _FactorizationArguments = cuda_struct("solves/system.cuh", "Factorization")
 
@@ -44,7 +45,7 @@ def launch(
     values: tuple[Value, ...]
     batch, a, x = step.batch, step.a, step.x
     with builder:
-        start = ceil_div(signal_bytes, LINE_BYTES) * LINE_BYTES  # of the handoff
+        start = ceil_div(signal_bytes, _HANDOFF_ALIGNMENT) * _HANDOFF_ALIGNMENT
         words = zeros(builder, start + handoff_bytes, spare_bytes) if signal_bytes else None
         signals = words and words._replace(size=signal_bytes)
         handoff = (

@@ -22,7 +22,7 @@ from . import trailing_update, vector
 from .pieces import ALIGNMENT, Range, block, cuts, halves
 
 # The float64 engines sum in one level. With longer sums, a factorization would near twice PyTorch's jitter.
-FLOAT64_RUN = 13 * ALIGNMENT
+FLOAT64_RUN = 16 * ALIGNMENT
 
 # Of the time, the most that the updates of one level take: the levels below have as much work.
 _LEVEL = 0.6
