@@ -7,7 +7,8 @@ import scipy.linalg
 import torch
 
 import trimat_cutlass as tc
-from trimat_cutlass._jit.spec import Pointer
+from tests.test_compile import check
+from trimat_cutlass._jit.spec import Card, Pointer
 from trimat_cutlass._solves.lu.kernels import blocked, panel, swaps
 from trimat_cutlass._torch import call_cache
 
@@ -97,6 +98,18 @@ def test_large_plans_are_valid(capability, dtype):
         a = torch.empty(shape, dtype=dtype, device="meta")
         plan = tc.explain(tc.lu_factor_ex, a, arch=f"sm_{capability}")._choice.plan
         assert plan.workspace_bytes <= a.nbytes
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("capability", [80, 86])
+def test_the_programs_compile_for_ampere_and_fit_it(capability):
+    card, found = Card.typical(capability), {}
+    for shape, dtype in itertools.product([(8, 8), (5000, 5000), (99, 99, 99)], (F32, F64)):
+        a = torch.empty(shape, dtype=dtype, device="meta")
+        launches = tc.explain(tc.solve, a, a[..., :1], arch=card.arch)._choice.plan.launches
+        found |= {x.program: x for x in launches if "solve_lu" in x.program.entry}
+    assert {"small", "panel", "tall", "swaps"} <= {x.entry.rpartition("_")[2] for x in found}
+    check(found.values(), card, tuned=False)
 
 
 @pytest.mark.parametrize("order", [4096, 4095, 6000])
