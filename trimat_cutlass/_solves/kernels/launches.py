@@ -15,7 +15,7 @@ from ..problem import Factorization, Substitution
 
 DATAFLOW_SHARED_BYTES = 16
 _CLEARED_ROW = 256  # words
-_HANDOFF_ALIGNMENT = 512  # as the workspace has
+_HANDOFF_ALIGNMENT = 512  # `vector` is 5% slower with only that of a cache line
 _SubstitutionArguments = cuda_struct("solves/system.cuh", "Substitution")
 _FactorizationArguments = cuda_struct("solves/system.cuh", "Factorization")
 
