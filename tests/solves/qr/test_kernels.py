@@ -38,10 +38,12 @@ def random(shape, dtype, device, layout="rows"):
     return values.repeat_interleave(2, -1)[..., 1::2] if layout == "strided" else values
 
 
-def assert_close(actual, expected, epsilons):
+def assert_close(actual, expected, epsilons, is_q=False):
     """A diagonal entry of Q starts as 1 - tau, so both sides round it at the size of 1."""
     error = (actual.double() - expected).abs()
-    allowed = epsilons * expected.abs().amax() + 4 * torch.eye(*error.shape[-2:], device=error.device)
+    allowed = epsilons * expected.abs().amax()
+    if is_q:
+        allowed = allowed + 4 * torch.eye(*error.shape[-2:], device=error.device)
     assert (error <= allowed * torch.finfo(actual.dtype).eps).all()
 
 
@@ -54,13 +56,14 @@ def check(a, kernel, modes=("reduced", "r")):
     assert_close(x, packed, epsilons)
     assert_close(own_tau.unsqueeze(-1), tau.unsqueeze(-1), epsilons)
     for mode in modes:
-        for actual, expected in zip(tc.qr(a, mode, kernel=kernel), torch.linalg.qr(exact, mode), strict=True):
-            assert actual.shape == expected.shape
-            if expected.numel():
-                assert_close(actual, expected, epsilons)
+        found, wanted = tc.qr(a, mode, kernel=kernel), torch.linalg.qr(exact, mode)
+        assert [x.shape for x in found] == [x.shape for x in wanted]
+        assert_close(found.R, wanted.R, epsilons)
+        if mode != "r":
+            assert_close(found.Q, wanted.Q, epsilons, is_q=True)
     given = [x.to(a.dtype) for x in (packed[..., :m], tau[..., : max(min(m, n) - 1, 1)])]
     q = tc.householder_product(*given, kernel=kernel)
-    assert_close(q, torch.linalg.householder_product(*(x.double() for x in given)), 32)
+    assert_close(q, torch.linalg.householder_product(*(x.double() for x in given)), 32, is_q=True)
     if kernel == "small" and n > 64:  # it would factor the transpose
         return
     b = random((*a.shape[:-1], 3), a.dtype, a.device)
@@ -187,8 +190,9 @@ def test_longer_strips_rotate_their_slots(card, patch, index, dtype):
     strip = panel.STRIPS[dtype][index]
     patch(panel, "STRIPS", {dtype: (strip,)})
     a = random((32 * strip.rows + 3, 128 // (dtype.itemsize // 4) + 11), dtype, card, "columns")
-    for actual, expected in zip(tc.qr(a, kernel="blocked"), torch.linalg.qr(a.double()), strict=True):
-        assert_close(actual, expected, 64)
+    (q, r), expected = tc.qr(a, kernel="blocked"), torch.linalg.qr(a.double())
+    assert_close(q, expected.Q, 64, is_q=True)
+    assert_close(r, expected.R, 64)
 
 
 @pytest.mark.gpu
@@ -210,7 +214,7 @@ def test_leaves_and_panels_keep_a_triangle_and_survive_any_scale(card, early_blo
     a, exponent = random((150, 20), dtype, card), 100 if dtype == torch.float32 else 900
     scales = 2.0 ** (exponent * torch.tensor([1, -1, 0, -1, 1] * 4, dtype=dtype, device=card))
     (q, r), expected = tc.qr(a * scales, kernel="blocked"), torch.linalg.qr(a.double())
-    assert_close(q, expected.Q, 32)
+    assert_close(q, expected.Q, 32, is_q=True)
     assert_close(r / scales, expected.R, 32)
 
 
