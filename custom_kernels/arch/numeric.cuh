@@ -23,7 +23,12 @@ struct BFloat16 {
 template <class T>
 struct alignas(2 * sizeof(T)) Complex {
   T re, im;
+  Complex() = default;
+  TRIMAT_INLINE constexpr Complex(T re, T im = 0) : re(re), im(im) {}
   TRIMAT_INLINE Complex operator+(Complex x) const { return {re + x.re, im + x.im}; }
+  TRIMAT_INLINE Complex operator-(Complex x) const { return {re - x.re, im - x.im}; }
+  TRIMAT_INLINE Complex operator-() const { return {-re, -im}; }
+  TRIMAT_INLINE bool operator!=(Complex x) const { return re != x.re || im != x.im; }
   TRIMAT_INLINE Complex operator*(Complex x) const { return {re * x.re - im * x.im, re * x.im + im * x.re}; }
 };
 
@@ -46,6 +51,30 @@ struct Select<false, A, B> {
 };
 template <bool kFirst, class A, class B>
 using Either = typename Select<kFirst, A, B>::Type;
+
+template <class T>
+struct RealOf {
+  using Type = T;
+};
+template <class T>
+struct RealOf<Complex<T>> {
+  using Type = T;
+};
+// The type of T's real part.
+template <class T>
+using RealPart = typename RealOf<T>::Type;
+
+template <class T>
+TRIMAT_INLINE T conjugate(T x, bool wanted = true) {
+  if constexpr (kComplex<T>) x.im = wanted ? -x.im : x.im;
+  return x;
+}
+
+template <class T>
+TRIMAT_INLINE T drop_imaginary(T x, bool wanted = true) {
+  if constexpr (kComplex<T>) x.im = wanted ? 0 : x.im;
+  return x;
+}
 
 // The type in which products of T are added up, and the widest type of T's kind.
 template <class T>

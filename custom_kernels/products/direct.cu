@@ -24,7 +24,7 @@ struct Lines {
   int64 k_stride;
   int first, step, low;
   uint32 span;
-  bool unit;
+  bool unit, conj;
 
   TRIMAT_INLINE Lines(const Product& p, BatchIndex batch, bool of_a, int first, int step)
       : first(first), step(step) {
@@ -37,6 +37,7 @@ struct Lines {
       data[i] = matrix + min(index(i), last) * (of_a ? strides.row : strides.col);
     const Band band = of_a ? p.a_band() : p.b_band;
     low = band.low, span = of_a || Config::kTriangularB ? band.high - band.low : ~0u, unit = of_a && p.unit;
+    conj = p.has(of_a ? kConjA : kConjB);
   }
 
   TRIMAT_INLINE int index(int i) const { return first + i * step; }
@@ -47,7 +48,7 @@ struct Lines {
   TRIMAT_INLINE void read(Sum (&x)[kCount], int k) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      x[i] = convert<Sum>(data[i][k * k_stride]);
+      x[i] = convert<Sum>(conjugate(data[i][k * k_stride], conj));
       if (kMasks && unit && k == index(i)) x[i] = convert<Sum>(1.0f);
     }
   }
@@ -93,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(128)
 
   const Sum alpha = Matrix::scalar<Sum>(p.alpha, p.alpha_imag);
   const int slow_size = turned ? p.n : p.m, fast_size = turned ? p.m : p.n;
-  if (p.c || p.structure == kMirrored || (kComplex<In> && p.mirrors())) {
+  if (p.c || p.structure == kMirrored || (kComplex<In> && (p.mirrors() || p.conjugates >= kConjD))) {
 #pragma unroll
     for (int i = 0; i < kSlow * kFast; ++i) {
       const int s = slow.index(i / kFast), f = fast.index(i % kFast);

@@ -43,7 +43,7 @@ struct Lines {
 };
 
 TRIMAT_INLINE void accumulate(Sum (&sums)[kRows * kCols], const Lines<kRows>& rows, const Lines<kCols>& cols,
-                              int begin, int end, int step) {
+                              int begin, int end, int step, bool conjugates_rows) {
 #pragma unroll 1
   for (int k = begin; k < end; k += kInFlight * step) {
     Load a[kInFlight][kRows], b[kInFlight][kCols];
@@ -57,7 +57,8 @@ TRIMAT_INLINE void accumulate(Sum (&sums)[kRows * kCols], const Lines<kRows>& ro
       const int i = term / kWidth, e = term % kWidth;
 #pragma unroll
       for (int at = 0; at < kRows * kCols; ++at)
-        sums[at] = sums[at] + convert<Sum>(a[i][at / kCols].x[e]) * convert<Sum>(b[i][at % kCols].x[e]);
+        sums[at] = sums[at] + convert<Sum>(conjugate(a[i][at / kCols].x[e], conjugates_rows)) *
+                                  convert<Sum>(b[i][at % kCols].x[e]);
     }
   }
 }
@@ -83,9 +84,11 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
   wait_for_previous_kernel();
   let_next_kernel_start();
 
+  // a * conj(b) is conj(conj(a) * b), so only one operand changes within the loop.
   Sum sums[kRows * kCols] = {};
   if (exists && p.computed().touches(top, left, kRows, kCols))
-    accumulate(sums, rows, cols, own.begin + lane * kWidth, own.end, lanes * kWidth);
+    accumulate(sums, rows, cols, own.begin + lane * kWidth, own.end, lanes * kWidth,
+               p.has(kConjA) != p.has(kConjB));
 #pragma unroll 1
   for (int distance = lanes / 2; distance > 0; distance /= 2) {
 #pragma unroll
@@ -98,6 +101,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
 #pragma unroll
     for (int i = 1; i < kRows * kCols; ++i) sum = i == at ? sums[i] : sum;
     const int row = top + at / kCols, col = left + at % kCols;
-    if (row < p.m && col < p.n) matrix.store(row, col, sum, args.split_k.own_offset());
+    if (row < p.m && col < p.n)
+      matrix.store(row, col, conjugate(sum, p.has(kConjB)), args.split_k.own_offset());
   }
 }

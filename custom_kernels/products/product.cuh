@@ -14,6 +14,15 @@ enum Structure : int {
   kMirrored,   // the same for any b
 };
 
+// Bits of Product::conjugates. The first four say that memory holds the conjugate of that matrix.
+enum Conjugation : int {
+  kConjA = 1,
+  kConjB = 2,
+  kConjC = 4,
+  kConjD = 8,
+  kHermitian = 16,  // the diagonal of the result is real, and a mirror image is conjugated
+};
+
 struct Product {
   const void *a, *b, *c;  // c may be null
   void* d;
@@ -29,8 +38,11 @@ struct Product {
   // Only kernels that are compiled for these two read them.
   Band b_band;  // of b.mT, so that it gives each column's part of k
   int summed;   // so many products are added up, along the innermost batch stride; batch[2] is then 1
+  int conjugates;
 
   TRIMAT_INLINE uint32 batch_count() const { return batch[0] * batch[1] * batch[2]; }
+
+  TRIMAT_INLINE bool has(Conjugation bit) const { return conjugates & bit; }
 
   // A band has meaning only where its matrix is triangular.
   TRIMAT_INLINE bool triangular_a() const { return structure == kOperand; }
@@ -79,13 +91,15 @@ struct Elements {
   TRIMAT_INLINE Sum a(int64 row, int64 k) const {
     if (p.triangular_a() && !p.a_band().contains(row, k)) return Sum{};
     if (p.unit && p.triangular_a() && row == k) return convert<Sum>(1.0f);
-    return convert<Sum>(static_cast<const In*>(p.a)[p.a_strides.start(batch) + p.a_strides.at(row, k)]);
+    const In x = static_cast<const In*>(p.a)[p.a_strides.start(batch) + p.a_strides.at(row, k)];
+    return convert<Sum>(conjugate(x, p.has(kConjA)));
   }
 
   TRIMAT_INLINE Sum b(int64 k, int64 col) const {
     if (kTriangularB && !p.b_band.contains(col, k)) return Sum{};
     if (kTriangularB && p.unit && !p.triangular_a() && k == col) return convert<Sum>(1.0f);
-    return convert<Sum>(static_cast<const In*>(p.b)[p.b_strides.start(batch) + p.b_strides.at(k, col)]);
+    const In x = static_cast<const In*>(p.b)[p.b_strides.start(batch) + p.b_strides.at(k, col)];
+    return convert<Sum>(conjugate(x, p.has(kConjB)));
   }
 
   // Whether a term is part of the sum. One that is not must be left out, since zero times NaN is NaN.
@@ -113,16 +127,18 @@ struct Elements {
       if (p.fills) d[p.d_strides.at(row, col)] = convert<Out>(p.fill);
       return;
     }
-    Total value = scalar<Total>(p.alpha, p.alpha_imag) * sum;
+    const bool is_real = p.has(kHermitian) && row == col;
+    Total value = scalar<Total>(p.alpha, p.alpha_imag) * drop_imaginary(sum, is_real);
     if (p.c) {
       const int64 at = p.c_strides.start(batch) + p.c_strides.at(row, col);
       const Total c = p.c_has_result_type ? convert<Total>(static_cast<const Out*>(p.c)[at])
                                           : convert<Total>(static_cast<const In*>(p.c)[at]);
-      value = value + scalar<Total>(p.beta, p.beta_imag) * c;
+      value =
+          value + scalar<Total>(p.beta, p.beta_imag) * drop_imaginary(conjugate(c, p.has(kConjC)), is_real);
     }
-    const Out rounded = convert<Out>(value);
+    const Out rounded = drop_imaginary(conjugate(convert<Out>(value), p.has(kConjD)), is_real);
     d[p.d_strides.at(row, col)] = rounded;
-    if (p.mirrors()) d[p.d_strides.at(col, row)] = rounded;
+    if (p.mirrors()) d[p.d_strides.at(col, row)] = conjugate(rounded, p.has(kHermitian) && !is_real);
   }
 
   template <class T>

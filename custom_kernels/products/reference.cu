@@ -15,6 +15,7 @@ struct RawProduct {
   int upper, unit, fills, triangular_a, triangular_d, mirrors, c_has_result_type;
   int triangular_b, b_upper;
   int summed;  // a and b have this many matrices for each one of d
+  int conj_a, conj_b, conj_c, hermitian;
 
   TRIMAT_INLINE bool in_triangle(int64 row, int64 col) const {
     return upper ? col - row >= diagonal : col - row <= diagonal;
@@ -55,19 +56,24 @@ extern "C" __global__ void trimat_reference(const __grid_constant__ trimat::RawP
         const int64 a_row = p.left ? row : k, a_col = p.left ? k : col;
         if (p.triangular_a && !p.in_triangle(a_row, a_col)) continue;
         if (p.triangular_b && (p.b_upper ? k > col : k < col)) continue;
-        const Sum factor = convert<Sum>(b[p.left ? p.b_layout.at(k, col) : p.b_layout.at(row, k)]);
+        const Sum factor =
+            convert<Sum>(conjugate(b[p.left ? p.b_layout.at(k, col) : p.b_layout.at(row, k)], p.conj_b));
         const bool is_one = p.unit && a_row == a_col;
-        sum = sum + (is_one ? convert<Sum>(1.0f) : convert<Sum>(a[p.a_layout.at(a_row, a_col)])) * factor;
+        sum = sum + (is_one ? convert<Sum>(1.0f)
+                            : convert<Sum>(conjugate(a[p.a_layout.at(a_row, a_col)], p.conj_a))) *
+                        factor;
       }
     }
-    sum = scalar_as<Sum>(p.alpha, p.alpha_imag) * sum;
+    const bool is_real = p.hermitian && row == col;
+    sum = scalar_as<Sum>(p.alpha, p.alpha_imag) * drop_imaginary(sum, is_real);
     if (p.c) {
       const int64 at = p.c_layout.start(matrix) + p.c_layout.at(row, col);
       const Sum c = p.c_has_result_type ? convert<Sum>(static_cast<const Out*>(p.c)[at])
                                         : convert<Sum>(static_cast<const In*>(p.c)[at]);
-      sum = sum + scalar_as<Sum>(p.beta, p.beta_imag) * c;
+      sum = sum + scalar_as<Sum>(p.beta, p.beta_imag) * drop_imaginary(conjugate(c, p.conj_c), is_real);
     }
+    sum = drop_imaginary(sum, is_real);
     d[p.d_layout.at(row, col)] = convert<Out>(sum);
-    if (p.mirrors) d[p.d_layout.at(col, row)] = convert<Out>(sum);
+    if (p.mirrors) d[p.d_layout.at(col, row)] = convert<Out>(conjugate(sum, p.hermitian && !is_real));
   }
 }

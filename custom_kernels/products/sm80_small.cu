@@ -13,7 +13,7 @@ using In = Config::In;
 using Sum = Accumulator<In>;
 using Out = Config::Out;
 constexpr int kRows = Config::kRows, kCols = Config::kCols, kWarps = Config::kThreads / 32;
-using Real = Either<kComplex<In>, Either<sizeof(In) == 8, float, double>, In>;
+using Real = RealPart<In>;
 using Operands = Step<Real, Config::k3xTF32, kRows, kCols>;
 using Sums = Accumulator<Real>[kRows / 16][kCols / 2];
 static_assert(!kComplex<In> || kRows == 16);
@@ -29,6 +29,7 @@ struct Line {
   int64 stride;
   int begin, count;  // the part of k that is read
   int one;           // where a unit diagonal lies, or -1
+  bool conj;
 
   TRIMAT_INLINE void read(In (&x)[kPerLane], int k) const {
     const In* at = data + k * stride;
@@ -37,7 +38,7 @@ struct Line {
       x[i] = k + i == one ? convert<In>(1.0f) : In{};
       const bool wanted = uint32(k + i - begin) < uint32(count);
       if constexpr (kComplex<In>)
-        x[i] = wanted ? *at : x[i];
+        x[i] = conjugate(wanted ? *at : x[i], conj);
       else
         load_if(wanted, at, x[i]);
     }
@@ -66,15 +67,23 @@ TRIMAT_INLINE Line row_of_a(const Product& p, BatchIndex batch, int row) {
   const Band read = p.a_band().narrowed(p.unit);
   const int begin = triangular ? max(read.begin(row), 0) : 0,
             end = triangular ? min(read.end(row), p.k) : p.k;
-  return {static_cast<const In*>(p.a) + p.a_strides.start(batch) + row * p.a_strides.row, p.a_strides.col,
-          begin, row < p.m ? max(end - begin, 0) : 0, p.unit ? row : -1};
+  return {static_cast<const In*>(p.a) + p.a_strides.start(batch) + row * p.a_strides.row,
+          p.a_strides.col,
+          begin,
+          row < p.m ? max(end - begin, 0) : 0,
+          p.unit ? row : -1,
+          p.has(kConjA)};
 }
 
 TRIMAT_INLINE Line column_of_b(const Product& p, BatchIndex batch, int col) {
   const int begin = Config::kTriangularB ? max(p.b_band.begin(col), 0) : 0,
             end = Config::kTriangularB ? min(p.b_band.end(col), p.k) : p.k;
-  return {static_cast<const In*>(p.b) + p.b_strides.start(batch) + col * p.b_strides.col, p.b_strides.row,
-          begin, col < p.n ? end - begin : 0, -1};
+  return {static_cast<const In*>(p.b) + p.b_strides.start(batch) + col * p.b_strides.col,
+          p.b_strides.row,
+          begin,
+          col < p.n ? end - begin : 0,
+          -1,
+          p.has(kConjB)};
 }
 
 TRIMAT_INLINE void accumulate(Sums& sums, Sums& imaginary, const Product& p, BatchIndex batch, int top,

@@ -73,7 +73,8 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, trimat::kComplex<
 #pragma unroll
         for (int e = 0; e < kWidth; ++e) {
           if (kWidth == 1 || reads(first + i * step + e, 1))
-            sums[i % 2] = sums[i % 2] + convert<Sum>(held[i].x[e]) * convert<Sum>(factor.x[e]);
+            sums[i % 2] = sums[i % 2] + convert<Sum>(conjugate(held[i].x[e], p.has(kConjA))) *
+                                            convert<Sum>(conjugate(factor.x[e], p.has(kConjB)));
         }
       }
       total[j] = total[j] + (convert<Total>(sums[0]) + convert<Total>(sums[1]));

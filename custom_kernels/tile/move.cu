@@ -42,16 +42,17 @@ extern "C" __global__ void __launch_bounds__(256) trimat_move(const __grid_const
   In values[kRun] = {}, mirrored[kRun] = {};
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
-    const bool is_open = !Config::kGateBytes || (counts(i) && gate[i * p.gate_strides.row] != 0);
+    const bool is_open = !Config::kGateBytes || (counts(i) && gate[i * p.gate_strides.row] != Gate{});
     load_if(counts(i) & is_open & bool(p.from), from + i * p.from_strides.row, values[i]);
     if (kChange == kPlusTranspose) load_if(counts(i), mirror + i * p.from_strides.col, mirrored[i]);
   }
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
     const auto wide = convert<Accumulator<In>>(values[i]);
-    if (kChange == kFinite && wide - wide != 0) values[i] = In{};
-    if (kChange == kPlusTranspose) values[i] = convert<In>(wide + convert<Accumulator<In>>(mirrored[i]));
-    store_if(counts(i), to + i * p.to_strides.row, convert<Out>(values[i]));
+    if (kChange == kFinite && !is_finite(wide)) values[i] = In{};
+    if (kChange == kPlusTranspose)
+      values[i] = convert<In>(wide + conjugate(convert<Accumulator<In>>(mirrored[i])));
+    store_if(counts(i), to + i * p.to_strides.row, convert<Out>(conjugate(values[i], Config::kConjugates)));
   }
 }
 

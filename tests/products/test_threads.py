@@ -12,7 +12,7 @@ from tests.support.product_cases import DENSE, MIRRORED, OPERAND, RESULT, SYMMET
 from trimat_cutlass._plan.kernel import TorchKernel, dtype_name
 from trimat_cutlass._products.dispatch import KERNELS, PRODUCTS
 
-BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
+BF16, F32, F64, C64 = torch.bfloat16, torch.float32, torch.float64, torch.complex64
 CARD = HOPPER._replace(sm_count=3)  # so that a persistent block takes several tiles
 ENGINES = ("sm90", "sm80")
 OWN_KERNELS = [
@@ -38,9 +38,21 @@ def all_cases(dtype):
     ]
 
 
+def conjugated_cases(dtype):
+    case = functools.partial(Case, dtype, layouts="rcr")
+    return [
+        case(OPERAND, 40, 9, 40, unit=True, conj="a"),
+        case(RESULT, 40, 40, 24, c="d", conj="b", hermitian=True),
+        case(SYMMETRIC, 33, 33, 17, layouts="rcc", c="odd", conj="ac", hermitian=True),
+        case(DENSE, 5, 3, 4104, c="row", conj="abc"),
+        case(SYMMETRIC, 8, 8, 2056, conj="a"),
+        case(OPERAND, 20, 20, 20, upper=True, b_upper=False, conj="b"),
+    ]
+
+
 def cases_for(kernel, dtype):
     """The emulator has no clusters."""
-    cases = served(kernel, all_cases(dtype), CARD)
+    cases = served(kernel, conjugated_cases(dtype) if dtype.is_complex else all_cases(dtype), CARD)
     return [x for x in cases if PRODUCTS.choose(problem(x), CARD, kernel).plan.main.cluster_blocks == 1]
 
 
@@ -56,6 +68,8 @@ def pairs():
         for index, dtype in enumerate(dtypes):
             marks = [pytest.mark.exhaustive] * (index >= count)
             yield pytest.param(kernel, dtype, marks=marks, id=f"{kernel}-{dtype_name(dtype)}")
+        if not is_tile(kernel) and cases_for(kernel, C64):
+            yield pytest.param(kernel, C64, marks=pytest.mark.exhaustive, id=f"{kernel}-complex64")
 
 
 PAIRS = list(pairs())

@@ -49,9 +49,9 @@ def _matrices(p, name, dtype, rows, cols, summed=1):
     address = getattr(p, name)
     if not address:  # which an empty tensor has too
         return None if rows and cols else torch.empty(*p.batch, rows, cols, dtype=dtype)
-    return _strided(
-        address, dtype, (*p.batch[:2], p.batch[2] * summed), rows, cols, getattr(p, f"{name}_strides")
-    )
+    batch = (*p.batch[:2], p.batch[2] * summed)
+    x = _strided(address, dtype, batch, rows, cols, getattr(p, f"{name}_strides"))
+    return x.conj() if dtype.is_complex and p.conjugates >> "abcd".index(name) & 1 else x
 
 
 def _mapped(seen, index, dtype):
@@ -105,11 +105,17 @@ def _finish(p, sums, c, d, inside, mirrors):
     alpha, beta = p.alpha, p.beta
     if sums.is_complex():
         alpha, beta = complex(alpha, p.alpha_imag), complex(beta, p.beta_imag)
-    value = (alpha * sums + (0 if c is None else beta * c.to(sums.dtype))).to(d.dtype)
+    is_hermitian = p.hermitian if hasattr(p, "hermitian") else p.conjugates & 16
+
+    def part(x):
+        return x.where(_offsets(d) != 0, x.real) if is_hermitian else x
+
+    value = part(alpha * part(sums) + (0 if c is None else beta * part(c.to(sums.dtype)))).to(d.dtype)
+    image = value.mH if is_hermitian else value.mT
     d.copy_(
         value
         if inside is None
-        else torch.where(inside, value, value.mT if mirrors else p.fill if p.fills else d)
+        else torch.where(inside, value, image if mirrors else p.fill if p.fills else d)
     )
 
 
@@ -197,6 +203,9 @@ def _product_reference(seen, config):
     p, In, Out = seen.parameter(0, plain_products._ReferenceArguments), config["In"], config["Out"]
     a, b, d = _raw(p, "a", In), _raw(p, "b", In), _raw(p, "d", Out)
     c = _raw(p, "c", Out if p.c_has_result_type else In)
+    a, b, c = (
+        x.conj() if flag else x for x, flag in zip((a, b, c), (p.conj_a, p.conj_b, p.conj_c), strict=True)
+    )
 
     def inside(x, counts):
         return (_offsets(x) >= p.diagonal if p.upper else _offsets(x) <= p.diagonal) if counts else None

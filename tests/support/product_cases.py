@@ -46,6 +46,8 @@ class Case(NamedTuple):
     wide: bool = False  # a float32 result from 16-bit operands
     tf32: bool = False
     b_upper: bool | None = None  # for a second triangle
+    conj: str = ""  # which of a, b and c are lazily conjugated
+    hermitian: bool = False
     integers: bool = True
     extreme: str | None = None  # see product_harness._make_extreme
 
@@ -141,6 +143,9 @@ def draw(rng, dtype, structure, family, layouts, **fixed):
     if structure is not OPERAND:
         addends = ("d", "row-major", "column-major", "odd", "row", "column")
         fields["c"] = rng.choice((None,) * (9 if structure is RESULT else 2) + addends)
+    if dtype.is_complex:
+        fields["conj"] = "".join(x for x in "abc" if rng.random() < 0.3)
+        fields["hermitian"] = structure in (RESULT, SYMMETRIC) and rng.random() < 0.5
     return Case(dtype, structure, m, n, k, layouts, batches=batches, left=left, **(fields | fixed))
 
 
@@ -182,9 +187,8 @@ def general_cases(dtype):
             cases.append(Case(dtype, OPERAND, size, 1, size, upper=upper, unit=unit))  # an aligned vector
         for family in ("aligned", "ragged"):
             add(RESULT, family, "rcr", 10, upper=False, c=None)  # causal scores
-        if not dtype.is_complex:
-            for layouts in ("rrr", "ccc"):
-                add_two_triangles(layouts)
+        for layouts in ("rrr", "ccc"):
+            add_two_triangles(layouts)
     if dtype in (torch.float16, torch.bfloat16):
         add_variant("rcr", wide=True)
         for few, wide, k in itertools.product((1, 3, 8), (8, 72, 1032), (5, 33, 600)):
@@ -292,7 +296,7 @@ def plan_cases(kernel, dtype):
     """A list of cases for each plan."""
     rng = random.Random(0)
     for plan in PLANS[kernel, dtype]:
-        fixed = dict(plan)
+        fixed = {"conj": ""} | plan
         yield [draw(rng, dtype, family=family, **fixed) for family in fixed.pop("families", _ANY)]
 
 

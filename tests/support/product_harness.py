@@ -61,7 +61,8 @@ def _addend(case, d):
         "row": ((1, case.n), d.dtype, "r", "tight"),
         "column": ((case.m, 1), case.dtype, "r", "tight"),
     }[case.c]
-    return allocate(shape, dtype, layout, placement, d.device)
+    c = allocate(shape, dtype, layout, placement, d.device)
+    return c.conj() if "c" in case.conj else c
 
 
 def tensors_of(case, device):
@@ -71,13 +72,23 @@ def tensors_of(case, device):
         for i in range(2)
     )
     d = _result(case, device)
-    return {"a": a, "b": a.mT if case.structure is SYMMETRIC else b, "c": _addend(case, d), "d": d}
+    a, b = (x.conj() if name in case.conj else x for name, x in (("a", a), ("b", b)))
+    return {"a": a, "b": _image(case, a) if case.structure is SYMMETRIC else b, "c": _addend(case, d), "d": d}
+
+
+def _image(case, x):
+    return x.mH if case.hermitian else x.mT
+
+
+def _with_real_diagonal(case, x, d):
+    on_diagonal = _triangle(d, True, 0) & _triangle(d, False, 0)
+    return x.where(~on_diagonal, x.real) if case.hermitian else x
 
 
 def problem_of(case, tensors):
     flags = {
         name: getattr(case, name)
-        for name in ("left", "upper", "diagonal", "unit", "fills", "tf32", "b_upper")
+        for name in ("left", "upper", "diagonal", "unit", "fills", "tf32", "b_upper", "hermitian")
     }
     return describe_product(
         case.structure,
@@ -139,7 +150,12 @@ def _populate_factors(case, a, b):
     whole = a.new_ones((), dtype=torch.bool)
     if case.structure is not OPERAND:
         x = _populate(a, case, is_a=True)
-        return x, x.mT if case.structure is SYMMETRIC else _populate(b, case, is_a=False), whole, whole
+        return (
+            x,
+            _image(case, x) if case.structure is SYMMETRIC else _populate(b, case, is_a=False),
+            whole,
+            whole,
+        )
     read = _triangle(a, case.upper, case.diagonal + case.unit * (1 if case.upper else -1))
     of_a = _triangle(a, case.upper, case.diagonal)
     of_b = whole if case.b_upper is None else _triangle(b, case.b_upper, 0)
@@ -170,7 +186,7 @@ def _expectation(case, tensors, alpha, beta):
     a, b, c, d = tensors.values()
     x, y, *masks = _populate_factors(case, a, b)
     z = _populate_addend(case, c, d) if case.c else torch.zeros((), device=d.device)
-    exact = alpha * sum_of_terms(x, y, *masks) + beta * z
+    exact = _with_real_diagonal(case, alpha * sum_of_terms(x, y, *masks) + beta * z, d)
     if case.integers:  # every sum is exact, so only the last rounding is left
         exact, allowed = exact.to(d.dtype).to(exact.dtype), torch.zeros_like(exact.real)
     else:
@@ -179,7 +195,7 @@ def _expectation(case, tensors, alpha, beta):
         allowed = _sum_tolerance(case) * magnitude + limits.eps / 2 * (exact.abs() + limits.tiny)
     if case.structure in (SYMMETRIC, MIRRORED):
         inside = _triangle(d, case.upper, 0)
-        exact, allowed = exact.where(inside, exact.mT), allowed.where(inside, allowed.mT)
+        exact, allowed = exact.where(inside, _image(case, exact)), allowed.where(inside, allowed.mT)
     written = torch.ones(d.shape[-2:], dtype=torch.bool, device=d.device)
     if case.structure is RESULT:
         inside = _triangle(d, case.upper, case.diagonal)
@@ -198,7 +214,7 @@ def _where(mask):
 
 def find_fault(case, tensors, run):
     """Calls `run(tensors, alpha, beta, fill)` twice, into two results. Returns what is wrong, or None."""
-    alpha, beta = (0.5 - 1j, -3 + 2j) if case.dtype.is_complex else (0.5, -3.0)
+    alpha, beta = (0.5 - 1j, -3 + 2j) if case.dtype.is_complex and not case.hermitian else (0.5, -3.0)
     if case.dtype == torch.float64 and (case.m + case.n + case.k) % 3:  # sm90 then stores in another way
         alpha = 1.0
     exact, allowed, written = _expectation(case, tensors, alpha, beta)
@@ -227,7 +243,7 @@ def find_fault(case, tensors, run):
     faults["written outside the result, by offset"] = stray
     faults["different in a second run, by offset"] = (_bytes(first) != _bytes(second)).any(dim=1)
     if case.structure in (SYMMETRIC, MIRRORED):
-        faults["not symmetric"] = (first != first.mT) & ~(first.isnan() & first.mT.isnan())
+        faults["not symmetric"] = (first != _image(case, first)) & ~(first.isnan() & first.mT.isnan())
     found = torch.stack([mask.any() for mask in faults.values()]).tolist()
     for name, mask in itertools.compress(faults.items(), found):
         if name != "wrong":

@@ -30,6 +30,7 @@ class Matrix(NamedTuple):
     batch_strides: tuple[int, ...]
     aligned: bool  # whether it starts on a 16-byte boundary
     offset: int = 0  # of its start within the slot, in bytes
+    conj: bool = False  # whether memory holds the conjugates of its entries. Never set for a real dtype.
 
     @classmethod
     def of(cls, slot: str, tensor: torch.Tensor) -> Matrix:
@@ -37,7 +38,8 @@ class Matrix(NamedTuple):
         shape = tensor.shape
         steps = [0 if size == 1 else stride for size, stride in zip(shape, tensor.stride(), strict=True)]
         aligned = tensor.data_ptr() % VECTOR_BYTES == 0
-        return cls(slot, tensor.dtype, shape[-2], shape[-1], steps[-2], steps[-1], tuple(steps[:-2]), aligned)
+        layout = shape[-2], shape[-1], steps[-2], steps[-1], tuple(steps[:-2])
+        return cls(slot, tensor.dtype, *layout, aligned, 0, tensor.is_conj())
 
     def block(self, top: int, left: int, rows: int, cols: int) -> Matrix:
         """The same part of every matrix of the batch."""
@@ -62,7 +64,7 @@ class Matrix(NamedTuple):
 
     def pointer(self, batch: Sequence[int], writes: bool = False) -> Pointer:
         """The memory from the first element of a batch of these sizes to the last."""
-        slot, dtype, rows, cols, row_stride, col_stride, steps, _, offset = self
+        slot, dtype, rows, cols, row_stride, col_stride, steps, _, offset, _ = self
         last = (rows - 1) * row_stride + (cols - 1) * col_stride
         if any(steps):
             last += sum(map(mul, batch, steps)) - sum(steps)
@@ -77,8 +79,16 @@ class Matrix(NamedTuple):
 
     @property
     def transposed(self) -> Matrix:
-        slot, dtype, rows, cols, row_stride, col_stride, steps, aligned, offset = self
-        return _new(Matrix, (slot, dtype, cols, rows, col_stride, row_stride, steps, aligned, offset))
+        slot, dtype, rows, cols, row_stride, col_stride, steps, aligned, offset, conj = self
+        return _new(Matrix, (slot, dtype, cols, rows, col_stride, row_stride, steps, aligned, offset, conj))
+
+    @property
+    def conjugated(self) -> Matrix:
+        return self._replace(conj=not self.conj) if self.dtype.is_complex else self
+
+    @property
+    def adjoint(self) -> Matrix:
+        return self.transposed.conjugated
 
     @property
     def row_major(self) -> bool:
@@ -87,7 +97,7 @@ class Matrix(NamedTuple):
     @property
     def vector_rows(self) -> bool:
         """Whether every row is contiguous and starts on a 16-byte boundary, as TMA and cp.async need."""
-        _, dtype, rows, cols, row_stride, col_stride, steps, aligned, _ = self
+        _, dtype, rows, cols, row_stride, col_stride, steps, aligned, _, _ = self
         return (
             aligned
             and (cols <= 1 or col_stride == 1)

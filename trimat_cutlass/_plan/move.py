@@ -19,7 +19,7 @@ class Change(enum.IntEnum):
 
     NONE = 0
     FINITE = 1  # NaN and Inf become 0
-    PLUS_TRANSPOSE = 2  # of the source, which must not be the target
+    PLUS_TRANSPOSE = 2  # of the source, which must not be the target. A complex one adds its adjoint.
 
 
 def move(
@@ -44,8 +44,10 @@ def move(
     dtype = (source or target).dtype
     gate_bytes = gate.dtype.itemsize if gate else 0
     config = {"kRun": _RUN, "kChange": int(change), "kGateBytes": gate_bytes}
+    config["kConjugates"] = bool(source and source.conj != target.conj)
     label = f"{dtype_name(dtype)} to {dtype_name(target.dtype)}"
     label += f", {change.name.lower().replace('_', ' ')}" * bool(change)
+    label += ", conjugated" * config["kConjugates"]
     label += f", {gate_bytes}-byte gate" * bool(gate)
     code = program("move", "tile/move.cu", label, _Arguments, In=dtype, Out=target.dtype, **config)
     blocks = ceil_div(math.prod(batch) * ceil_div(target.rows, _RUN) * target.cols, _THREADS)

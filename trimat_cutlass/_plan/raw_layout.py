@@ -23,10 +23,11 @@ class RawTensor(NamedTuple):
     dtype: torch.dtype
     shape: Sequence[int]
     strides: Sequence[int]
+    conj: bool = False
 
     @classmethod
     def of(cls, slot: str, tensor: torch.Tensor) -> "RawTensor":
-        return cls(slot, tensor.dtype, tensor.shape, tensor.stride())
+        return cls(slot, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
 
     @property
     def batch_count(self) -> int:

@@ -7,7 +7,7 @@ from .matrix import VECTOR_BYTES, Matrix
 
 def tensor_map(matrix: Matrix, batch: tuple[int, ...], box_rows: int, *, to_tf32: bool = False) -> TensorMap:
     """Boxes of `box_rows` rows by 128 bytes. With `to_tf32`, loads round to nearest; wgmma would truncate."""
-    _, dtype, rows, cols, row_stride, _, (outer, middle, inner), _, _ = matrix
+    _, dtype, rows, cols, row_stride, _, (outer, middle, inner), _, _, _ = matrix
     itemsize = dtype.itemsize
     # A dimension that broadcasts has size 1, and any stride that TMA accepts.
     return TensorMap(

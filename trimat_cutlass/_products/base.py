@@ -25,6 +25,7 @@ def _kernels() -> Family[Any]:
 
 class ProductOperation(KernelOperation):
     sources: tuple[int, ...] = (0, 1, 2)  # the tensors of the call that a, b and c are views of
+    reads_conjugates = True
     may_cancel = False  # see Product
 
     @abc.abstractmethod

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -37,6 +38,7 @@ STRUCTURE_TRAITS = {
 TRIANGULAR_B = "a second triangular operand"
 SUMMED_BATCH = "a batch that is added up"
 SHIFT = "a shift of the diagonal"
+CONJUGATION = "a conjugated matrix or a Hermitian result"
 
 L2_BYTES = 32 << 20  # what the cache can keep, in practice
 SPARE_BYTES = 320 << 20  # of a whole call, as much as Operation.step_bytes
@@ -81,6 +83,7 @@ class RawProduct(NamedTuple):
     unit: bool
     fills: bool
     b_upper: bool | None
+    hermitian: bool
 
 
 @dataclass(unsafe_hash=True)  # not frozen, which would double the time to make one
@@ -112,6 +115,9 @@ class Product:
     shift: float = 0.0  # added to the diagonal of the result, before it is rounded
     spare_bytes: float = 0  # the workspace that it may take only to be faster
     share_of_call: float = 1  # the most of its call's time that it and the steps of its size take
+    # Whether the diagonal of a complex triangular result counts as real, in c too, and its mirror image is
+    # conjugated. The scalars are then real, and the b of a symmetric product is a.mH.
+    hermitian: bool = False
     raw: RawProduct | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -124,9 +130,12 @@ class Product:
             self.structure >= Structure.RESULT,
             self.structure >= Structure.SYMMETRIC,
         )
-        self.traits = _traits(
-            self.dtype, self.structure, self.c is not None, self.triangular_b, self.sums, self.shift != 0
-        )
+        self.conjugates = 0  # the bits of Conjugation in products/product.cuh
+        if self.dtype.is_complex:
+            flags = self.a.conj, self.b.conj, bool(self.c and self.c.conj), self.d.conj, self.hermitian
+            self.conjugates = sum(flag << bit for bit, flag in enumerate(flags))
+        options = self.triangular_b, self.sums, self.shift != 0, self.conjugates != 0
+        self.traits = _traits(self.dtype, self.structure, self.c is not None, options)
         self.precision = _precision(self.dtype, self.tf32)
 
     @functools.cached_property
@@ -172,7 +181,9 @@ class Product:
         """As kernels expect it: `d` is column-major only where a triangular operand ties it to that."""
         if self.d.row_major or not self.d.transposed.row_major or self.structure is Structure.OPERAND:
             return self
-        return replace(self, d=self.d.transposed) if self.mirrors else self.transposed
+        if not self.mirrors:
+            return self.transposed
+        return replace(self, d=self.d.adjoint if self.hermitian else self.d.transposed)
 
     @property
     def transposed(self) -> Product:
@@ -192,14 +203,10 @@ class Product:
 
 @functools.cache
 def _traits(
-    dtype: torch.dtype, structure: Structure, has_c: bool, triangular_b: bool, sums: bool, shifts: bool
+    dtype: torch.dtype, structure: Structure, has_c: bool, options: tuple[bool, ...]
 ) -> frozenset[str]:
-    return structure_traits(structure, with_c=has_c) | {
-        dtype_name(dtype),
-        *[TRIANGULAR_B] * triangular_b,
-        *[SUMMED_BATCH] * sums,
-        *[SHIFT] * shifts,
-    }
+    names = itertools.compress((TRIANGULAR_B, SUMMED_BATCH, SHIFT, CONJUGATION), options)
+    return structure_traits(structure, with_c=has_c) | {dtype_name(dtype), *names}
 
 
 def _precision(dtype: torch.dtype, tf32: bool) -> str:
@@ -225,6 +232,7 @@ def describe_product(
     b_upper: bool | None = None,
     summed: int | None = None,
     may_cancel: bool = False,
+    hermitian: bool = False,
 ) -> Product:
     """The canonical form of a checked call. It reads only sizes, strides, dtypes and alignment.
 
@@ -242,7 +250,7 @@ def describe_product(
         None if c is None else RawTensor.of("c", c),
         RawTensor.of("d", d),
     )
-    raw = RawProduct(structure, *layouts, left, upper, diagonal, unit, fills, b_upper)
+    raw = RawProduct(structure, *layouts, left, upper, diagonal, unit, fills, b_upper, hermitian)
     matrices = [Matrix.of("a", a), Matrix.of("b", b), Matrix.of("d", d)]
     if c is not None:
         matrices.append(Matrix.of("c", c))
@@ -255,7 +263,7 @@ def describe_product(
     rows, cols = matrices[0].rows, matrices[0 if structure is Structure.OPERAND else 2].cols
     diagonal = max(-rows, min(diagonal, cols))
     covers_all = diagonal <= 1 - rows if upper else diagonal >= cols - 1
-    if structure is Structure.DENSE or (covers_all and not unit):
+    if structure is Structure.DENSE or (covers_all and not (unit or hermitian)):
         structure, upper, diagonal, b_upper = Structure.DENSE, False, 0, None
 
     sums = False
@@ -285,6 +293,7 @@ def describe_product(
         sums,
         may_cancel=may_cancel,
         spare_bytes=SPARE_BYTES,
+        hermitian=hermitian,
         raw=raw,
     )
     return product.oriented

@@ -193,7 +193,8 @@ def make_runner(
             _in_torch, op, lambda *x: op.compute(*x), options, _allocators(results, device)
         )
     assert card is not None
-    if any(map(_is_lazy, (*call.tensors, call.out))) or not (call.out is None or op.takes_out(call)):
+    is_lazy = _is_lazy(call.out) or any(_is_lazy(x, op.reads_conjugates) for x in call.tensors)
+    if is_lazy or not (call.out is None or op.takes_out(call)):
         return indirect
 
     lowering = op.lower(call, *results)
@@ -278,13 +279,13 @@ def _learn_growth(length: int, key: Hashable, plan: Plan, bind: Callable[[Plan],
     remember(_GROWING_RUNNERS, key, patched)
 
 
-def _is_lazy(x: Tensor | None) -> bool:
-    return x is not None and (x.is_conj() or x.is_neg())
+def _is_lazy(x: Tensor | None, reads_conjugates: bool = False) -> bool:
+    return x is not None and (x.is_neg() or (x.is_conj() and not reads_conjugates))
 
 
-def resolved(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The tensors with lazy conjugation and negation carried out: kernels read memory as it is."""
-    return tuple(x.resolve_conj().resolve_neg() if _is_lazy(x) else x for x in tensors)
+def resolved(tensors: tuple[Any, ...], reads_conjugates: bool = False) -> tuple[Any, ...]:
+    """The tensors with lazy negation carried out, and lazy conjugation unless the kernels read that."""
+    return tuple(x.resolve_conj().resolve_neg() if _is_lazy(x, reads_conjugates) else x for x in tensors)
 
 
 def _compute_lowered(
@@ -337,8 +338,9 @@ def _indirectly(
     out: Tensor | None,
 ) -> Any:
     """Serves lazy views, and an `out` that overlaps an input or has the wrong layout, through temporaries."""
-    call = op.call(resolved(tensors), options.flags, scalars, out, options.out_dtype, options.kernel)
-    if out is None or (any(map(_is_lazy, tensors)) and not _is_lazy(out)):
+    inputs = resolved(tensors, op.reads_conjugates)
+    call = op.call(inputs, options.flags, scalars, out, options.out_dtype, options.kernel)
+    if out is None or (any(map(operator.is_not, inputs, tensors)) and not _is_lazy(out)):
         return run(op, call)
     first = op.outputs(call, tuple(out.shape))[0]
     temporary = allocator(out.device)(first.shape, first.strides, out.dtype)

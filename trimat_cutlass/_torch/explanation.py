@@ -37,7 +37,9 @@ def explain_call(op: KernelOperation, call: Call, card: Card | None = None) -> E
         assert reason
         return Explanation("torch", reason, ("torch",))
     results = call_cache.blank_results(op, call, shape)
-    lowering = op.lower(call._replace(tensors=call_cache.resolved(call.tensors)), *results)
+    lowering = op.lower(
+        call._replace(tensors=call_cache.resolved(call.tensors, op.reads_conjugates)), *results
+    )
     candidates = (*op.family().candidates(lowering.problem, card), "torch")
     if reason:
         return Explanation("torch", reason, candidates)

@@ -91,6 +91,7 @@ class Operation(abc.ABC):
     # Whether callers may still change the first result in place. `gradients` then gets None for it.
     spares_result = False
     autocasts = True
+    reads_conjugates = False  # whether its kernels read a lazily conjugated input in place
     stay_wide: tuple[str, ...] = ()  # the tensors that autocast turns to float32 rather than narrowing them
     sums_broadcasts = False  # whether its results are summed over the batch to the shapes of its tensors
 

@@ -17,7 +17,7 @@ _SHORT_SUM = 384  # a longer float32 sum scatters more than it leans, also in Py
 
 _Product: Any = cuda_struct("products/product.cuh", "Product")
 # The fields after the values, in a fifth of the time that ctypes takes to set them.
-_pack = struct.Struct(f"{_Product.a_strides.offset}x20q3I12i4x").pack
+_pack = struct.Struct(f"{_Product.a_strides.offset}x20q3I13i").pack
 
 
 class ProductArguments(_Product):
@@ -32,6 +32,7 @@ class ProductArguments(_Product):
             *(p.unit, p.fills, c is not None and c.dtype == d.dtype),
             *(p.b_band if p.triangular_b else (0, 0)),
             p.summed,
+            p.conjugates,
         )
         return cls.from_buffer_copy(packed)
 

@@ -17,7 +17,7 @@ _ReferenceArguments = cuda_struct("products/reference.cu", "RawProduct", RawLayo
 
 def _reference(p: Product, builder: Builder) -> None:
     assert p.raw
-    structure, a, b, c, d, left, upper, diagonal, unit, fills, b_upper = p.raw
+    structure, a, b, c, d, left, upper, diagonal, unit, fills, b_upper, hermitian = p.raw
     arguments = _ReferenceArguments(
         **{f"{name}_layout": RawLayout.of(x) for name, x in zip("abcd", (a, b, c, d), strict=True)},
         diagonal=diagonal,
@@ -32,6 +32,10 @@ def _reference(p: Product, builder: Builder) -> None:
         b_upper=bool(b_upper),
         summed=a.batch_count // d.batch_count,
         c_has_result_type=c is not None and c.dtype == d.dtype,
+        conj_a=a.conj,
+        conj_b=b.conj,
+        conj_c=c is not None and c.conj,
+        hermitian=hermitian,
     )
     values = (a.pointer(), b.pointer(), c and c.pointer(), d.pointer(writes=True), *p.scalars)
     blocks = min(ceil_div(d.batch_count * d.shape[-2] * d.shape[-1], _THREADS), MAX_BLOCKS)

@@ -65,6 +65,7 @@ def launch(
         c=None,
         d=every._replace(batch_strides=every.batch_strides[1:], row_stride=p.n * (p.m > 1)),
         fills=False,
+        hermitian=False,
         scalars=(1.0, 0.0, 0.0, 0.0, 0.0),
     )
     one = of(step, SplitArguments(ProductArguments.of(step), count, splits, length))
