@@ -4,6 +4,16 @@
 
 namespace trimat {
 
+// The value of that lane among each `width`. All lanes must call it.
+template <class T>
+TRIMAT_INLINE T from_lane(T x, int lane, int width = 32) {
+  if constexpr (kComplex<T>) {
+    return {from_lane(x.re, lane, width), from_lane(x.im, lane, width)};
+  } else {
+    return __shfl_sync(kAllLanes, x, lane, width);
+  }
+}
+
 // The value of the lane whose number differs in the bits of `distance`. All lanes must call it.
 template <class T>
 TRIMAT_INLINE T from_partner_lane(T x, int distance) {
