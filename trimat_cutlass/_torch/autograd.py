@@ -75,7 +75,8 @@ def recorder(op: Operation) -> Callable[..., Any]:
         elif spares_result:
             saved[count], ctx.was_changed = compat.watched_alias(saved[count])
         if constant_results:
-            ctx.mark_non_differentiable(*[result[index] for index in constant_results])
+            real = [result[index] for index in op.constant_if_real if not result[index].is_complex()]
+            ctx.mark_non_differentiable(*real, *[result[index] for index in constant_results])
         ctx.save_for_backward(*saved)
         if may_have_tangents:
             ctx.save_for_forward(*tensors)

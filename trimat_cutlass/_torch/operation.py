@@ -81,6 +81,7 @@ class Operation(abc.ABC):
     results = 1  # with more than one, the op returns a tuple, and `out` goes through several.py
     # The results that have no gradient, such as those that are only kept for `gradients`.
     constant_results: tuple[int, ...] = ()
+    constant_if_real: tuple[int, ...] = ()  # such as a sign, which moves only if it is complex
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     operands = 2  # this many leading tensors share one dtype
     # The trailing dimensions that are not batch, of each tensor and then of each result.
