@@ -60,6 +60,11 @@ def widened(x: Tensor, result_dtype: torch.dtype = torch.float32) -> Tensor:
     return x if x.dtype.itemsize > 2 else x.float()
 
 
+def in_double(x: Tensor) -> Tensor:
+    """In float64, or complex128 if it is complex."""
+    return x.to(torch.promote_types(x.dtype, torch.float64))
+
+
 def triangle(x: Tensor, upper: bool, strict: bool = False) -> Tensor:
     return x.triu(int(strict)) if upper else x.tril(-int(strict))
 
