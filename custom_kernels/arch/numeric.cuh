@@ -28,6 +28,7 @@ struct alignas(2 * sizeof(T)) Complex {
   TRIMAT_INLINE Complex operator+(Complex x) const { return {re + x.re, im + x.im}; }
   TRIMAT_INLINE Complex operator-(Complex x) const { return {re - x.re, im - x.im}; }
   TRIMAT_INLINE Complex operator-() const { return {-re, -im}; }
+  TRIMAT_INLINE bool operator==(Complex x) const { return re == x.re && im == x.im; }
   TRIMAT_INLINE bool operator!=(Complex x) const { return re != x.re || im != x.im; }
   TRIMAT_INLINE Complex operator*(Complex x) const { return {re * x.re - im * x.im, re * x.im + im * x.re}; }
 };
