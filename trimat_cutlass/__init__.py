@@ -2,7 +2,7 @@
 
 from . import optim
 from ._attention.ops import causal_attention, causal_probs, causal_softmax
-from ._products.ops import gemm, gemmt, syrk, trmm
+from ._products.ops import gemm, gemmt, herk, syrk, trmm
 from ._products.score_ops import causal_scores, trimat_forward
 from ._products.trtrmm import trtrmm
 from ._solves.cholesky import cholesky, cholesky_ex
@@ -38,6 +38,7 @@ __all__ = [
     "gemm",
     "gemmt",
     "geqrf",
+    "herk",
     "householder_product",
     "inv",
     "inv_ex",

@@ -64,6 +64,13 @@ def test_the_solves_have_shapes_of_their_own_that_pytorch_can_hold():
         assert case.shape[0] * case.shape[1] ** 2 <= cliffs.MOST_BYTES, case.call
 
 
+def test_complex_shapes_have_groups_of_their_own():
+    cases = cliffs.cases(0, 80, "complex_cliffs")
+    assert {case.op for case in cases} == {"trmm", "trtrmm", "gemm", "gemmt", "syrk", "herk"}
+    assert {case.precision for case in cases} == {"complex64", "complex128"}
+    assert {case.sample().args[0].is_conj() for case in cases} == {False, True}
+
+
 @pytest.mark.parametrize("group", cliffs.GROUPS)
 def test_a_shape_is_repeated_by_its_command(group):
     for case in cliffs.cases(1, 60, group):

@@ -89,7 +89,7 @@ def test_every_command_has_help(command, trimat):
         ("bench --shape 1,0,8", "positive whole number"),
         ("bench cliffs --count 0", "positive whole number"),
         ("emit syrk --unit", "syrk has no option --unit"),
-        ("emit syrk --dtype complex64", "complex64"),
+        ("emit causal_scores --dtype complex64", "complex64"),
         ("emit --kernel nonsense", "does not exist"),
         ("emit --kernel torch", "no CUDA source"),
         ("emit --kernel cutlass_sm80", "no TRMM for 16-bit types"),

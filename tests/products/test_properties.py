@@ -12,6 +12,7 @@ from trimat_cutlass._torch.overlap import overlaps_itself
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 SIZES = st.sampled_from([3, 1, 1, 2, 5, 8, 17, 0])
 POWERS = st.sampled_from([1.0, -2, 0.5, 0.0])
+WITH_COMPLEX = (tc.trmm, tc.trtrmm, tc.gemm, tc.gemmt, tc.syrk, tc.herk)
 
 
 def strided(draw, shape, dtype, device, expandable=True):
@@ -22,7 +23,8 @@ def strided(draw, shape, dtype, device, expandable=True):
             strides[axis] = length
             length *= max(shape[axis], 1) + draw(st.sampled_from([0, 0, 1]))
     offset = draw(st.sampled_from([0, 0, 1, 3]))
-    return integers(length + offset, dtype=dtype, device=device).as_strided(shape, strides, offset)
+    view = integers(length + offset, dtype=dtype, device=device).as_strided(shape, strides, offset)
+    return view.conj() if dtype.is_complex and draw(st.booleans()) else view
 
 
 def draw_call(draw):
@@ -32,9 +34,7 @@ def draw_call(draw):
     def some(*core):
         return (*(draw(st.sampled_from([size, 1])) for size in batch[draw(st.integers(0, 2)) :]), *core)
 
-    op = draw(
-        st.sampled_from([tc.trmm, tc.trtrmm, tc.gemm, tc.gemmt, tc.syrk, tc.causal_scores, tc.trimat_forward])
-    )
+    op = draw(st.sampled_from([*WITH_COMPLEX, tc.causal_scores, tc.trimat_forward]))
     triangle = {"upper": draw(st.booleans()), "diagonal": draw(st.integers(-9, 9)), "alpha": draw(POWERS)}
     scaled = {"alpha": draw(POWERS), "beta": draw(POWERS)}
     scores = {"scale": draw(POWERS), "fill": draw(POWERS)}
@@ -55,7 +55,7 @@ def draw_call(draw):
             n, triangle = m, triangle | {"mirror": True, "diagonal": 0}
         addend = draw(st.sampled_from([[], [some(m, n)], [(n,)]]))
         return op, [some(m, k), some(k, n), *addend], triangle | scaled | {"fill": draw(POWERS)}
-    if op is tc.syrk:
+    if op in (tc.syrk, tc.herk):
         return op, [some(m, k), draw(st.sampled_from([some(m, m), (m,)]))], scaled
     heads, group = draw(st.integers(1, 3)), draw(st.integers(1, 2))
     if op is tc.trimat_forward:
@@ -67,7 +67,7 @@ def draw_call(draw):
 def draw_dtype(draw, op, device):
     if device.type == "cuda":  # each dtype costs compiles; the kernels' own tests cover the others
         return torch.bfloat16
-    complex_types = [torch.complex64, torch.complex128] if op in (tc.trmm, tc.gemm) else []
+    complex_types = [torch.complex64, torch.complex128] if op in WITH_COMPLEX else []
     return draw(
         st.sampled_from([torch.float64, torch.float32, torch.float16, torch.bfloat16, *complex_types])
     )
@@ -90,7 +90,7 @@ def test_any_layout_gives_the_result(target, data):
 @given(st.data())
 def test_any_layout_gives_the_gradients(host_card, data):
     op, shapes, options = draw_call(data.draw)
-    dtype = torch.complex128 if op in (tc.trmm, tc.gemm) and data.draw(st.booleans()) else torch.float64
+    dtype = torch.complex128 if op in WITH_COMPLEX and data.draw(st.booleans()) else torch.float64
     inputs = [strided(data.draw, shape, dtype, "cpu").requires_grad_() for shape in shapes]
     expected = plain(op)(*inputs, **options)
     grad = strided(data.draw, expected.shape, dtype, "cpu")

@@ -49,12 +49,12 @@ def test_derivatives_of_first_and_second_order(op, shapes, options):
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True, check_fwd_over_rev=True)
 
 
-@pytest.mark.parametrize(("op", "shapes", "options"), [CASES[1], CASES[2], CASES[6]])
+@pytest.mark.parametrize(("op", "shapes", "options"), [CASES[x] for x in (1, 2, 6, 10, 15, 16, 19, 20, 22)])
 def test_complex_derivatives(op, shapes, options):
-    function = functools.partial(op, **options | {"alpha": 1 - 2j})
+    function = functools.partial(op, **options | {"alpha": -2.0 if op is tc.herk else 1 - 2j})
     inputs = make(shapes, torch.complex128, requires_grad=True)
     assert torch.autograd.gradcheck(function, inputs, fast_mode=True, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True, check_fwd_over_rev=True)
 
 
 @every_op

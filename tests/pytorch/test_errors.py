@@ -7,12 +7,14 @@ import torch
 import trimat_cutlass as tc
 
 X = torch.ones(4, 4)
+Z = X.cfloat()
 HUGE = torch.ones(1, 1).expand(2**31, 4)
 GOOD = {
     tc.trmm: {"a": X, "b": X},
     tc.gemm: {"a": X, "b": X, "c": X},
     tc.gemmt: {"a": X, "b": X},
     tc.syrk: {"a": X, "c": X},
+    tc.herk: {"a": X, "c": X},
     tc.causal_scores: {"q": X, "k": X},
     tc.trimat_forward: {"qkv": torch.ones(1, 4, 3, 1, 4)},
 }
@@ -57,7 +59,8 @@ BAD = [
     (tc.gemm, {"beta": torch.zeros(2)}, TypeError, "beta has type Tensor"),
     (tc.gemmt, {"fill": None, "out": None}, ValueError, "fill=None .* pass out="),
     (tc.gemmt, {"fill": "0"}, TypeError, "fill has type str"),
-    (tc.syrk, {"a": X.cfloat(), "c": None}, TypeError, "a has dtype torch.complex64"),
+    (tc.herk, {"a": Z, "c": Z, "beta": 1j, "out": None}, TypeError, "beta has type complex"),
+    (tc.gemmt, {"a": Z, "b": Z, "fill": 1j, "out": None}, TypeError, "fill has type complex"),
     (tc.causal_scores, {"k": X[:, :3]}, ValueError, "k has shape .* expected head size 4"),
     (tc.causal_scores, {"q": X.expand(3, 4, 4), "k": X.expand(2, 4, 4)}, ValueError, "k has 2 heads"),
     (tc.trimat_forward, {"qkv": torch.ones(1, 4, 2, 1, 4)}, ValueError, r"expected \(B, T, 3, NH, HS\)"),

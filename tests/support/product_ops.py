@@ -48,6 +48,11 @@ def syrk(a, c=None, alpha=1.0, beta=1.0):
     return full.tril() + full.tril(-1).mT
 
 
+def herk(a, c=None, alpha=1.0, beta=1.0):
+    full = gemm(a, a.mH, c, alpha, beta)
+    return full.tril(-1) + full.tril(-1).mH + torch.diag_embed(full.diagonal(dim1=-2, dim2=-1).real)
+
+
 def causal_scores(q, k, scale=None, diagonal=None, fill=-INF):
     if q.dim() > 2 and k.dim() > 2:
         k = k.repeat_interleave(q.shape[-3] // k.shape[-3], -3)
@@ -112,9 +117,10 @@ CASES = [
     _case(tc.gemmt, (3, 2), (2, 4), (2, 1, 4), diagonal=1, beta=2.0, fill=1.0),
     _case(tc.gemmt, (2, 3, 2), (2, 3), (3, 3), upper=True, beta=-0.5, mirror=True),
     _case(tc.gemmt, (3, 2), (2, 3), mirror=True),
+    _case(tc.herk, (2, 3, 4), (3, 3), alpha=0.5, beta=-1.0),
 ]
 # One case of each operation, for tests that are slow.
-ONE_EACH = [CASES[index] for index in (1, 6, 8, 10, 12, 14, 15, 20)]
+ONE_EACH = [CASES[index] for index in (1, 6, 8, 10, 12, 14, 15, 20, 22)]
 
 
 def make(shapes, dtype=torch.float64, device="cpu", requires_grad=False):

@@ -63,8 +63,8 @@ def variant_words(variant: Variant) -> list[str]:
 
 
 def _layouts(variant: Variant) -> list[tuple[str, tuple[str, ...]]]:
-    layouts = {"column-major": variant.column_major, "unaligned": variant.unaligned}
-    return [(layout, roles) for layout, roles in layouts.items() if roles]
+    layouts = zip(("column-major", "unaligned", "conjugated"), variant[1:], strict=True)
+    return [(layout, roles) for layout, roles in layouts if roles]
 
 
 @contextlib.contextmanager

@@ -5,15 +5,18 @@ import random
 from dataclasses import replace
 
 from .._torch.sample import ROLES, Recipe, Variant
-from .case import PRECISIONS, Case
+from .case import OPERANDS, PRECISIONS, Case
 from .families import CLIFF_RECIPES, FLAGS
 
-GROUPS = tuple(CLIFF_RECIPES)
+_COMPLEX = "complex_"
+GROUPS = (*CLIFF_RECIPES, *(_COMPLEX + name for name in ("cliffs", "solve_cliffs", "lu_cliffs")))
+PRODUCT_GROUPS = ("cliffs", "complex_cliffs")
 SEED, COUNT = 0, 500
 CLIFF, SWITCH_CLIFF = 0.85, 0.95  # of PyTorch's speed, for a direct call and under `accelerate()`
 # These bound the memory and the time of a shape. The second is what a triangle of order 4096 takes.
 MOST_BYTES, MOST_OPERATIONS = 2**28, 2**36
 
+_MIXED = ("trmm", "gemm")  # They have complex shapes in "cliffs" too.
 _HEAD_OF_A_SCORE = 256
 _ROUND_SIZE = 8  # Rows of such sizes are aligned in every dtype.
 
@@ -23,15 +26,27 @@ def cases(seed: int, count: int, group: str = "cliffs") -> list[Case]:
     return [_case(f"{group.removesuffix('s')}{seed}/{number}", group) for number in range(1, count + 1)]
 
 
+def _precisions(recipe: Recipe, group: str) -> list[str]:
+    is_mixed = group == "cliffs" and recipe.name in _MIXED
+    return [
+        name
+        for name, dtype in PRECISIONS.items()
+        if dtype in recipe.dtypes
+        and (is_mixed or dtype.is_complex == group.startswith(_COMPLEX))
+        and (name != "tf32" or group == "cliffs")
+    ]
+
+
 def _case(name: str, group: str) -> Case:
-    rng, solves = random.Random(name), group != "cliffs"
-    recipe = rng.choice([x for x in CLIFF_RECIPES[group] if x.largest_sizes])
-    precisions = [name for name, dtype in PRECISIONS.items() if dtype in recipe.dtypes]
-    precision = rng.choice([name for name in precisions if not (solves and name == "tf32")])
+    rng, solves = random.Random(name), group not in PRODUCT_GROUPS
+    recipes = CLIFF_RECIPES[group.removeprefix(_COMPLEX)]
+    recipe = rng.choice([x for x in recipes if x.largest_sizes and _precisions(x, group)])
+    precision = rng.choice(_precisions(recipe, group))
     variant = Variant(
         flags=tuple(flag for flag in FLAGS if flag in recipe.flags and rng.random() < 1 / 4),
         column_major=tuple(role for role in ROLES if rng.random() < 1 / 4),
         unaligned=tuple(role for role in ROLES if rng.random() < 1 / 16),
+        conjugated=tuple(role for role in OPERANDS if group.startswith(_COMPLEX) and rng.random() < 1 / 4),
     )
     # Left to chance, few shapes would be aligned or have no batch, and PyTorch is at its best on those.
     batched, rounded = rng.random() < 1 / 2, rng.random() < 1 / 2

@@ -107,6 +107,11 @@ ROWS = {
         Case("Q6", "geqrf", "float32", (4096, 64, 64)),
         Case("Q7", "qr", "float32", (1024, 32, 16)),
         Case("Q8", "lstsq", "float32", (1, 65536, 1024, 1)),
+        Case("Z1", "cholesky_ex", "complex64", (1, 4096)),
+        Case("Z2", "cholesky_ex", "complex128", (1, 4096)),
+        Case("Z3", "trsm", "complex64", (1, 4096, 4096)),
+        Case("Z5", "herk", "complex64", (1, 4096, 4096)),
+        Case("Z6", "lu_factor_ex", "complex64", (1, 4096)),
     )
 }
 

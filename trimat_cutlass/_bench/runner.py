@@ -28,7 +28,8 @@ Rates = dict[str, float]
 
 _BUDGETS_MS = {"variants": 100, "between": 15, "sizes": 30, "orders": 40, "sweep": 30}
 # A backward pass wakes another thread, whose time varies too much for a few rounds.
-_BUDGETS_MS |= dict.fromkeys(cliffs.GROUPS, 40) | {"cliffs": 10, "solve_variants": 40, "lu_orders": 20}
+_BUDGETS_MS |= dict.fromkeys(cliffs.GROUPS, 40) | dict.fromkeys(cliffs.PRODUCT_GROUPS, 10)
+_BUDGETS_MS |= {"solve_variants": 40, "lu_orders": 20}
 _ROW_BUDGET_MS = 200
 _CLOSE_RACES, _CLEAR_GAIN = 7, 1.5
 _NEVER_SWEPT = ("reference", "torch", "tri_*")

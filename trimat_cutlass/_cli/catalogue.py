@@ -46,6 +46,7 @@ def calls(precision: Precision) -> list[Call]:
         for recipe in RECIPES.values()
         if precision.operands in recipe.dtypes
         for sizes, variant in recipe.spread()
+        if precision.operands.is_complex or not variant.conjugated
     ]
 
 

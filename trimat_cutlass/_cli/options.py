@@ -36,12 +36,13 @@ def add_variant(parser: argparse.ArgumentParser) -> None:
         help="store these by columns, or all if none is named; a is the first operand, and b the others",
     )
     add("--unaligned", nargs="*", choices=ROLES, help="likewise, make these slices that start one element in")
+    add("--conjugated", nargs="*", choices=ROLES, help="likewise, make these lazily conjugated views")
 
 
 def variant(arguments: argparse.Namespace) -> Variant:
     layouts = (
         ROLES if roles == [] else tuple(roles or ())
-        for roles in (arguments.column_major, arguments.unaligned)
+        for roles in (arguments.column_major, arguments.unaligned, arguments.conjugated)
     )
     return Variant(tuple(name for name in FLAGS if getattr(arguments, name)), *layouts)
 

@@ -9,13 +9,14 @@ from torch import Tensor
 from .._torch.checks import broadcast
 from .._torch.entry import apply
 from .._torch.operation import Call, Shape
-from .base import ProductOperation
+from .base import WITH_COMPLEX, ProductOperation
 from .folding import conjugate, total, unmirrored
 
 
 class WithAddend(ProductOperation):
     """A product whose last tensor is `c`, and whose last scalar is `beta`."""
 
+    dtypes = WITH_COMPLEX
     may_cancel = True
 
     def variant(self, scalars: tuple[Any, ...]) -> object:
@@ -50,10 +51,12 @@ class WithAddend(ProductOperation):
         grad = grad.sum_to_size(c.shape)
         return (grad if beta == 1 else grad * conjugate(beta)).to(c.dtype)
 
-    def mirrored_addend_gradient(self, call: Call, grad: Tensor, upper: bool) -> Tensor:
+    def mirrored_addend_gradient(
+        self, call: Call, grad: Tensor, upper: bool, hermitian: bool = False
+    ) -> Tensor:
         if grad.dtype == torch.float16 and call.scalars.beta != 1:  # which may bring the sum back into range
             grad = grad.float()
-        return self.addend_gradient(call, unmirrored(grad, upper))
+        return self.addend_gradient(call, unmirrored(grad, upper, hermitian))
 
     def tangent_with_addend(self, call: Call, tangents: Sequence[Tensor | None]) -> Tensor:
         (a, b, _), (da, db, dc), options = call.tensors, tangents, call[1:]

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from .._plan.family import Family
 from .._torch.call_cache import tf32_allowed
-from .._torch.operation import Call, Expectation, KernelOperation, Lowering
+from .._torch.operation import Call, Expectation, KernelOperation, Lowering, Operation
 from .bounds import error_bound, exact_and_magnitude
 from .form import Form
 from .problem import Structure, describe_product
+
+WITH_COMPLEX = (*Operation.dtypes, torch.complex64, torch.complex128)
 
 
 @functools.cache
@@ -51,17 +53,21 @@ class ProductOperation(KernelOperation):
 
     def lower(self, call: Call, *results: Tensor) -> Lowering:
         form, coefficients = self.form(call, *results), self.coefficients(call)
+        alpha, beta, fill = coefficients(*call.scalars)
         problem = describe_product(
             *form[:5],
             left=form.left,
             upper=form.upper,
             diagonal=form.diagonal,
             unit=form.unit,
-            fills=coefficients(*call.scalars)[2] is not None,
+            fills=fill is not None,
             b_upper=form.b_upper,
             summed=form.summed,
             may_cancel=self.may_cancel,
             tf32=tf32_allowed(form.a.dtype),
+            hermitian=form.hermitian,
+            # A plan serves the scalars of one type.
+            real_scalars=not (isinstance(alpha, complex) or isinstance(beta, complex)),
         )
 
         def scalars(*given: Any) -> tuple[float, ...]:
@@ -83,11 +89,12 @@ class ProductOperation(KernelOperation):
         if form.summed is not None:
             value = value.sum(-3)
         if alpha != 1:
-            value *= alpha
+            value = form.with_real_diagonal(value).mul_(alpha)
         if form.c is not None:
-            value = value + beta * form.c.to(dtype)
+            value = value + beta * form.with_real_diagonal(form.c.to(dtype).expand(d.shape))
         if form.structure >= Structure.SYMMETRIC:
-            value = torch.where(form.triangle(d), value, value.mT)
+            value = form.with_real_diagonal(value)
+            value = torch.where(form.triangle(d), value, value.mH if form.hermitian else value.mT)
         elif form.structure is Structure.RESULT:
             rest = d if fill is None else d.new_full((), fill, dtype=torch.float64).to(d.dtype)
             value = torch.where(form.triangle(d), value.to(d.dtype), rest)

@@ -68,7 +68,13 @@ def with_room_to_add(grad: Tensor, alpha: Any) -> tuple[Tensor, Any]:
     return (grad / 2, 2 * alpha) if grad.dtype == torch.float16 else (grad, alpha)
 
 
-def unmirrored(grad: Tensor, upper: bool) -> Tensor:
+def real_diagonal(x: Tensor) -> Tensor:
+    """Square matrices without the imaginary part of their diagonal, which may be NaN."""
+    return torch.where(torch.eye(x.shape[-1], dtype=torch.bool, device=x.device), x.real, x)
+
+
+def unmirrored(grad: Tensor, upper: bool, hermitian: bool = False) -> Tensor:
     """The gradient of a triangle, from that of the matrix that it was mirrored into."""
-    both = grad + grad.mT
-    return (both.triu(1) if upper else both.tril(-1)) + torch.diag_embed(grad.diagonal(dim1=-2, dim2=-1))
+    both, diagonal = grad + (grad.mH if hermitian else grad.mT), grad.diagonal(dim1=-2, dim2=-1)
+    strict = both.triu(1) if upper else both.tril(-1)
+    return strict + torch.diag_embed(diagonal.real if hermitian else diagonal)

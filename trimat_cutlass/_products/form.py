@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .folding import real_diagonal
 from .problem import Structure
 
 
@@ -22,12 +23,17 @@ class Form(NamedTuple):
     unit: bool = False
     b_upper: bool | None = None  # which triangle of b counts, or None for all of b
     summed: int | None = None  # the size of a last batch dimension of a and b, which is added up
+    hermitian: bool = False  # see Product
 
     def triangle(self, matrices: Tensor) -> Tensor:
         """A mask to select with. The other triangle may hold NaN, so it must never be multiplied."""
         rows, cols = (torch.arange(size, device=matrices.device) for size in matrices.shape[-2:])
         edge = rows[:, None] + self.diagonal
         return cols >= edge if self.upper else cols <= edge
+
+    def with_real_diagonal(self, matrices: Tensor) -> Tensor:
+        """As a Hermitian result and its addend have it."""
+        return real_diagonal(matrices) if self.hermitian else matrices
 
     def product(self, dtype: torch.dtype) -> Tensor:
         """a @ b in plain PyTorch. A term outside a triangle is left out, since zero times NaN is NaN."""

@@ -1,4 +1,4 @@
-"""`trmm`, `gemm`, `gemmt` and `syrk`, with their derivatives, which are made of each other."""
+"""`trmm`, `gemm`, `gemmt`, `syrk` and `herk`, with their derivatives, which are made of each other."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,18 +9,25 @@ from torch import Tensor
 from .._torch.checks import HALF_TYPES, broadcast, check_rank
 from .._torch.docstrings import documented
 from .._torch.entry import apply
-from .._torch.operation import RESULT_OPTIONS, Axes, Call, Operation, Shape
+from .._torch.operation import RESULT_OPTIONS, Axes, Call, Expectation, Operation, Shape
 from .._torch.registration import register
 from .addend import WithAddend
-from .base import ProductOperation
-from .folding import column_major, conjugate, fold_batch, is_broadcast, total, unmirrored, with_room_to_add
+from .base import WITH_COMPLEX, ProductOperation
+from .folding import (
+    column_major,
+    conjugate,
+    fold_batch,
+    is_broadcast,
+    real_diagonal,
+    total,
+    unmirrored,
+    with_room_to_add,
+)
 from .form import Form
 from .problem import Structure
 from .summed import summed_like, sums_in_kernel
 
 Gradients = Sequence[Tensor | None]
-
-_WITH_COMPLEX = (*Operation.dtypes, torch.complex64, torch.complex128)
 
 
 @documented
@@ -83,8 +90,8 @@ def gemmt(
     *,
     upper: bool = False,
     diagonal: int = 0,
-    alpha: float = 1.0,
-    beta: float = 1.0,
+    alpha: complex = 1.0,
+    beta: complex = 1.0,
     fill: float | None = 0.0,
     mirror: bool = False,
     out: Tensor | None = None,
@@ -97,6 +104,7 @@ def gemmt(
         a, b, c: `(..., M, K)`, `(..., K, N)`, and None or a tensor that broadcasts to the result.
         upper, diagonal: the triangle is that of `tril(diagonal)`, or of `triu(diagonal)`.
         mirror: copy it to the other side, in place of `fill`. It needs `M == N` and `diagonal=0`.
+        alpha, beta: complex only with complex tensors. `fill` is always real.
     Returns: `(..., M, N)`.
     Example:
         >>> tc.gemmt(torch.ones(2, 3), torch.ones(3, 2)).tolist()
@@ -110,13 +118,13 @@ def syrk(
     a: Tensor,
     c: Tensor | None = None,
     *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
+    alpha: complex = 1.0,
+    beta: complex = 1.0,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """`alpha * a @ a.mT + beta * c`. Only the lower triangle of `c` counts.
+    """`alpha * a @ a.mT + beta * c`. Only the lower triangle of `c` counts. All may be complex.
 
     Args:
         a, c: `(..., N, K)`, and None or a tensor that broadcasts to the result.
@@ -126,6 +134,36 @@ def syrk(
         [[1.0, 2.0], [2.0, 4.0]]
     """
     return apply(_SYRK, (a, c), (), (alpha, beta), out, out_dtype, kernel)
+
+
+@documented
+def herk(
+    a: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    kernel: str | None = None,
+) -> Tensor:
+    """`alpha * a @ a.mH + beta * c`, with real scalars. For real tensors it is `syrk`.
+
+    Args:
+        a, c: `(..., N, K)`, and None or a tensor that broadcasts to the result. Only the lower triangle
+            of `c` counts, and only the real part of its diagonal.
+    Returns: both triangles of `(..., N, N)`, Hermitian bit for bit.
+    Example:
+        >>> tc.herk(torch.tensor([[1 + 1j], [2 + 1j]])).tolist()
+        [[(2+0j), (3+1j)], [(3-1j), (5+0j)]]
+    """
+    return apply(_HERK, (a, c), (), (alpha, beta), out, out_dtype, kernel)
+
+
+def _check_real(call: Call, *names: str) -> None:
+    for name in names:
+        if isinstance(getattr(call.scalars, name), complex):
+            raise TypeError(f"{name} has type complex; expected a real number")
 
 
 def product_shape(a: Tensor, b: Tensor, left: bool = True) -> Shape:
@@ -146,7 +184,7 @@ class _Trmm(ProductOperation):
         "Tensor a, Tensor b, bool upper, bool left, bool unitriangular, SymInt diagonal, Scalar alpha, "
         + RESULT_OPTIONS
     )
-    dtypes = _WITH_COMPLEX
+    dtypes = WITH_COMPLEX
     core_ranks = (2, 2, 2)
 
     def shape(self, call: Call) -> Shape:
@@ -219,17 +257,8 @@ def _gemmt_like(like: Tensor, x: Tensor, y: Tensor, upper: bool, diagonal: int, 
         return summed_like(like, x, y, alpha, Structure.RESULT, upper, diagonal)
     x, y = fold_batch(like, x, y)
     if column_major(like):
-        return _any_gemmt(y.mT, x.mT, not upper, -diagonal, alpha).mT.reshape(like.shape)
-    return _any_gemmt(x, y, upper, diagonal, alpha).reshape(like.shape)
-
-
-def _any_gemmt(x: Tensor, y: Tensor, upper: bool, diagonal: int, alpha: Any) -> Tensor:
-    if not x.is_complex():
-        return gemmt(x, y, upper=upper, diagonal=diagonal, alpha=alpha)
-    x = x * alpha
-    both = torch.cat((x.real, x.imag), -1)
-    factors = torch.cat((y.real, -y.imag), -2), torch.cat((y.imag, y.real), -2)
-    return torch.complex(*(gemmt(both, factor, upper=upper, diagonal=diagonal) for factor in factors))
+        return gemmt(y.mT, x.mT, upper=not upper, diagonal=-diagonal, alpha=alpha).mT.reshape(like.shape)
+    return gemmt(x, y, upper=upper, diagonal=diagonal, alpha=alpha).reshape(like.shape)
 
 
 def _trmm_like(
@@ -264,6 +293,7 @@ class _Gemmt(WithAddend):
     in_place = 2
 
     def shape(self, call: Call) -> Shape:
+        _check_real(call, "fill")
         shape = product_shape(*call.tensors[:2])
         if call.flags.mirror and shape[-2] != shape[-1]:
             raise ValueError(f"a @ b has shape {shape}; expected a square one with mirror=True")
@@ -301,10 +331,10 @@ class _Gemmt(WithAddend):
 def gemmt_gradients(
     a: Tensor, b: Tensor, grad: Tensor, upper: bool, diagonal: int, alpha: Any, needed: Sequence[bool]
 ) -> Gradients:
-    grad = grad.to(a.dtype)
+    grad, alpha = grad.to(a.dtype), conjugate(alpha)
     return (
-        _trmm_like(a, grad, b.mT, upper, True, diagonal, alpha) if needed[0] else None,
-        _trmm_like(b.mT, grad.mT, a, not upper, True, -diagonal, alpha).mT if needed[1] else None,
+        _trmm_like(a, grad, b.mH, upper, True, diagonal, alpha) if needed[0] else None,
+        _trmm_like(b.mT, grad.mT, a.conj(), not upper, True, -diagonal, alpha).mT if needed[1] else None,
     )
 
 
@@ -318,7 +348,6 @@ def bilinear_tangent(op: Operation, call: Call, tangents: Sequence[Tensor | None
 class _Gemm(WithAddend):
     name = "gemm"
     schema = f"Tensor a, Tensor b, Tensor? c, Scalar alpha, Scalar beta, {RESULT_OPTIONS}"
-    dtypes = _WITH_COMPLEX
     core_ranks = (2, 2, 2, 2)
     in_place = 2
 
@@ -354,6 +383,10 @@ class _Syrk(WithAddend):
     core_ranks = (2, 2, 2)
     in_place = 1
     sources = (0, 0, 1)
+    conjugates = False
+
+    def _image(self, x: Tensor) -> Tensor:
+        return x.mH if self.conjugates else x.mT
 
     def shape(self, call: Call) -> Shape:
         a = call.tensors[0]
@@ -362,14 +395,15 @@ class _Syrk(WithAddend):
 
     def form(self, call: Call, result: Tensor) -> Form:
         a = call.tensors[0]
-        return Form(Structure.SYMMETRIC, a, a.mT, self.addend(call), result)
+        hermitian = self.conjugates and a.is_complex()
+        return Form(Structure.SYMMETRIC, a, self._image(a), self.addend(call), result, hermitian=hermitian)
 
     def axes(self, call: Call) -> Sequence[Axes]:
         return (None, "k"), (None, None), (None, None)
 
     def finish_sum(self, total: Tensor) -> Tensor:
         # An all-reduce may add an entry and its mirror image in different orders.
-        return total.tril() + total.tril(-1).mT
+        return total.tril() + self._image(total.tril(-1))
 
     def saves(self, needed: Sequence[bool]) -> Sequence[bool]:
         return needed[0], False
@@ -377,16 +411,35 @@ class _Syrk(WithAddend):
     def own_gradients(self, call: Call, grad: Tensor, needed: Sequence[bool]) -> Gradients:
         a, grad_a = call.tensors[0], None
         if needed[0]:
-            half, alpha = with_room_to_add(grad, call.scalars.alpha)
-            grad_a = _gemm_like(a, (half + half.mT).to(a.dtype), a, alpha)
-        return grad_a, self.mirrored_addend_gradient(call, grad, upper=False) if needed[1] else None
+            half, alpha = with_room_to_add(grad, conjugate(call.scalars.alpha))
+            grad_a = _gemm_like(a, (half + self._image(half)).to(a.dtype), self._image(a).mH, alpha)
+        return grad_a, self.mirrored_addend_gradient(call, grad, False, self.conjugates) if needed[
+            1
+        ] else None
 
     def tangent(self, call: Call, tangents: Sequence[Tensor | None]) -> Tensor:
         a, (da, dc) = call.tensors[0], tangents
-        half = None if da is None else gemm(da, a.mT, alpha=call.scalars.alpha, out_dtype=call.out_dtype)
+        options = {"alpha": call.scalars.alpha, "out_dtype": call.out_dtype}
+        half = None if da is None else gemm(da, self._image(a), **options)
         return total(
-            half is not None and half + half.mT, dc is not None and apply(self, (a[..., :0], dc), *call[1:])
+            half is not None and half + self._image(half),
+            dc is not None and apply(self, (a[..., :0], dc), *call[1:]),
         ).expand(self.shape(call))
 
 
-_TRMM, _GEMM, _GEMMT, _SYRK = register(_Trmm()), register(_Gemm()), register(_Gemmt()), register(_Syrk())
+class _Herk(_Syrk):
+    name = "herk"
+    conjugates = True
+
+    def shape(self, call: Call) -> Shape:
+        _check_real(call, "alpha", "beta")
+        return super().shape(call)
+
+    def expected(self, call: Call, reference: Callable[[Call], Any]) -> list[Expectation]:
+        a, c = call.tensors
+        counted = c if c is None else real_diagonal(c.expand(self.shape(call)))  # for the magnitudes
+        return super().expected(call._replace(tensors=(a, counted)), reference)
+
+
+_TRMM, _GEMM, _GEMMT = register(_Trmm()), register(_Gemm()), register(_Gemmt())
+_SYRK, _HERK = register(_Syrk()), register(_Herk())

@@ -201,6 +201,9 @@ class Product:
         return replace(self, a=a, b=b, c=c, d=d, upper=upper, diagonal=-self.diagonal)
 
 
+_REAL_SCALARS = ("alpha", 0.0, "beta", 0.0, "fill")
+
+
 @functools.cache
 def _traits(
     dtype: torch.dtype, structure: Structure, has_c: bool, options: tuple[bool, ...]
@@ -233,6 +236,7 @@ def describe_product(
     summed: int | None = None,
     may_cancel: bool = False,
     hermitian: bool = False,
+    real_scalars: bool = False,
 ) -> Product:
     """The canonical form of a checked call. It reads only sizes, strides, dtypes and alignment.
 
@@ -291,6 +295,7 @@ def describe_product(
         repeats,
         b_upper,
         sums,
+        _REAL_SCALARS if real_scalars and a.is_complex() else Product.SCALARS,
         may_cancel=may_cancel,
         spare_bytes=SPARE_BYTES,
         hermitian=hermitian,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._torch.sample import (
+    COMPLEX_TYPES,
     REAL_TYPES,
     ROLES,
     Contender,
@@ -24,7 +25,7 @@ from .._torch.sample import (
     Variant,
     with_backward,
 )
-from .ops import gemm, gemmt, syrk, trmm
+from .ops import gemm, gemmt, herk, syrk, trmm
 from .score_ops import causal_scores, trimat_forward
 from .trtrmm import trtrmm
 
@@ -149,16 +150,17 @@ def _gemm(make: Maker, count: int, m: int, n: int, k: int) -> Sample:
     )
 
 
-def _syrk(make: Maker, count: int, n: int, k: int) -> Sample:
+def _rank_k(function: Callable[..., Tensor], make: Maker, count: int, n: int, k: int) -> Sample:
     a, *c = args = make("a", *batch_of(count), n, k), *_addend(make, *batch_of(count), n, n)
+    image = torch.adjoint if function is herk else partial(torch.transpose, dim0=-2, dim1=-1)
     if a.dtype == torch.float16 and k > 2**15:
         a.mul_(k**-0.5)  # The diagonal, which is about k, would overflow.
     if c and not a.is_meta:
-        c[0].copy_(c[0] + c[0].mT)  # PyTorch reads both triangles.
+        c[0].copy_(c[0] + image(c[0]))  # PyTorch reads both triangles.
     counts = count * triangle_size(n) * k, count * (n * k + n * n + len(c) * triangle_size(n))
-    eager = Contender(lambda: _plus(a, a.mT, *c), (exact_product(a, a.mT, c[0] if c else None),))
+    eager = Contender(lambda: _plus(a, image(a), *c), (exact_product(a, image(a), c[0] if c else None),))
     return Sample(
-        make, syrk, args, {}, eager.references, counts, eager, {"matmul": lambda: {"matmul": eager}}
+        make, function, args, {}, eager.references, counts, eager, {"matmul": lambda: {"matmul": eager}}
     )
 
 
@@ -260,7 +262,10 @@ def _spread(
     """The plain call and each form, which is a string of flags, in every layout."""
     column_major = [some for count in range(len(roles) + 1) for some in itertools.combinations(roles, count)]
     flags = [tuple(form.split()) for form in ("", *forms)]
-    variants = itertools.product(flags, column_major, ((), ("out",), ("a",), ROLES))
+    variants = [
+        *itertools.product(flags, column_major, ((), ("out",), ("a",), ROLES)),
+        *itertools.product(flags, column_major, [()], [(role,) for role in roles[:-1]]),
+    ]
     return itertools.product(sizes, itertools.starmap(Variant, variants))
 
 
@@ -282,7 +287,6 @@ _OF_TRTRMM = {**_UPPER, "b_upper": Flag("b upper", "the upper triangle of b")}
 GPT2_SIZES = (8, 1024, 12, 64)
 _LARGE, _LARGEST, _LARGEST_HEADS = (1, 4096, 4096), (2**16, 2**21, 2**21), (2**10, 2**17, 2**7, 2**10)
 _BLAS = ("matmul", "cublas")
-_WITH_COMPLEX = (*REAL_TYPES, torch.complex64, torch.complex128)
 _TRMM_SPREAD = partial(_spread, [*_SQUARE_OPERANDS, (16, 1024, 1024, 64)], "upper", "unit", "upper unit")
 _GEMM_SPREAD = partial(_spread, _SPREAD, *_ADDENDS)
 _GEMMT_SPREAD = partial(
@@ -291,23 +295,17 @@ _GEMMT_SPREAD = partial(
 _TRTRMM_SPREAD = partial(_spread, _CUBES, "upper", "b_upper", "upper b_upper")
 _SYRK_SPREAD = partial(_spread, _SQUARE_RESULTS, *_ADDENDS, roles=("a", "out"))
 
+_recipe = partial(Recipe, dtypes=(*REAL_TYPES, *COMPLEX_TYPES))
+_OF_RANK_K = "batch,N,K", _LARGE, _ADDENDS, _BLAS, _LARGEST, _SYRK_SPREAD
+
 RECIPES = (
-    Recipe("trmm", _trmm, "batch,M,N", _LARGE, OF_TRMM, _BLAS, _LARGEST, _TRMM_SPREAD, _WITH_COMPLEX),
+    _recipe("trmm", _trmm, "batch,M,N", _LARGE, OF_TRMM, _BLAS, _LARGEST, _TRMM_SPREAD),
     Recipe("trmm_backward", _trmm_backward, "batch,M,N", _LARGE, {}, ("eager",)),
-    Recipe("trtrmm", _trtrmm, "batch,N", _LARGE[:2], _OF_TRTRMM, _BLAS, (2**16, 2**13), _TRTRMM_SPREAD),
-    Recipe(
-        "gemm",
-        _gemm,
-        "batch,M,N,K",
-        (*_LARGE, 4096),
-        _ADDENDS,
-        _BLAS,
-        (*_LARGEST, 2**21),
-        _GEMM_SPREAD,
-        _WITH_COMPLEX,
-    ),
-    Recipe("gemmt", _gemmt, "batch,N,K", _LARGE, _OF_GEMMT, _BLAS, _LARGEST, _GEMMT_SPREAD),
-    Recipe("syrk", _syrk, "batch,N,K", _LARGE, _ADDENDS, _BLAS, _LARGEST, _SYRK_SPREAD),
+    _recipe("trtrmm", _trtrmm, "batch,N", _LARGE[:2], _OF_TRTRMM, _BLAS, (2**16, 2**13), _TRTRMM_SPREAD),
+    _recipe("gemm", _gemm, "batch,M,N,K", (*_LARGE, 4096), _ADDENDS, _BLAS, (*_LARGEST, 2**21), _GEMM_SPREAD),
+    _recipe("gemmt", _gemmt, "batch,N,K", _LARGE, _OF_GEMMT, _BLAS, _LARGEST, _GEMMT_SPREAD),
+    _recipe("syrk", partial(_rank_k, syrk), *_OF_RANK_K),
+    Recipe("herk", partial(_rank_k, herk), *_OF_RANK_K, COMPLEX_TYPES),
     Recipe("trimat_forward", _trimat_forward, "B,T,H,D", GPT2_SIZES, _NO_FILL, _BLAS, _LARGEST_HEADS),
     Recipe(
         "causal_scores", _causal_scores, "B,T,H,D", GPT2_SIZES, _NO_FILL | ONE_QUERY, _BLAS, _LARGEST_HEADS

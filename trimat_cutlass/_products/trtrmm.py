@@ -10,8 +10,8 @@ from .._torch.docstrings import documented
 from .._torch.entry import apply
 from .._torch.operation import RESULT_OPTIONS, Call, Shape
 from .._torch.registration import register
-from .base import ProductOperation
-from .folding import is_broadcast
+from .base import WITH_COMPLEX, ProductOperation
+from .folding import conjugate, is_broadcast
 from .form import Form
 from .ops import Gradients, bilinear_tangent, product_shape, trmm
 from .problem import Structure
@@ -24,7 +24,7 @@ def trtrmm(
     *,
     a_upper: bool = False,
     b_upper: bool = False,
-    alpha: float = 1.0,
+    alpha: complex = 1.0,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
@@ -32,7 +32,7 @@ def trtrmm(
     """`alpha * tri(a) @ tri(b)`: a sixth of the dense work for triangles on one side, and else a third.
 
     Args:
-        a, b: `(..., N, N)`. Their other triangles do not count.
+        a, b: `(..., N, N)`. Their other triangles do not count. They and `alpha` may be complex.
         a_upper, b_upper: take that operand's upper triangle.
     Returns: `(..., N, N)`.
     Example:
@@ -45,6 +45,7 @@ def trtrmm(
 class _Trtrmm(ProductOperation):
     name = "trtrmm"
     schema = f"Tensor a, Tensor b, bool a_upper, bool b_upper, Scalar alpha, {RESULT_OPTIONS}"
+    dtypes = WITH_COMPLEX
     core_ranks = (2, 2, 2)
 
     def shape(self, call: Call) -> Shape:
@@ -65,7 +66,7 @@ class _Trtrmm(ProductOperation):
         return needed[1], needed[0]
 
     def own_gradients(self, call: Call, grad: Tensor, needed: Sequence[bool]) -> Gradients:
-        (a, b), (a_upper, b_upper), alpha = call.tensors, call.flags, call.scalars.alpha
+        (a, b), (a_upper, b_upper), alpha = call.tensors, call.flags, conjugate(call.scalars.alpha)
         grad = grad.to(a.dtype)
         return (
             _left_gradient(a, b, grad, a_upper, b_upper, alpha) if needed[0] else None,
@@ -76,13 +77,13 @@ class _Trtrmm(ProductOperation):
         return bilinear_tangent(self, call, tangents)
 
 
-def _left_gradient(a: Tensor, b: Tensor, grad: Tensor, a_upper: bool, b_upper: bool, alpha: float) -> Tensor:
-    """The triangle of `alpha * grad @ tri(b).mT` that `a` has. A batch is summed before it is rounded."""
+def _left_gradient(a: Tensor, b: Tensor, grad: Tensor, a_upper: bool, b_upper: bool, alpha: Any) -> Tensor:
+    """The triangle of `alpha * grad @ tri(b).mH` that `a` has. A batch is summed before it is rounded."""
     dtype = torch.promote_types(a.dtype, torch.float32) if is_broadcast(a, grad, b) else None
     if a_upper == b_upper:  # the result was a triangle, so only that part of grad counts
-        product = trtrmm(grad, b.mT, a_upper=a_upper, b_upper=not b_upper, alpha=alpha, out_dtype=dtype)
+        product = trtrmm(grad, b.mH, a_upper=a_upper, b_upper=not b_upper, alpha=alpha, out_dtype=dtype)
     else:
-        product = trmm(b.mT, grad, upper=not b_upper, left=False, alpha=alpha, out_dtype=dtype)
+        product = trmm(b.mH, grad, upper=not b_upper, left=False, alpha=alpha, out_dtype=dtype)
     product = product.sum_to_size(a.shape).to(a.dtype)
     return product.triu() if a_upper else product.tril()
 

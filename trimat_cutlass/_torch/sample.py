@@ -18,6 +18,7 @@ Slices = Iterator[tuple[slice, Tensor, Tensor]]
 
 ROLES = ("a", "b", "out")  # the first operand, the other operands, and the result with its addend
 REAL_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+COMPLEX_TYPES = (torch.complex64, torch.complex128)
 META = torch.device("meta")
 
 
@@ -30,6 +31,7 @@ class Variant(NamedTuple):
     flags: tuple[str, ...] = ()
     column_major: tuple[str, ...] = ()  # roles
     unaligned: tuple[str, ...] = ()  # roles whose tensors are slices that start one element in
+    conjugated: tuple[str, ...] = ()  # roles whose tensors are lazily conjugated, if they are complex
 
 
 class Reference(NamedTuple):
@@ -70,6 +72,7 @@ class Maker:
         if self._generator is not None:
             stored.normal_(generator=self._generator)
         stored = stored[..., 1:] if padding else stored
+        stored = stored.conj() if role in self.variant.conjugated else stored
         return stored.mT if by_columns else stored
 
 

@@ -42,15 +42,17 @@ def card_line(card: Card, name: str) -> str:
 
 def timed_line(timed: Timed) -> str:
     p = timed.product
-    matrices = {
-        name: x and [x.slot, dtype_name(x.dtype), *x[2:-1]] for name in p.POINTERS for x in [getattr(p, name)]
-    }
+    matrices = {name: _matrix_entry(getattr(p, name)) for name in p.POINTERS}
     options = {name: value for name in _OPTIONS if (value := getattr(p, name)) != getattr(Product, name)}
     times = {key: float(f"{time:.4g}") for key, time in timed.microseconds.items()}
     product = {"structure": p.structure.name, "batch": p.batch, **matrices, **options}
     return json.dumps(
         {"product": product, "microseconds": times, "weight": timed.weight, "favorite": timed.favorite}
     )
+
+
+def _matrix_entry(x: Matrix | None) -> list[Any] | None:
+    return x and [x.slot, dtype_name(x.dtype), *x[2:8]]
 
 
 def read_timings(path: Path) -> Timings:
@@ -78,7 +80,8 @@ def read_timings(path: Path) -> Timings:
 
 def _product(structure: str, batch: list[int], a: Any, b: Any, c: Any, d: Any, **options: Any) -> Product:
     a, b, c, d = (
-        x and Matrix._make((x[0], getattr(torch, x[1]), *x[2:6], tuple(x[6]), x[7], 0)) for x in (a, b, c, d)
+        x and Matrix._make((x[0], getattr(torch, x[1]), *x[2:6], tuple(x[6]), x[7], 0, False))
+        for x in (a, b, c, d)
     )
     options |= {"scalars": (1.0, 0.0, 1.0, 0.0, 0.0), "spare_bytes": SPARE_BYTES}
     return Product(Structure[structure], a, b, c, d, tuple(batch), **options)
