@@ -141,14 +141,14 @@ TRIMAT_INLINE void stream_box(uint32 shared, const TensorMap& map, int along, in
       : "memory");
 }
 
-// The box lands at the same address, and signals the same barrier, in both blocks of a cluster.
-TRIMAT_INLINE void load_box_to_pair(uint32 shared, const TensorMap& map, int along, int line, MapIndex batch,
-                                    Barrier done) {
+// The box lands at the same address, and signals the same barrier, in each block whose bit is set in `ranks`.
+TRIMAT_INLINE void multicast_box(uint32 shared, const TensorMap& map, int along, int line, MapIndex batch,
+                                 Barrier done, uint16 ranks) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(shared),
       "l"(&map), "r"(done.address), "r"(along), "r"(line), "r"(batch.inner), "r"(batch.middle),
-      "r"(batch.outer), "h"(uint16(0b11))
+      "r"(batch.outer), "h"(ranks)
       : "memory");
 }
 

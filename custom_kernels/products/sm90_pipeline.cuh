@@ -252,7 +252,11 @@ struct ProductPipeline {
               }
             });
             loads.for_each_box_of_b(place.block, [&](int offset, int along, int line) {
-              (kCluster > 1 ? load_box_to_pair : load_box)(b_tile + offset, b, along, line, b_batch, loaded);
+              if constexpr (kCluster > 1) {
+                multicast_box(b_tile + offset, b, along, line, b_batch, loaded, 0b11);
+              } else {
+                load_box(b_tile + offset, b, along, line, b_batch, loaded);
+              }
             });
           }
         });

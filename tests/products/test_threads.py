@@ -7,10 +7,10 @@ import re
 import pytest
 import torch
 
-from tests.products.test_kernels import HOPPER, assert_all_right, launch, problem, served
+from tests.products.test_kernels import HOPPER, assert_all_right, launch, served
 from tests.support.product_cases import DENSE, MIRRORED, OPERAND, RESULT, SYMMETRIC, Case
 from trimat_cutlass._plan.kernel import TorchKernel, dtype_name
-from trimat_cutlass._products.dispatch import KERNELS, PRODUCTS
+from trimat_cutlass._products.dispatch import KERNELS
 
 BF16, F32, F64, C64 = torch.bfloat16, torch.float32, torch.float64, torch.complex64
 CARD = HOPPER._replace(sm_count=3)  # so that a persistent block takes several tiles
@@ -51,9 +51,7 @@ def conjugated_cases(dtype):
 
 
 def cases_for(kernel, dtype):
-    """The emulator has no clusters."""
-    cases = served(kernel, conjugated_cases(dtype) if dtype.is_complex else all_cases(dtype), CARD)
-    return [x for x in cases if PRODUCTS.choose(problem(x), CARD, kernel).plan.main.cluster_blocks == 1]
+    return list(served(kernel, conjugated_cases(dtype) if dtype.is_complex else all_cases(dtype), CARD))
 
 
 def is_tile(kernel):

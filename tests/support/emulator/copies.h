@@ -39,6 +39,13 @@ void for_each_vector(const Box& box, Visit visit) {
   }
 }
 
+template <class Action>
+void in_block(unsigned rank, Action action) {
+  const Block* other = block_of_cluster(rank);
+  if (!other) refuse();
+  memory = other->shared, action(), memory = block->shared;
+}
+
 }  // namespace
 
 // A copy spoils its target at once.
@@ -82,11 +89,11 @@ void wait_at_barrier(unsigned address, unsigned parity) {
 }
 
 void store_in_block(unsigned rank, unsigned address, const void* from, int bytes, unsigned barrier) {
-  const Block* other = block_of_cluster(rank);
-  if (!other) refuse();
-  memory = other->shared;
-  std::memcpy(HOST_SHARED(address), from, bytes), count_at_barrier(barrier, 0, -bytes);
-  memory = block->shared;
+  in_block(rank,
+           [&] { std::memcpy(HOST_SHARED(address), from, bytes), count_at_barrier(barrier, 0, -bytes); });
+}
+void arrive_in_block(unsigned rank, unsigned barrier) {
+  in_block(rank, [&] { count_at_barrier(barrier, 1, 0); });
 }
 
 void load_box(const Box& box, unsigned barrier) {
@@ -97,6 +104,9 @@ void load_box(const Box& box, unsigned barrier) {
       reinterpret_cast<unsigned*>(shared)[i] = round_tf32(reinterpret_cast<float*>(shared)[i]);
   });
   count_at_barrier(barrier, 0, -128 * map.box[1]);
+}
+void multicast_box(const Box& box, unsigned barrier, unsigned ranks) {
+  for (; ranks; ranks &= ranks - 1) in_block(__builtin_ctz(ranks), [&] { load_box(box, barrier); });
 }
 
 void store_box(const Box& box) { self().stores.add(box); }

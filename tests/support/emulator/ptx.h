@@ -1,5 +1,4 @@
 // The kernels' functions that are written in PTX. Each one defined here replaces those of its name.
-// Clusters have only the operations of arch/cluster.cuh.
 #pragma once
 #include "cuda.h"
 
@@ -169,7 +168,7 @@ struct Barrier {
   void await_copies() const { host::commit_copies(), host::wait_for_copies(0); }
   bool is_complete(unsigned parity) const { return host::is_complete(address, parity); }
   void wait(unsigned parity) const { host::wait_at_barrier(address, parity); }
-  void arrive_in_block(unsigned) const { host::refuse(); }
+  void arrive_in_block(unsigned rank) const { host::arrive_in_block(rank, address); }
 };
 
 inline void sync_cluster() { host::sync_cluster(); }
@@ -216,7 +215,11 @@ inline void stream_box(unsigned shared, const TensorMap& map, int along, int lin
                        Barrier done) {
   load_box(shared, map, along, line, batch, done);
 }
-inline void load_box_to_pair(unsigned, const TensorMap&, int, int, BoxBatch, Barrier) { host::refuse(); }
+inline void multicast_box(unsigned shared, const TensorMap& map, int along, int line, BoxBatch batch,
+                          Barrier done, unsigned ranks) {
+  host::multicast_box({&map, shared, {along, line, batch.inner, batch.middle, batch.outer}}, done.address,
+                      ranks);
+}
 inline void store_box(unsigned shared, const TensorMap& map, int along, int line, BoxBatch batch) {
   host::store_box({&map, shared, {along, line, batch.inner, batch.middle, batch.outer}});
 }

@@ -36,6 +36,7 @@ unsigned long long shuffle(unsigned long long offer, int lane);
 unsigned ballot(bool vote);
 long long largest_in_warp(long long offer);
 void sync_cluster();
+void arrive_in_block(unsigned rank, unsigned barrier);
 void store_in_block(unsigned rank, unsigned address, const void* from, int bytes, unsigned barrier);
 
 // Words by which blocks signal to each other.
@@ -63,6 +64,7 @@ struct Box {
   long long corner[5];
 };
 void load_box(const Box& box, unsigned barrier);
+void multicast_box(const Box& box, unsigned barrier, unsigned ranks);
 void store_box(const Box& box);
 void commit_stores();
 void wait_for_stores(int pending);

@@ -91,7 +91,7 @@ struct Block {
   char* shared;
   Barrier barrier, named_barriers[16];
   bool any;
-  unsigned cluster_arrivals;  // at any of its cluster's barriers so far
+  unsigned cluster_arrivals;  // of its running threads, at any of its cluster's barriers so far
   Thread threads[1024];
   Warp warps[32];
 };
@@ -143,7 +143,7 @@ const unsigned long long* exchange(unsigned long long offer) {
 void serve() {
   while (true) {
     launch->kernel(launch->parameters);
-    self().done = progressed = true;
+    self().done = progressed = true, block->cluster_arrivals -= self().cluster_syncs;
     for (Barrier* barrier : {&block->barrier, &own_warp().barrier})
       --barrier->members, barrier->open_if_full();
     yield();
@@ -269,14 +269,13 @@ long long largest_in_warp(long long offer) {
   return *std::max_element(of_lanes, of_lanes + 32);
 }
 
+// Threads that have ended do not count.
 void sync_cluster() {
-  for (unsigned rank = 0; rank < launch->cluster_blocks; ++rank) {
-    Block* other = block_of_cluster(rank);
-    other ? void(++other->cluster_arrivals) : refuse();
+  ++block->cluster_arrivals, ++self().cluster_syncs, progressed = true;
+  for (unsigned rank = 0; rank < launch->cluster_blocks;) {
+    const Block* other = block_of_cluster(rank);
+    other && other->cluster_arrivals < self().cluster_syncs * other->barrier.members ? poll() : void(++rank);
   }
-  progressed = true;
-  const unsigned awaited = ++self().cluster_syncs * launch->cluster_blocks * blockDim.x;
-  while (block->cluster_arrivals < awaited) poll();
   progressed = true;
 }
 
