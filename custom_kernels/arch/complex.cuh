@@ -38,6 +38,15 @@ TRIMAT_INLINE Complex<T>& operator*=(Complex<T>& a, Factor b) {
   return a = a * b;
 }
 
+// A real type has no use for the second.
+template <class T>
+TRIMAT_INLINE T from_parts(double re, double im) {
+  if constexpr (kComplex<T>)
+    return T(re, im);
+  else
+    return re;
+}
+
 template <class T>
 TRIMAT_INLINE RealPart<T> real_part(T x) {
   if constexpr (kComplex<T>)

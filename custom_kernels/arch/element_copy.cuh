@@ -7,9 +7,12 @@ namespace trimat::sm80 {
 // An element that is not wanted is not read, and arrives as zero.
 template <class T>
 TRIMAT_INLINE void copy_element_async(bool wanted, T* shared, const T* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(shared)), "l"(global),
-               "n"(int(sizeof(T))), "r"(wanted ? int(sizeof(T)) : 0)
-               : "memory");
+  if constexpr (sizeof(T) == kVectorBytes)
+    return copy_async(shared_address(shared), global, wanted ? kVectorBytes : 0);
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(shared)), "l"(global),
+                 "n"(int(sizeof(T))), "r"(wanted ? int(sizeof(T)) : 0)
+                 : "memory");
 }
 
 // The same for 16 aligned bytes.

@@ -4,6 +4,7 @@
 #include "arch/dependent_launch.cuh"
 #include "solves/divisor.cuh"
 #include "solves/system.cuh"
+#include "tile/shuffle.cuh"
 
 namespace trimat::solves {
 
@@ -50,12 +51,12 @@ struct Square {
 // `row` is the lane's, of a square on the diagonal.
 TRIMAT_INLINE Entry solve_across_lanes(const T* row, int rows, bool unit, Entry rest) {
   const int lane = lane_of_side();
-  const Divisor<T> diagonal(unit ? 1 : row[lane]);
+  const Divisor<T> diagonal(unit ? T(1) : row[lane]);
 #pragma unroll 4
   for (int k = 0; k + 1 < rows; ++k) {
 #pragma unroll
     for (T& own : rest.of) {
-      const T x = __shfl_sync(kAllLanes, diagonal.divide(own), k, kSide);
+      const T x = from_lane(diagonal.divide(own), k, kSide);
       own = lane > k ? fma(-x, row[k], own) : own;
     }
   }
@@ -119,7 +120,8 @@ extern "C" __global__ void __launch_bounds__(128, kBlocksPerSM)
     for (int j = 0; j < kColumns; ++j) load_if(j < columns, &b(i, j), given[j]);
     Entry entry;
 #pragma unroll
-    for (int j = 0; j < kColumns; ++j) entry.of[j] = T(p.alpha) * convert<T>(given[j]);
+    for (int j = 0; j < kColumns; ++j)
+      entry.of[j] = p.scale<T>() * conjugate(convert<T>(given[j]), p.conjugates_b);
     entries[i] = entry;
   }
   // An upper triangle is a lower one when its indices run backwards.
@@ -127,6 +129,11 @@ extern "C" __global__ void __launch_bounds__(128, kBlocksPerSM)
 #pragma unroll 1
   for (int pass = 0; pass <= p.twice; ++pass, a = a.transposed(), upper = !upper) {
     __syncwarp();
+    if (kComplex<T> && pass) {  // the adjoint's equation is the conjugate of the transpose's
+      for (int i = lane; i < p.n; i += kSide)
+        for (T& value : entries[i].of) value = conjugate(value);
+      __syncwarp();
+    }
     substitute(upper ? a.reversed(p.n, p.n) : a, p.n, p.unit, squares + side * kSide * kPitch,
                upper ? entries + p.n - 1 : entries, upper ? -1 : 1);
   }
@@ -135,7 +142,8 @@ extern "C" __global__ void __launch_bounds__(128, kBlocksPerSM)
   for (int i = lane; i < p.n; i += kSide) {
     const Entry entry = entries[i];
 #pragma unroll
-    for (int j = 0; j < kColumns; ++j) store_if(j < columns, &x(i, j), convert<Out>(entry.of[j]));
+    for (int j = 0; j < kColumns; ++j)
+      store_if(j < columns, &x(i, j), convert<Out>(conjugate(entry.of[j], p.conjugates_x != p.twice)));
   }
 }
 

@@ -1,40 +1,64 @@
-// A warp's 16 rows by 8 columns in the accumulators of mma.sync, and products of such blocks.
+// A warp's 16 rows by 8 columns in the accumulators of mma.sync, and products of such blocks. A complex block
+// has 8 rows: the tensor cores see their real parts above their imaginary ones.
 #pragma once
 #include "solves/corner.cuh"
 #include "solves/staged.cuh"
+#include "tile/shuffle.cuh"
 
 namespace trimat::solves {
 
-constexpr int kTile = 64, kTileThreads = 128;
+constexpr int kTile = 64;
 
-// The thread's place in a tile. Some places have more work than others, and each warp stays on one of the
-// four schedulers, so the places differ from block to block.
-TRIMAT_INLINE uint32 tile_thread() {
-  return (threadIdx.x + (blockIdx.x * 0x9e3779b1u >> 30) * 32) % kTileThreads;
-}
-// In a form that the compiler knows to be the same in all lanes.
-TRIMAT_INLINE int first_row_of_warp() { return __shfl_sync(kAllLanes, tile_thread() / 32 * 16, 0); }
-
-// A thread has two neighbours in each of the rows `row(0)` and `row(1)`.
+// A thread has two neighbours in each of its rows `row(half)`.
 template <class T>
 struct Block {
-  T values[4];
+  static constexpr int kHalves = kComplex<T> ? 1 : 2, kValues = 2 * kHalves, kRows = 8 * kHalves;
+  static constexpr int kTileThreads = kTile / kRows * 32;
+
+  T values[kValues];
+
+  // The thread's place in a tile. Some places have more work than others, and each warp stays on one of the
+  // four schedulers, so the places differ from block to block.
+  static TRIMAT_INLINE uint32 tile_thread() {
+    return (threadIdx.x + (blockIdx.x * 0x9e3779b1u >> 30) * 32) % kTileThreads;
+  }
+  // In a form that the compiler knows to be the same in all lanes.
+  static TRIMAT_INLINE int first_row_of_warp() { return from_lane(tile_thread() / 32 * kRows, 0); }
 
   static TRIMAT_INLINE int row_in_eight() { return threadIdx.x % 32 / 4; }
-  static TRIMAT_INLINE int row(int half) { return tile_thread() / 32 * 16 + 8 * half + row_in_eight(); }
+  static TRIMAT_INLINE int row(int half) { return tile_thread() / 32 * kRows + 8 * half + row_in_eight(); }
   static TRIMAT_INLINE int col() { return threadIdx.x % 4 * 2; }
+
+  // From `pair(half)`.
+  template <class PairOf>
+  static TRIMAT_INLINE Block of(PairOf pair) {
+    Block block;
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const Pair<T> own = pair(half);
+      block.values[2 * half] = own.first, block.values[2 * half + 1] = own.second;
+    }
+    return block;
+  }
 
   template <class Tile>
   static TRIMAT_INLINE Block read(Tile tile, int first_col) {
     const Tile own = tile.from(row(0), col());
-    const Pair<T> top = own.pair(0, first_col), bottom = own.pair(8, first_col);
-    return {top.first, top.second, bottom.first, bottom.second};
+    return of([&](int half) { return own.pair(8 * half, first_col); });
   }
 
   template <class Tile>
   TRIMAT_INLINE void write(Tile tile, int first_col) const {
-    tile.set_pair(row(0), first_col + col(), {values[0], values[1]});
-    tile.set_pair(row(1), first_col + col(), {values[2], values[3]});
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half)
+      tile.set_pair(row(half), first_col + col(), {values[2 * half], values[2 * half + 1]});
+  }
+
+  TRIMAT_INLINE Block conjugated(bool wanted) const {
+    Block result = *this;
+#pragma unroll
+    for (T& value : result.values) value = conjugate(value, wanted);
+    return result;
   }
 
   // The thread's part of 8 x 8 of a tile, as the right factor of a product.
@@ -43,15 +67,16 @@ struct Block {
     return tile.from(row_in_eight(), col()).pair(first_row, first_col);
   }
 
-  // x with x @ corner.mT = this.
+  // x with x @ corner.mT = this, or with the adjoint of a Cholesky factor's corner.
+  template <bool kOfFactor>
   TRIMAT_INLINE Block solved(const Corner<T>& corner) const {
     Block result;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < kHalves; ++half) {
       T x[8];
 #pragma unroll
-      for (int k = 0; k < 8; ++k) x[k] = __shfl_sync(kAllLanes, values[2 * half + k % 2], k / 2, 4);
-      corner.substitute(x);
+      for (int k = 0; k < 8; ++k) x[k] = from_lane(values[2 * half + k % 2], k / 2, 4);
+      corner.template substitute<kOfFactor>(x);
 #pragma unroll
       for (int k = 0; k < 8; ++k)
         if (k < 2 || col() == k - k % 2) result.values[2 * half + k % 2] = x[k];
@@ -61,39 +86,67 @@ struct Block {
 
   // The first two columns of one of the warp's rows, in every lane that asks for it.
   TRIMAT_INLINE Pair<T> first_pair(int half, int row_in_eight) const {
-    return {__shfl_sync(kAllLanes, values[2 * half], 4 * row_in_eight),
-            __shfl_sync(kAllLanes, values[2 * half + 1], 4 * row_in_eight)};
+    return {from_lane(values[2 * half], 4 * row_in_eight), from_lane(values[2 * half + 1], 4 * row_in_eight)};
   }
   TRIMAT_INLINE Block without_first_pair() const { return col() ? *this : Block{}; }
 
-  // Takes the terms of two columns from kCount blocks by FMAs, which round only what remains. `left(half)`
-  // has them for the thread's rows, and `right(col)` for a column of the blocks.
+  // Takes the terms of a factor's two columns from kCount blocks by FMAs, which round only what remains.
+  // `left(half)` has them for the thread's rows, and `right(col)` for a column of the blocks.
   template <int kCount, class Left, class Right>
   static TRIMAT_INLINE void subtract_pairs(Block* sums, Left left, Right right) {
-    const Pair<T> own[2] = {left(0), left(1)};
+    const Block own = of(left);
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
       const Pair<T> other = right(i / 2 * 8 + i % 2 + col());
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int half = 0; half < kHalves; ++half) {
         T& sum = sums[i / 2].values[2 * half + i % 2];
-        sum = fma(-own[half].second, other.second, fma(-own[half].first, other.first, sum));
+        sum = fma(-own.values[2 * half], conjugate(other.first), sum);
+        sum = fma(-own.values[2 * half + 1], conjugate(other.second), sum);
       }
     }
   }
 };
 
+// The real matrix of 2 x 2 that takes the parts of w to those of z * w, or of z * conjugate(w).
+template <bool kConjugates, class T>
+TRIMAT_INLINE Block<T> as_real_factor(Complex<T> z) {
+  return kConjugates ? Block<T>{z.re, z.im, z.im, -z.re} : Block<T>{z.re, -z.im, z.im, z.re};
+}
+
+// Gives `change` kCount blocks as the tensor cores see them.
+template <int kCount, class T, class Change>
+TRIMAT_INLINE void as_real_sums(Block<T>* sums, Change change) {
+  if constexpr (kComplex<T>) {
+    Block<RealPart<T>> parts[kCount];
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      const auto& [first, second] = sums[j].values;
+      parts[j] = {first.re, second.re, first.im, second.im};
+    }
+    change(parts);
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      const auto& own = parts[j].values;
+      sums[j] = {T(own[0], own[2]), T(own[1], own[3])};
+    }
+  } else {
+    change(sums);
+  }
+}
+
 // kSteps blocks side by side, as the left factor of a product. The order of a sum is free, so they serve as
 // they lie. `subtract_from` takes this @ right.mT from each of kCount blocks, where `right(j, step)` is the
 // factor of the j-th. The blocks take turns, so that no instruction waits for the one before.
 //
-// With kScaled, tiny float32 operands keep their digits, and a term above 2^82 gives Inf or NaN. A Cholesky
-// factor does without: its diagonal is at least 2^-75, beside which such operands do not count.
-template <class T, int kSteps, bool kScaled>
+// With kOfFactor, both are parts of a Cholesky factor, and it is right.mH. Others are scaled in float32, so
+// that tiny operands keep their digits, and a term above 2^82 gives Inf or NaN. A factor does without: its
+// diagonal is at least 2^-75, beside which such operands do not count.
+template <class T, int kSteps, bool kOfFactor>
 struct Terms;
 
-template <int kSteps, bool kScaled>
-struct Terms<double, kSteps, kScaled> {
+template <int kSteps, bool kOfFactor>
+struct Terms<double, kSteps, kOfFactor> {
   double negated[kSteps][2][2];
 
   TRIMAT_INLINE void set(int step, const Block<double>& block) {
@@ -132,9 +185,9 @@ TRIMAT_INLINE void decompose(float x, float scale, uint32& high, uint32& low) {
   high = __float_as_uint(leading), low = __float_as_uint(fma(x, scale, -leading));
 }
 
-template <int kSteps, bool kScaled>
-struct Terms<float, kSteps, kScaled> {
-  static constexpr float kScale = kScaled ? 0x1p23f : 1;
+template <int kSteps, bool kOfFactor>
+struct Terms<float, kSteps, kOfFactor> {
+  static constexpr float kScale = kOfFactor ? 1 : 0x1p23f;
 
   uint32 high[kSteps][4], low[kSteps][4];
 
@@ -178,6 +231,39 @@ struct Terms<float, kSteps, kScaled> {
   template <int kCount, class Right>
   TRIMAT_INLINE void subtract_apart(Block<float>* sums, Right right) const {
     subtract_from<kCount>(sums, right);
+  }
+};
+
+// A real product of twice the length: each element on the right is a pair of real terms, as it lies.
+template <class T, int kSteps, bool kOfFactor>
+struct Terms<Complex<T>, kSteps, kOfFactor> {
+  Terms<T, 2 * kSteps, kOfFactor> real;
+
+  TRIMAT_INLINE void set(int step, const Block<Complex<T>>& block) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) real.set(2 * step + i, as_real_factor<kOfFactor>(block.values[i]));
+  }
+
+  template <int kCount, class Right>
+  TRIMAT_INLINE void subtract_from(Block<Complex<T>>* sums, Right right) const {
+    as_real_sums<kCount>(
+        sums, [&](Block<T>* parts) { real.template subtract_from<kCount>(parts, in_parts(right)); });
+  }
+
+  template <int kCount, class Right>
+  TRIMAT_INLINE void subtract_apart(Block<Complex<T>>* sums, Right right) const {
+    as_real_sums<kCount>(
+        sums, [&](Block<T>* parts) { real.template subtract_apart<kCount>(parts, in_parts(right)); });
+  }
+
+ private:
+  template <class Right>
+  static TRIMAT_INLINE auto in_parts(Right right) {
+    return [=](int j, int step) {
+      const Pair<Complex<T>> pair = right(j, step / 2);
+      const Complex<T> own = step % 2 ? pair.second : pair.first;
+      return Pair<T>{own.re, own.im};
+    };
   }
 };
 

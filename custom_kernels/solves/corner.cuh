@@ -1,6 +1,7 @@
 // The 8 x 8 blocks on the diagonal: the only ones that are solved by substitution. None is inverted, which
 // would lose backward stability on ill-conditioned triangles.
 #pragma once
+#include "arch/complex.cuh"
 #include "arch/roots.cuh"
 
 namespace trimat::solves {
@@ -22,16 +23,20 @@ struct Corner {
     return corner;
   }
 
+  // With kOfFactor it is that of a Cholesky factor: its diagonal is real, and its conjugate is meant.
+  template <bool kOfFactor = false>
   TRIMAT_INLINE void substitute(T (&x)[8]) const {
 #pragma unroll
     for (int k = 0; k < 8; ++k) {
-      x[k] *= at[k][k];
+      x[k] = kOfFactor ? x[k] * real_part(at[k][k]) : x[k] * at[k][k];
 #pragma unroll
-      for (int later = k + 1; later < 8; ++later) x[later] = fma(-x[k], at[later][k], x[later]);
+      for (int later = k + 1; later < 8; ++later)
+        x[later] = fma(-x[k], conjugate(at[later][k], kOfFactor), x[later]);
     }
   }
 
-  // Turns the triangle of a symmetric matrix into its factor. `squares` gets the pivots before their roots.
+  // Turns the triangle of a real symmetric matrix into its factor. `squares` gets the pivots before their
+  // roots.
   TRIMAT_INLINE void factor(T (&squares)[8]) {
 #pragma unroll
     for (int k = 0; k < 8; ++k) {

@@ -12,13 +12,14 @@ namespace trimat::solves {
 
 template <class T>
 struct Handoff {
+  static constexpr int kTileThreads = Block<T>::kTileThreads;
   static constexpr int kPairs = sizeof(Block<T>) / 8;  // of words, with four bytes of a block in each
 
   uint64* words;  // the thread's first, or null if there is no slot
   uint32 flag;
 
   static TRIMAT_INLINE Handoff of(void* slots, uint32 path, uint32 flag) {
-    const uint32 first = path * 2 * 8 * kPairs * kTileThreads + tile_thread();
+    const uint32 first = path * 2 * 8 * kPairs * kTileThreads + Block<T>::tile_thread();
     return {slots ? static_cast<uint64*>(slots) + 2 * first : nullptr, flag};
   }
   TRIMAT_INLINE Handoff earlier(int flags) const { return {words, flag - flags}; }

@@ -1,4 +1,5 @@
-// A tile of 64 x 64 in the accumulators of four warps, each of which solves its 16 rows by itself.
+// A tile of 64 x 64 in the accumulators of four warps, or eight if it is complex. Each solves its rows by
+// itself.
 #pragma once
 #include "arch/predicated.cuh"
 #include "solves/dataflow.cuh"
@@ -17,15 +18,17 @@ struct Strip {
   uint32 sequence;
 };
 
-// `Config` has T, kMultiTile, kReversed, kWgmma, kBlocksPerSM, and the orientations kLeftRowMajor and
+// `Config` has T, kMultiTile, kReversed, kDepth, kWgmma, kBlocksPerSM, and the orientations kLeftRowMajor and
 // kRightRowMajor of the factors of `subtract`. The tile's own is that of the left one. With kFactors, the
 // tile is one of a Cholesky factor.
 template <class Config, bool kFactors>
 struct Panel {
   using T = typename Config::T;
-  static constexpr int kDepth = kLineBytes / sizeof(T), kStages = 2;
+  using Real = RealPart<T>;
+  static constexpr int kDepth = Config::kDepth, kStages = 2, kHalves = Block<T>::kHalves,
+                       kValues = Block<T>::kValues;
   template <bool kRowMajor, int kCols>
-  using Rows = Staged<T, kRowMajor, Config::kReversed, kTile, kCols, kTileThreads>;
+  using Rows = Staged<T, kRowMajor, Config::kReversed, kTile, kCols, Block<T>::kTileThreads>;
   using Left = Rows<Config::kLeftRowMajor, kDepth>;
   using Right = Rows<Config::kRightRowMajor, kDepth>;
   using Triangle = Rows<Config::kRightRowMajor, kTile>;
@@ -36,14 +39,15 @@ struct Panel {
   // Whether the factor's first two columns are subtracted by FMA. They hold nearly all of a smooth kernel
   // matrix, so an error at their size would call for more jitter.
   bool exact_start = false;
+  bool conjugates_left = false;  // the left factor of `subtract`
   Block<T> blocks[8] = {};
-  T diagonals[2] = {};  // of the matrix that is factored, in the thread's rows
+  Real diagonals[kHalves] = {};  // of the matrix that is factored, in the thread's rows
 
   TRIMAT_INLINE void load_diagonals(View<const T> corner) {
 #pragma unroll
-    for (int half = 0; half < 2 * kScalesRows; ++half) {
+    for (int half = 0; half < kHalves * kScalesRows; ++half) {
       const int row = Block<T>::row(half);
-      load_if(row < rows, &corner(row, row), diagonals[half]);
+      load_if(row < rows, reinterpret_cast<const Real*>(&corner(row, row)), diagonals[half]);
     }
   }
 
@@ -51,7 +55,7 @@ struct Panel {
   TRIMAT_INLINE void load(View<const T> source, int last_diagonal) {
     if (!warp_has_rows()) return;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < kHalves; ++half) {
       const int row = Block<T>::row(half), left = Block<T>::col();
       const int count = row < rows ? min(cols, row + last_diagonal + 1) - left : 0;
       const T* from = &source(row, left);
@@ -69,14 +73,14 @@ struct Panel {
     constexpr int kLowest = Config::kReversed;
     const auto each_pair = [&](auto write) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int half = 0; half < kHalves; ++half) {
         const int row = Block<T>::row(half), left = Block<T>::col(), count = row < rows ? cols - left : 0;
         T* const start = &target(row, left);
 #pragma unroll
         for (int j = 0; j < 8; ++j) write(start, 8 * j, count, blocks[j].values + 2 * half);
       }
     };
-    if (by_pairs) {
+    if (sizeof(T) < kVectorBytes && by_pairs) {
       each_pair([](T* start, int col, int count, const T* pair) {
         store_pair_if(col < count, kLowest ? start - col - 1 : start + col, pair[kLowest], pair[1 - kLowest]);
       });
@@ -91,14 +95,15 @@ struct Panel {
 
   // Each row of a solved tile is finite up to some column. Whether all of the warp's rows are to their end.
   TRIMAT_INLINE bool is_all_finite() const {
-    return !__any_sync(kAllLanes, !is_finite(blocks[7].values[1]) | !is_finite(blocks[7].values[3]));
+    return !__any_sync(kAllLanes,
+                       !is_finite(blocks[7].values[1]) | !is_finite(blocks[7].values[kValues - 1]));
   }
 
-  // Stores only those columns, and gives their number for the row `Block<T>::row(lane % 2)`.
+  // Stores only those columns, and gives their number for the row `Block<T>::row(lane % kHalves)`.
   TRIMAT_INLINE int store_finite(View<T> target) const {
-    int ends[2];
+    int ends[kHalves];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < kHalves; ++half) {
       const int row = opaque(Block<T>::row(half)), left = opaque(Block<T>::col());
       int count = row < rows ? cols - left : 0;
       T* at = &target(row, left);
@@ -114,7 +119,7 @@ struct Panel {
       for (int distance = 1; distance < 4; distance *= 2)
         ends[half] = min(ends[half], __shfl_xor_sync(kAllLanes, ends[half], distance));
     }
-    return threadIdx.x % 2 ? ends[1] : ends[0];
+    return threadIdx.x % 2 ? ends[kHalves - 1] : ends[0];
   }
 
   // Replaces each element by `change(row, col, value)`.
@@ -123,16 +128,17 @@ struct Panel {
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
+      for (int i = 0; i < kValues; ++i)
         blocks[j].values[i] =
             change(Block<T>::row(i / 2), 8 * j + Block<T>::col() + i % 2, blocks[j].values[i]);
     }
   }
 
-  TRIMAT_INLINE bool warp_has_rows() const { return first_row_of_warp() < rows; }
+  TRIMAT_INLINE bool warp_has_rows() const { return Block<T>::first_row_of_warp() < rows; }
 
-  // Subtracts left @ right.mT over the tiles [first, last) of their columns, as they are finished. The last
-  // two tiles of `left` come from the handoff, if there is one. With `is_square`, `right` is `left`.
+  // Subtracts left @ right.mT, or right.mH in a factor, over the tiles [first, last) of their columns, as
+  // they are finished. The last two tiles of `left` come from the handoff, if there is one. With `is_square`,
+  // `right` is `left`.
   TRIMAT_INLINE void subtract(T* ring, Strip<T> left, Strip<T> right, bool is_square, int first, int last,
                               const Dataflow& flow, Handoff<T> handoff = {}) {
     const int stored = handoff ? last - 2 : last;
@@ -156,15 +162,17 @@ struct Panel {
   // Subtracts the square of the tile that is streamed, which passes through `shared`.
   template <class Tile>
   TRIMAT_INLINE void subtract_square(Tile shared, Stream<T> stream, bool is_leftmost) {
-    Block<T> pending[8] = {}, seen = stream.look(0);
+    Block<T> pending[8] = {};
+    auto seen = stream.look(0);
 #pragma unroll 1
     for (int step = 0; step < 8; ++step) {
       Block<T> own = stream.receive(step, seen);
       seen = stream.look(step + 1);
       own.write(shared, 8 * step);
       __syncthreads();
-      if (exact_start && is_leftmost && step == 0) own = subtract_first_pair(shared, shared, own);
-      Terms<T, 1, false> terms;
+      if (exact_start && is_leftmost && step == 0)
+        subtract_first_pair(shared, shared), own = own.without_first_pair();
+      Terms<T, 1, true> terms;
       terms.set(0, scaled(own));
       terms.template subtract_from<8>(pending,
                                       [&](int j, int) { return Block<T>::factor(shared, 8 * j, 8 * step); });
@@ -180,8 +188,9 @@ struct Panel {
     invert_diagonal(triangle, unit);
   }
 
-  // Turns into the x with x @ triangle.mT = this, and sends each block as soon as it is known. Each half is
-  // one straight run of instructions, so that later blocks' updates fill the critical path's waits.
+  // Turns into the x with x @ triangle.mT = this, or triangle.mH in a factor, and sends each block as soon as
+  // it is known. Each half is one straight run of instructions, so that later blocks' updates fill the
+  // critical path's waits.
   template <class Send>
   TRIMAT_INLINE void solve(Triangle triangle, Send send, bool is_leftmost = false) {
     if (!warp_has_rows()) return;
@@ -197,13 +206,13 @@ struct Panel {
  private:
   // Tensor cores truncate subnormal sums, which would add up along a row of a tiny matrix. So a row of the
   // left factor is scaled up wherever its diagonal shows that no sum can overflow.
-  static constexpr bool kScalesRows = kFactors && kSame<T, float>;
-  TRIMAT_INLINE T if_scaled(int half, T factor) const {
+  static constexpr bool kScalesRows = kFactors && kSame<Real, float>;
+  TRIMAT_INLINE Real if_scaled(int half, Real factor) const {
     return kScalesRows && diagonals[half] < 0x1p32f ? factor : 1;
   }
   TRIMAT_INLINE Block<T> scaled(Block<T> block) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) block.values[i] *= if_scaled(i / 2, 0x1p46f);
+    for (int i = 0; i < kValues; ++i) block.values[i] *= if_scaled(i / 2, 0x1p46f);
     return block;
   }
 
@@ -211,13 +220,15 @@ struct Panel {
     __syncthreads();
     if (const int i = threadIdx.x; i < kTile) {
       T& diagonal = triangle(i, i);
-      diagonal = unit || i >= cols ? 1 : kFactors ? 1 / diagonal : reciprocal_or_infinity(diagonal);
+      diagonal = unit || i >= cols ? T(1)
+                 : kFactors        ? T(1 / real_part(diagonal))
+                                   : reciprocal_or_infinity(diagonal);
     }
     __syncthreads();
   }
 
   template <int kStep>
-  TRIMAT_INLINE void solve_as_streamed(Triangle triangle, Stream<T> from, Stream<T> to, Block<T> seen,
+  TRIMAT_INLINE void solve_as_streamed(Triangle triangle, Stream<T> from, Stream<T> to, Block<Real> seen,
                                        bool starts_by_fma = false) {
     const Block<T> arrived = from.receive(kStep, seen);
     if constexpr (kStep < 7) seen = from.look(kStep + 1);
@@ -230,7 +241,7 @@ struct Panel {
 
   template <int kFirst, int kLast, class Send>
   TRIMAT_INLINE void solve_blocks(Triangle triangle, Send send, bool starts_by_fma = false) {
-    blocks[kFirst] = blocks[kFirst].solved(Corner<T>::read(triangle, 8 * kFirst));
+    blocks[kFirst] = blocks[kFirst].template solved<kFactors>(Corner<T>::read(triangle, 8 * kFirst));
     send(kFirst, blocks[kFirst]);
     if constexpr (kFirst < 7) {
       const Block<T> known = blocks[kFirst];
@@ -238,7 +249,7 @@ struct Panel {
         Block<T>::template subtract_pairs<7>(
             blocks + 1, [&](int half) { return known.first_pair(half, Block<T>::row_in_eight()); },
             [&](int col) { return triangle.pair(8 + col, 0); });
-      Terms<T, 1, !kFactors> x;
+      Terms<T, 1, kFactors> x;
       x.set(0, starts_by_fma ? known.without_first_pair() : known);
       x.template subtract_from<7 - kFirst>(blocks + kFirst + 1, [&](int j, int) {
         return Block<T>::factor(triangle, 8 * (kFirst + 1 + j), 8 * kFirst);
@@ -285,7 +296,7 @@ struct Panel {
       if (chunk < last) fetch_chunk(stage(chunk), left, right, chunk, true, !is_square);
       sm80::commit_copies();
     };
-    const T scales[2] = {if_scaled(0, 0x1p46f), if_scaled(1, 0x1p46f)};
+    const Real scales[2] = {if_scaled(0, 0x1p46f), if_scaled(kHalves - 1, 0x1p46f)};
     SplitProduct product{shared_address(ring) - Dataflow::kSharedBytes - SplitProduct::kSharedBytes};
     Block<T> pending[8] = {};
 #pragma unroll 1
@@ -296,19 +307,24 @@ struct Panel {
       const Right other{stage(chunk) + (is_square ? 0 : Left::kElements)};
       sm80::wait_for_copies<kStages - 1>();
       __syncthreads();
-      Block<T> start = Block<T>::read(own, 0);
-      if (exact_start && chunk == 0) start = subtract_first_pair(own, other, start);
-      product.set_right<Config::kRightRowMajor>(other);
+      Block<Real> start = product.left_block<T>(own, 0);
+      if (exact_start && chunk == 0) {
+        subtract_first_pair(own, other);
+        if (threadIdx.x % 4 < 2 / kHalves) start = {};  // the lanes with those two columns
+      }
+      product.set_right<T, Config::kRightRowMajor>(other);
 #pragma unroll
       for (int step = 0; step < 4; ++step)
-        product.set_left(step, step ? Block<T>::read(own, 8 * step) : start, scales);
+        product.set_left(step, step ? product.left_block<T>(own, step) : start, scales);
       __syncthreads();
       constexpr bool kHasRegisters = Config::kBlocksPerSM < 3;  // to fetch while the left factor is in use
-      product.subtract_from(pending, [&] {
-        if (kHasRegisters) fetch(chunk + kStages);
+      as_real_sums<8>(pending, [&](Block<Real>* sums) {
+        product.subtract_from(sums, [&] {
+          if (kHasRegisters) fetch(chunk + kStages);
+        });
       });
       if (!kHasRegisters) fetch(chunk + kStages);
-      if (chunk == 0 || chunk % 2) add(pending);
+      if (chunk == 0 || chunk % (kTile / kDepth) == kTile / kDepth - 1) add(pending);
     }
   }
 
@@ -326,29 +342,30 @@ struct Panel {
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
+      for (int i = 0; i < kValues; ++i)
         blocks[j].values[i] = fma(pending[j].values[i], if_scaled(i / 2, 0x1p-46f), blocks[j].values[i]);
       pending[j] = {};
     }
   }
 
-  // Gives what that leaves of `start`, the first block of `left`.
   template <class LeftTile, class RightTile>
-  TRIMAT_INLINE Block<T> subtract_first_pair(LeftTile left, RightTile right, const Block<T>& start) {
+  TRIMAT_INLINE void subtract_first_pair(LeftTile left, RightTile right) {
     Block<T>::template subtract_pairs<8>(
         blocks, [&](int half) { return left.pair(Block<T>::row(half), 0); },
         [&](int col) { return right.pair(col, 0); });
-    return start.without_first_pair();
   }
 
   TRIMAT_INLINE void subtract_stage(Block<T> (&sums)[8], Left left, Right right, bool starts_by_fma) {
     Block<T> start = Block<T>::read(left, 0);
-    if (starts_by_fma) start = subtract_first_pair(left, right, start);
+    if (starts_by_fma) subtract_first_pair(left, right), start = start.without_first_pair();
+    constexpr int kSteps = kHalves, kRun = 8 * kSteps;  // 16 real terms
 #pragma unroll
-    for (int k = 0; k < kDepth; k += 16, left = left.from(0, 16), right = right.from(0, 16)) {
-      Terms<T, 2, !kFactors> terms;
-      terms.set(0, scaled(k ? Block<T>::read(left, 0) : start));
-      terms.set(1, scaled(Block<T>::read(left, 8)));
+    for (int k = 0; k < kDepth; k += kRun, left = left.from(0, kRun), right = right.from(0, kRun)) {
+      Terms<T, kSteps, kFactors> terms;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        terms.set(step,
+                  scaled(k || step ? Block<T>::read(left, 8 * step) : start).conjugated(conjugates_left));
       terms.template subtract_from<8>(
           sums, [&](int j, int step) { return Block<T>::factor(right, 8 * j, 8 * step); });
     }

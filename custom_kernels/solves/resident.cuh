@@ -76,27 +76,29 @@ TRIMAT_INLINE void in_runs(int start, int end, Subtract subtract, EndRun end_run
   } while (k < end);
 }
 
-// These give `scale` times the columns [first, first + 8) of the lane's row, less the terms of its columns
-// [start, first). `row(i)` is the i-th of the warp's `rows`. All lanes call them.
-template <class Row>
-TRIMAT_INLINE Eight<float> remainder(PackedTriangle<float> triangle, Row row, int rows, int start, int first,
-                                     float scale) {
+// These give `weigh` of the columns [first, first + 8) of the lane's row, less the terms of its columns
+// [start, first). `row(i)` is the i-th of the warp's `rows`. kConjugates is for the triangle. All lanes call
+// them.
+template <bool kConjugates, class T, class Row, class Weigh>
+TRIMAT_INLINE Eight<T> remainder(PackedTriangle<T> triangle, Row row, int rows, int start, int first,
+                                 Weigh weigh) {
   const int lane = threadIdx.x % 32;
-  Eight<float> total = {};
+  Eight<T> total = {};
   if (lane >= rows) return total;
-  const float *const own = row(lane), *const others = triangle.row(first);
-  auto part = Eight<float>::read(own + first);
+  const T *const own = row(lane), *const others = triangle.row(first);
+  auto part = Eight<T>::read(own + first);
 #pragma unroll
-  for (float& value : part.at) value *= scale;
+  for (T& value : part.at) value = weigh(value);
   in_runs(
       start, first,
       [&](int k) {
-        const auto left = Eight<float>::read(own + k);
+        const auto left = Eight<T>::read(own + k);
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
-          const auto right = Eight<float>::read(others + j * triangle.pitch(first) + k);
+          const auto right = Eight<T>::read(others + j * triangle.pitch(first) + k);
 #pragma unroll
-          for (int i = 0; i < 8; ++i) part.at[j] = fma(-left.at[i], right.at[i], part.at[j]);
+          for (int i = 0; i < 8; ++i)
+            part.at[j] = fma(-left.at[i], conjugate(right.at[i], kConjugates), part.at[j]);
         }
       },
       [&] {
@@ -107,9 +109,9 @@ TRIMAT_INLINE Eight<float> remainder(PackedTriangle<float> triangle, Row row, in
 }
 
 // float64 goes by the tensor cores, which round as FMAs do and read a third as much of shared memory.
-template <class Row>
+template <bool kConjugates, class Row, class Weigh>
 TRIMAT_INLINE Eight<double> remainder(PackedTriangle<double> triangle, Row row, int rows, int start,
-                                      int first, double scale) {
+                                      int first, Weigh weigh) {
   using Two = Pair<double>;
   const int lane = threadIdx.x % 32, group = lane / 4, col = lane % 4 * 2;
   const int place = group % 2 * 4 + group / 2;  // rows four apart share no bank
@@ -121,7 +123,7 @@ TRIMAT_INLINE Eight<double> remainder(PackedTriangle<double> triangle, Row row, 
   for (int i = 0; i < 4; ++i) {
     own[i] = row(min(8 * i + place, rows - 1)) + col;
     const Two given = pair(own[i] + first);
-    part[i / 2][i % 2 * 2] = scale * given.first, part[i / 2][i % 2 * 2 + 1] = scale * given.second;
+    part[i / 2][i % 2 * 2] = weigh(given.first), part[i / 2][i % 2 * 2 + 1] = weigh(given.second);
   }
   in_runs(
       start, first,
@@ -151,14 +153,14 @@ TRIMAT_INLINE Eight<double> remainder(PackedTriangle<double> triangle, Row row, 
 }
 
 // Substitution with the corner at `first`. `divide(j, value)` divides by its j-th diagonal element.
-template <class T, class Divide>
+template <bool kConjugates, class T, class Divide>
 TRIMAT_INLINE void solve_corner(PackedTriangle<T> triangle, int first, Eight<T>& x, Divide divide) {
   const T* const corner = triangle.row(first) + first;
 #pragma unroll
   for (int j = 0; j < 8; ++j) {
     const auto row = Eight<T>::read(corner + j * triangle.pitch(first));
 #pragma unroll
-    for (int k = 0; k < j; ++k) x.at[j] = fma(-x.at[k], row.at[k], x.at[j]);
+    for (int k = 0; k < j; ++k) x.at[j] = fma(-x.at[k], conjugate(row.at[k], kConjugates), x.at[j]);
     x.at[j] = divide(j, x.at[j]);
   }
 }

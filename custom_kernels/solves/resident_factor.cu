@@ -2,24 +2,27 @@
 #include "arch/dependent_launch.cuh"
 #include "arch/roots.cuh"
 #include "solves/resident.cuh"
+#include "tile/shuffle.cuh"
 
 namespace trimat::solves {
 
 using T = Config::T;
+using Real = RealPart<T>;
 
 // Finishes eight columns of a warp's rows, of which the first eight are the corner's. Gives the lane's pivot,
 // or 1 below the corner. A column is passed on before it is scaled, so that its shuffles run under the root.
-TRIMAT_INLINE T eliminate(Eight<T>& x, Eight<T>& reciprocals) {
+TRIMAT_INLINE Real eliminate(Eight<T>& x, Eight<Real>& reciprocals) {
   const int lane = threadIdx.x % 32;
-  T own_square = 1;
+  Real own_square = 1;
 #pragma unroll
   for (int k = 0; k < 8; ++k) {
-    const T given = x.at[k], reciprocal = reciprocal_root(__shfl_sync(kAllLanes, given, k));
-    if (lane == k) own_square = given;
+    const T given = x.at[k];
+    const Real reciprocal = reciprocal_root(from_lane(real_part(given), k));
+    if (lane == k) own_square = real_part(given);
     reciprocals.at[k] = reciprocal, x.at[k] *= reciprocal;
 #pragma unroll
     for (int j = k + 1; j < 8; ++j)
-      x.at[j] = fma(-x.at[k], __shfl_sync(kAllLanes, given, j) * reciprocal, x.at[j]);
+      x.at[j] = fma(-x.at[k], conjugate(from_lane(given, j)) * reciprocal, x.at[j]);
   }
   return own_square;
 }
@@ -56,11 +59,11 @@ TRIMAT_INLINE void store_lines(View<T> l, PackedTriangle<T> factor, int first, b
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256, 2)
+extern "C" __global__ void __launch_bounds__(256, sizeof(Config::T) < 16 ? 2 : 1)
     trimat_solve_resident_factor(const __grid_constant__ Factorization p) {
   extern __shared__ __align__(16) char memory[];
-  T* const shared_reciprocals = reinterpret_cast<T*>(memory);
-  const PackedTriangle<T> factor{shared_reciprocals + 8, p.n};
+  Real* const shared_reciprocals = reinterpret_cast<Real*>(memory);
+  const PackedTriangle<T> factor{reinterpret_cast<T*>(shared_reciprocals + 8), p.n};
   const BatchIndex matrix = BatchIndex::of(blockIdx.x, p.batch);
   const auto l = View<T>::of(p.l, p.l_strides, matrix);
   // The warp with the corners has the most work, so blocks give them to different schedulers.
@@ -82,23 +85,26 @@ extern "C" __global__ void __launch_bounds__(256, 2)
       const int top = pass + 32 * warp;
       const bool has_row = top + lane < p.n;
       T* const own = factor.row(top + lane) + first;
-      Eight<T> x, reciprocals;
+      Eight<T> x;
+      Eight<Real> reciprocals;
       if (top < p.n)
-        x = remainder(factor, [&](int i) { return factor.row(top + i); }, p.n - top, 0, first, T(1));
+        x = remainder<true>(
+            factor, [&](int i) { return factor.row(top + i); }, p.n - top, 0, first,
+            [&](T given) { return conjugate(given, p.conjugates_a); });
       if (top == first) {
-        const T square = eliminate(x, reciprocals);
+        const Real square = eliminate(x, reciprocals);
         const uint32 failed = __ballot_sync(kAllLanes, has_row && !(square > 0));
         if (failed && !failure) failure = first + __ffs(failed);
 #pragma unroll
-        for (int j = 1; j < 8; ++j) x.at[j] = j < lane ? x.at[j] : 0;
+        for (int j = 1; j < 8; ++j) x.at[j] = j < lane ? x.at[j] : T(0);
         if (has_row) x.write(own);
         if (has_row && lane < 8) own[lane] = sqrt(square);
         if (lane == 0) reciprocals.write(shared_reciprocals);
       }
       if (pass == first) __syncthreads();
       if (top != first && has_row) {
-        reciprocals = Eight<T>::read(shared_reciprocals);
-        solve_corner(factor, first, x, [&](int j, T value) { return value * reciprocals.at[j]; });
+        reciprocals = Eight<Real>::read(shared_reciprocals);
+        solve_corner<true>(factor, first, x, [&](int j, T value) { return value * reciprocals.at[j]; });
         x.write(own);
       }
     }

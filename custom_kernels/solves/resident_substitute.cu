@@ -37,20 +37,20 @@ struct Systems {
     row(lane)[top + lane] = 1;
   }
 
-  TRIMAT_INLINE void store_along_entries(View<T> x) const {
+  TRIMAT_INLINE void store_along_entries(View<T> x, bool conjugates) const {
     for (int first = 0; first < count; first += 8) {
 #pragma unroll 1
       for (int col = threadIdx.x % 32; col < n; col += 32) {
         Eight<T> values;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) values.at[i] = row(first + i)[col];
+        for (int i = 0; i < 8; ++i) values.at[i] = conjugate(row(first + i)[col], conjugates);
         store_eight(&x(first, col), x.row_stride, values, count - first);
       }
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(256, 2)
+extern "C" __global__ void __launch_bounds__(256, sizeof(Config::T) < 16 ? 2 : 1)
     trimat_solve_resident_substitute(const __grid_constant__ Substitution p) {
   extern __shared__ __align__(16) char memory[];
   const int padded = ceil_div(p.n, 8) * 8, pitch = padded + Triangle::kVector, lane = threadIdx.x % 32;
@@ -74,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(256, 2)
   sm80::wait_for_copies<0>();
   __syncthreads();
   for (int i = threadIdx.x; i < padded; i += blockDim.x)
-    divisors[i] = Divisor<T>(p.unit || i >= p.n ? 1 : triangle.row(i)[i]);
+    divisors[i] = Divisor<T>(p.unit || i >= p.n ? T(1) : triangle.row(i)[i]);
   __syncthreads();
   if (systems.count <= 0) return;
 
@@ -85,20 +85,23 @@ extern "C" __global__ void __launch_bounds__(256, 2)
   for (int first = 0; first < p.n; first += 8) {
     Eight<T> own = {};
     if (first >= start)
-      own = remainder(
-          triangle, [&](int i) { return systems.row(i); }, systems.count, start, first, system.alpha);
+      own = remainder<false>(
+          triangle, [&](int i) { return systems.row(i); }, systems.count, start, first,
+          [&](T given) { return system.weighed(given); });
     if (lane < systems.count) {
       if (first >= start) {
-        solve_corner(triangle, first, own, [&](int j, T value) {
+        solve_corner<false>(triangle, first, own, [&](int j, T value) {
           return system.kept(top + lane, first + j, divisors[first + j].divide(value));
         });
         own.write(systems.row(lane) + first);
       }
+#pragma unroll
+      for (T& value : own.at) value = system.stored(value);
       if (along_systems) store_eight(&x(lane, first), x.col_stride, own, p.n - first);
     }
     __syncwarp();
   }
-  if (!along_systems) systems.store_along_entries(x);
+  if (!along_systems) systems.store_along_entries(x, system.conjugates_x);
 }
 
 }  // namespace trimat::solves

@@ -20,7 +20,7 @@ struct Place {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerSM)
+extern "C" __global__ void __launch_bounds__(Block<Config::T>::kTileThreads, Config::kBlocksPerSM)
     trimat_solve_sm80_factor(const __grid_constant__ Factorization p) {
   using T = Config::T;
   using Tile = Panel<Config, true>;
@@ -46,9 +46,10 @@ extern "C" __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerSM)
   const auto known = l.read_only();
   const bool has_vectors = p.l_vectors;
 
-  Tile tile{min(p.n - top, kTile), min(p.n - left, kTile), kSame<T, float> && p.before == 0};
+  Tile tile{min(p.n - top, kTile), min(p.n - left, kTile), kSame<RealPart<T>, float> && p.before == 0};
   const auto a = View<const T>::of(p.a, p.a_strides, matrix);
   tile.load(a.from(top, left), top == left ? 0 : kTile);
+  if (kComplex<T> && p.conjugates_a) tile.transform([](int, int, T value) { return conjugate(value); });
   if (left) tile.load_diagonals(a.from(top, top));  // whose job waits for this one before it stores
   const bool on_diagonal = top == left, is_last = !Config::kMultiTile || left + kTile >= p.n;
   const bool by_pairs = Config::kLeftRowMajor && has_vectors;

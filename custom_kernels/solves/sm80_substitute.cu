@@ -6,23 +6,24 @@
 
 namespace trimat::solves {
 
-// Stores a tile that is not all finite. Two lanes of every four take a system each.
+// Stores a tile that is not all finite. A lane takes each system.
 TRIMAT_INLINE void finish_tile(const Substitution& p, const Dataflow& flow, const Panel<Config, false>& tile,
                                uint32 sequence, int step) {
   using T = Config::T;
   const uint32 strips = ceil_div<uint32>(p.columns, kTile);
-  const int top = sequence % strips * kTile, own = top + Block<T>::row(threadIdx.x % 2), left = step * kTile;
+  const int top = sequence % strips * kTile, own = top + Block<T>::row(threadIdx.x % Block<T>::kHalves),
+            left = step * kTile;
   const System<T> system(p, sequence / strips, Config::kReversed);
   const int finite = tile.store_finite(system.x.from(top, left));
   __syncwarp();
-  if (threadIdx.x % 4 < 2 && own < p.columns && finite < tile.cols) {
+  if (threadIdx.x % 4 < Block<T>::kHalves && own < p.columns && finite < tile.cols) {
     if (left > (system.inverts ? own : 0)) flow.wait_alone(step - 1, sequence, sequence);
     finish_in_plain_arithmetic(system, p.unit, own, left + finite, left + tile.cols);
   }
   __syncwarp();
 }
 
-extern "C" __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerSM)
+extern "C" __global__ void __launch_bounds__(Block<Config::T>::kTileThreads, Config::kBlocksPerSM)
     trimat_solve_sm80_substitute(const __grid_constant__ Substitution p) {
   using T = Config::T;
   using Tile = Panel<Config, false>;
@@ -45,21 +46,25 @@ extern "C" __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerSM)
   if (step < first_step) return tile.store(system.x.from(top, left), by_pairs);
 
   if (!system.inverts) tile.load(system.b.from(top, left), kTile);
-  tile.stage(triangle, system.a.from(left, left), p.a_vectors, p.unit);
+  const auto stage = [&] { tile.stage(triangle, system.a.from(left, left), p.a_vectors, p.unit); };
+  if (!Config::kSharesRing) stage();
   const bool has_ones = system.inverts && top == left;
   if (has_ones) tile.transform([](int row, int col, T) { return T(row == col); });
-  tile.transform([&](int, int, T value) { return opaque(system.alpha * value); });  // or float64 spills
+  tile.transform([&](int, int, T value) { return opaque(system.weighed(value)); });  // or float64 spills
+  tile.conjugates_left = system.conjugates_x;
   if constexpr (Config::kMultiTile)
-    tile.subtract(triangle.data + Tile::Triangle::kElements,
+    tile.subtract(triangle.data + !Config::kSharesRing * Tile::Triangle::kElements,
                   {system.x.from(top, 0).read_only(), bool(p.x_vectors), sequence},
                   {system.a.from(left, 0), bool(p.a_vectors), sequence}, false, first_step, step, flow,
                   Handoff<T>::of(p.handoff, sequence, step));
+  if (Config::kSharesRing) stage();
   const auto handoff = Handoff<T>::of(p.handoff, sequence, step + 1).only_if(!is_last);
   tile.solve(triangle, [&](int j, const Block<T>& block) {
-    if constexpr (Config::kMultiTile) handoff.send(j, block);
+    if constexpr (Config::kMultiTile) handoff.send(j, block.conjugated(system.conjugates_x));
   });
   const bool is_done = tile.is_all_finite();
   if (has_ones) tile.transform([&](int row, int col, T value) { return system.kept(row, col, value); });
+  tile.transform([&](int, int, T value) { return system.stored(value); });
   if (is_done) {
     tile.store(system.x.from(top, left), by_pairs);
   } else {

@@ -1,5 +1,5 @@
 // The gradient x of a Cholesky factorization of order up to kOrder, from the factor a and its gradient b.
-// It solves 2 * a.mT @ x @ a = the lower triangle of a.mT @ b, mirrored, in shared memory. x may be b.
+// It solves 2 * a.mH @ x @ a = the lower triangle of a.mH @ b, mirrored, in shared memory. x may be b.
 #include "arch/dependent_launch.cuh"
 #include "solves/system.cuh"
 
@@ -15,8 +15,9 @@ struct alignas(16) Chunk {
 };
 
 struct Shared {
-  Chunk chunks[kOrder * (kOrder / kChunk + 1) / 2];  // of the factor: panel by panel, from the diagonal down
-  T reciprocals[kOrder];                             // of its diagonal
+  Chunk chunks[kOrder * (kOrder / kChunk + 1) /
+               2];        // of the conjugate factor: panel by panel, from the diagonal down
+  T reciprocals[kOrder];  // of its diagonal
   T square[kOrder * kPitch];
 
   TRIMAT_INLINE T& at(int row, int col) { return square[row * kPitch + col]; }
@@ -33,23 +34,23 @@ struct Line {
 
   TRIMAT_INLINE T& operator[](int index) const { return shared.square[start + index * step]; }
 
-  // Turns into scale * factor.mT @ this.
-  TRIMAT_INLINE void multiply(T scale) const {
+  // Turns into scale * factor.mH @ this.
+  TRIMAT_INLINE void multiply(RealPart<T> scale) const {
     for (int top = 0; top < n; top += kChunk) {
       const Chunk sums = terms(top, top);
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) (*this)[top + i] = scale * sums.of[i];
+      for (int i = 0; i < kChunk; ++i) (*this)[top + i] = sums.of[i] * scale;
     }
   }
 
-  // Turns into the x with factor.mT @ x = this.
-  TRIMAT_INLINE void solve() const {
+  // Turns into the x with factor.mH @ x = this, or with the conjugate of this.
+  TRIMAT_INLINE void solve(bool conjugates) const {
     for (int top = (n - 1) / kChunk * kChunk; top >= 0; top -= kChunk) {
       Chunk sums = terms(top, top + kChunk), x;
 #pragma unroll
       for (int k = kChunk - 1; k >= 0; --k) {
         const Chunk row = shared.panel(top)[top + k];
-        x.of[k] = ((*this)[top + k] - sums.of[k]) * shared.reciprocals[top + k];
+        x.of[k] = (conjugate((*this)[top + k], conjugates) - sums.of[k]) * shared.reciprocals[top + k];
 #pragma unroll
         for (int i = 0; i < k; ++i) sums.of[i] = fma(row.of[i], x.of[k], sums.of[i]);
       }
@@ -59,7 +60,7 @@ struct Line {
   }
 
  private:
-  // What the entries from `first` on add to the chunk at `top` of factor.mT @ this.
+  // What the entries from `first` on add to the chunk at `top` of factor.mH @ this.
   TRIMAT_INLINE Chunk terms(int top, int first) const {
     Chunk sums = {};
 #pragma unroll 4
@@ -94,27 +95,28 @@ extern "C" __global__ void __launch_bounds__(64)
     }
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      if (col < top + kChunk) shared.factor(top + i, col) = convert<T>(of_factor[i]);
-      shared.at(top + i, col) = convert<T>(of_grad[i]);
+      if (col < top + kChunk) shared.factor(top + i, col) = conjugate(convert<T>(of_factor[i]));
+      shared.at(top + i, col) = conjugate(convert<T>(of_grad[i]), p.conjugates_b);
     }
   }
-  shared.reciprocals[col] = has_column ? 1 / shared.factor(col, col) : 0;
+  shared.reciprocals[col] = has_column ? reciprocal_of(shared.factor(col, col)) : T(0);
   __syncthreads();
 
-  if (has_column) Line{shared, p.n, col, kPitch}.multiply(0.25);  // a half is for the mean with the transpose
+  if (has_column) Line{shared, p.n, col, kPitch}.multiply(0.25);  // a half is for the mean with the adjoint
   __syncthreads();
 #pragma unroll 4
-  for (int row = 0; has_column && row < col; ++row) shared.at(row, col) = shared.at(col, row);
+  for (int row = 0; has_column && row < col; ++row) shared.at(row, col) = conjugate(shared.at(col, row));
 #pragma unroll 1
   for (int turn = 0; turn < 2; ++turn) {
     __syncthreads();
-    if (has_column) Line{shared, p.n, turn ? col * kPitch : col, turn ? 1 : kPitch}.solve();
+    if (has_column) Line{shared, p.n, turn ? col * kPitch : col, turn ? 1 : kPitch}.solve(turn);
   }
   __syncthreads();
   const auto x = View<Stored>::of(p.x, p.x_strides, matrix);
 #pragma unroll 4
   for (int row = 0; has_column && row < p.n; ++row)
-    x(row, col) = convert<Stored>(shared.at(row, col) + shared.at(col, row));
+    x(row, col) =
+        convert<Stored>(conjugate(conjugate(shared.at(row, col)) + shared.at(col, row), p.conjugates_x));
 }
 
 }  // namespace trimat::solves

@@ -1,5 +1,6 @@
 // Substitution with triangles of order up to kOrder: a thread keeps one system in its registers.
 #include "arch/dependent_launch.cuh"
+#include "solves/divisor.cuh"
 #include "solves/system.cuh"
 
 extern "C" __global__ void __launch_bounds__(128)
@@ -21,8 +22,9 @@ extern "C" __global__ void __launch_bounds__(128)
     if (i >= p.n) break;
 #pragma unroll
     for (int k = 0; k < i; ++k) x[i] = fma(-system.a(i, k), x[k], x[i]);
-    if (!p.unit) x[i] /= system.a(i, i);
+    if (!p.unit) x[i] = solves::quotient(x[i], system.a(i, i));
   }
 #pragma unroll
-  for (int i = 0; i < kOrder; ++i) store_if(i < p.n, &system.x(column, i), system.kept(column, i, x[i]));
+  for (int i = 0; i < kOrder; ++i)
+    store_if(i < p.n, &system.x(column, i), system.stored(system.kept(column, i, x[i])));
 }

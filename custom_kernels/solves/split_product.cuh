@@ -12,6 +12,15 @@ struct SplitProduct {
   uint32 parts;  // in shared memory, on a 1024-byte boundary: the high ones of the right factor, then the low
   uint32 high[kSteps][4], low[kSteps][4];
 
+  // Of the eight float32 columns of a step, as the tensor cores see them.
+  template <class T, class Tile>
+  static TRIMAT_INLINE Block<float> left_block(Tile left, int step) {
+    if constexpr (kComplex<T>)
+      return as_real_factor<true>(left.from(Block<T>::row(0), threadIdx.x % 4)(0, 4 * step));
+    else
+      return Block<T>::read(left, 8 * step);
+  }
+
   // The thread's rows are multiplied by `scales`, which are powers of two.
   TRIMAT_INLINE void set_left(int step, const Block<float>& block, const float (&scales)[2]) {
 #pragma unroll
@@ -21,22 +30,23 @@ struct SplitProduct {
   }
 
   // A block serves as it lies if the even columns of a step come before the odd ones. A barrier must follow.
-  template <bool kRowMajor, class Tile>
+  template <class T, bool kRowMajor, class Tile>
   TRIMAT_INLINE void set_right(Tile right) const {
-    const int row = threadIdx.x % kTile, first_step = threadIdx.x / kTile * 2;
-    Eight<float> given[2];
+    constexpr int kOwnSteps = Block<T>::kHalves, kCols = 4 * kOwnSteps;  // of a step
+    const int row = threadIdx.x % kTile, first_step = threadIdx.x / kTile * kOwnSteps;
+    Eight<float> given[kOwnSteps];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Tile own = right.from(row, 8 * (first_step + i));
+    for (int i = 0; i < kOwnSteps; ++i) {
+      const Tile own = right.from(row, kCols * (first_step + i));
       if constexpr (kRowMajor) {
-        given[i] = Eight<float>::read(own.data);
+        given[i] = Eight<float>::read(reinterpret_cast<const float*>(own.data));
       } else {
 #pragma unroll
-        for (int col = 0; col < 8; ++col) given[i].at[col] = own(0, col);
+        for (int col = 0; col < kCols; ++col) memcpy(given[i].at + col * 8 / kCols, &own(0, col), sizeof(T));
       }
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 2 * kOwnSteps; ++i) {
       const float* const x = given[i / 2].at + i % 2;
       uint4 upper, lower;
       decompose(x[0], 1, upper.x, lower.x), decompose(x[2], 1, upper.y, lower.y);
@@ -49,7 +59,7 @@ struct SplitProduct {
 
   // Tensor cores truncate as they accumulate, so the small products come first. `meanwhile` runs beside them.
   template <class Meanwhile>
-  TRIMAT_INLINE void subtract_from(Block<float> (&sums)[8], Meanwhile meanwhile) const {
+  TRIMAT_INLINE void subtract_from(Block<float>* sums, Meanwhile meanwhile) const {
     using Operand = sm90::SharedOperand<true>;
     const Operand right_high = Operand::at(parts), right_low = Operand::at(parts + kPartBytes);
     float product[32];

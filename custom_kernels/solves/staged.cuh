@@ -6,7 +6,7 @@
 namespace trimat::solves {
 
 template <class T>
-struct alignas(2 * sizeof(T)) Pair {
+struct alignas(sizeof(T) < 8 ? 2 * sizeof(T) : 16) Pair {
   T first, second;
 };
 
@@ -24,7 +24,9 @@ template <class T, bool kRowMajor, bool kReversed, int kRows, int kCols, int kTh
 struct Staged {
   static constexpr int kVector = kVectorBytes / sizeof(T);
   static constexpr int kLength = kRowMajor ? kCols : kRows, kLines = kRowMajor ? kRows : kCols;
-  static constexpr int kPitch = kLength + (!kRowMajor || kRows == 32 ? kVector : kCols == 8 ? 0 : 8);
+  static constexpr int kPitch = kLength + (!kRowMajor || kRows == 32 || kVector == 1 ? kVector
+                                           : kCols == 8                              ? 0
+                                                                                     : 8);
   static constexpr int kElements = kLines * kPitch;
 
   T* data;
@@ -60,7 +62,7 @@ struct Staged {
   // whole if its element nearest to the lower left corner is wanted.
   template <class Wanted>
   TRIMAT_INLINE void fetch(View<const T> source, bool by_vectors, Wanted wanted) const {
-    if (by_vectors) {
+    if (kVector > 1 && by_vectors) {
       fetch_runs<kVector>(source, wanted);
     } else {
       fetch_runs<1>(source, wanted);
@@ -75,6 +77,7 @@ struct Staged {
   template <int kRun, class Wanted>
   TRIMAT_INLINE void fetch_runs(View<const T> source, Wanted wanted) const {
     constexpr int kAcross = kLength / kRun, kAtOnce = kThreads / kAcross;
+    static_assert(kLines % kAtOnce == 0);
     const int thread = opaque(threadIdx.x) % kThreads, along = thread % kAcross * kRun,
               first = thread / kAcross;
     const int lowest = along + (kReversed ? kRun - 1 : 0);

@@ -15,8 +15,8 @@
 namespace trimat::solves {
 
 using T = Config::T;
-constexpr int kOrder = Config::kOrder, kSlabs = Config::kSlabs, kSystems = 16 * kSlabs,
-              kStages = Config::kStages;
+constexpr int kOrder = Config::kOrder, kSystems = Config::kSystems, kSlabs = kSystems / Block<T>::kRows,
+              kHalves = Block<T>::kHalves, kValues = Block<T>::kValues, kStages = Config::kStages;
 constexpr int kHolders = 8, kRoundRows = 8 * kHolders, kRounds = kOrder / kRoundRows;
 constexpr int kMovers = 96, kThreads = 32 * (kHolders + 1) + kMovers, kGroups = 4;
 using Columns = Staged<T, Config::kRowMajor, Config::kReversed, kOrder, 8, kMovers>;
@@ -61,55 +61,64 @@ struct Strip {
 
 // The groups are dealt to these warps in turn, one in each round.
 struct Holder : Strip {
+  static constexpr int kSlabsAtOnce = kSlabs < 2 ? kSlabs : 2;
+
   int warp;
   Block<T> sums[kSlabs][kRounds];
 
-  static TRIMAT_INLINE int row(int slab, int half) { return 16 * slab + 8 * half + Block<T>::row_in_eight(); }
+  static TRIMAT_INLINE int row(int slab, int half) {
+    return Block<T>::kRows * slab + 8 * half + Block<T>::row_in_eight();
+  }
 
   TRIMAT_INLINE void load() {
 #pragma unroll
-    for (int i = 0; i < 4 * kSlabs; ++i) {
-      const int own = top + row(i / 4, i / 2 % 2), entry = 8 * warp + Block<T>::col() + i % 2;
+    for (int i = 0; i < kValues * kSlabs; ++i) {
+      const int own = top + row(i / kValues, i / 2 % kHalves), entry = 8 * warp + Block<T>::col() + i % 2;
       const int count = own < p.columns && !system.inverts ? p.n - entry : 0;
       const T* from = &system.b(own, entry);
 #pragma unroll
       for (int round = 0; round < kRounds; ++round, from = opaque(from + kRoundRows * system.b.col_stride)) {
-        T& value = sums[i / 4][round].values[i % 4];
-        value = own == entry + kRoundRows * round;
+        T& value = sums[i / kValues][round].values[i % kValues];
+        value = T(own == entry + kRoundRows * round);
         load_if(kRoundRows * round < count, from, value);
       }
     }
 #pragma unroll
-    for (int i = 0; i < 4 * kSlabs * kRounds; ++i)
-      sums[i / 4 / kRounds][i / 4 % kRounds].values[i % 4] *= system.alpha;
+    for (int i = 0; i < kSlabs * kRounds; ++i) {
+#pragma unroll
+      for (T& value : sums[i / kRounds][i % kRounds].values) value = system.weighed(value);
+    }
   }
 
   template <int kFirst, int kEnd>
-  TRIMAT_INLINE void subtract(const Terms<T, 1, true> (&terms)[kSlabs], Columns own) {
+  TRIMAT_INLINE void subtract(const Terms<T, 1, false> (&terms)[kSlabsAtOnce], int first_slab, Columns own) {
     if constexpr (kFirst < kEnd) {
       Pair<T> factors[kEnd - kFirst];
 #pragma unroll
       for (int j = kFirst; j < kEnd; ++j) factors[j - kFirst] = Block<T>::factor(own, j * kRoundRows, 0);
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab)
-        terms[slab].template subtract_apart<kEnd - kFirst>(sums[slab] + kFirst,
-                                                           [&](int j, int) { return factors[j]; });
+      for (int i = 0; i < kSlabsAtOnce; ++i)
+        terms[i].template subtract_apart<kEnd - kFirst>(sums[first_slab + i] + kFirst,
+                                                        [&](int j, int) { return factors[j]; });
     }
   }
 
   template <int kRound>
   TRIMAT_INLINE void subtract_group(int index) {
-    Terms<T, 1, true> terms[kSlabs];
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const Pair<T> upper = group(index).pair(row(slab, 0), Block<T>::col());
-      const Pair<T> lower = group(index).pair(row(slab, 1), Block<T>::col());
-      terms[slab].set(0, {upper.first, upper.second, lower.first, lower.second});
-    }
     constexpr int kHalf = kRounds / 2;
     const Columns own = next_columns().from(8 * warp, 0);
-    subtract<kRound, kHalf>(terms, own);
-    if (kRound >= kHalf || p.n > kOrder / 2) subtract<(kRound > kHalf ? kRound : kHalf), kRounds>(terms, own);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; slab += kSlabsAtOnce) {
+      Terms<T, 1, false> terms[kSlabsAtOnce];
+#pragma unroll
+      for (int i = 0; i < kSlabsAtOnce; ++i)
+        terms[i].set(0, Block<T>::of([&](int half) {
+                       return group(index).pair(row(slab + i, half), Block<T>::col());
+                     }));
+      subtract<kRound, kHalf>(terms, slab, own);
+      if (kRound >= kHalf || p.n > kOrder / 2)
+        subtract<(kRound > kHalf ? kRound : kHalf), kRounds>(terms, slab, own);
+    }
   }
 
   template <int kRound = 0>
@@ -120,9 +129,9 @@ struct Holder : Strip {
       if (turn - 2 >= first) subtract_group<kRound>(turn - 2);
       if (warp != turn % kHolders) continue;
 #pragma unroll
-      for (int i = 0; i < 2 * kSlabs; ++i) {
-        const T* pair = sums[i / 2][kRound].values + i % 2 * 2;
-        group(turn).set_pair(row(i / 2, i % 2), Block<T>::col(), {pair[0], pair[1]});
+      for (int i = 0; i < kHalves * kSlabs; ++i) {
+        const T* pair = sums[i / kHalves][kRound].values + i % kHalves * 2;
+        group(turn).set_pair(row(i / kHalves, i % kHalves), Block<T>::col(), {pair[0], pair[1]});
       }
     }
     if constexpr (kRound + 1 < kRounds) {
@@ -220,7 +229,8 @@ struct Mover : Strip {
     for (Place& place : places) {
       const T solved = group(index).data[place.in_group], value = 8 * index < place.zeros_end ? T(0) : solved;
       place.end = is_finite(value) ? place.end : min(place.end, 8 * index);
-      store_if(8 * index < place.end, place.of_group_0 + 8 * index * system.x.col_stride, value);
+      store_if(8 * index < place.end, place.of_group_0 + 8 * index * system.x.col_stride,
+               system.stored(value));
     }
   }
 

@@ -1,5 +1,6 @@
 // The two problems that the kernels of this folder solve, and views of their matrices.
 #pragma once
+#include "arch/complex.cuh"
 #include "arch/predicated.cuh"
 #include "tile/batch.cuh"
 
@@ -10,17 +11,24 @@ struct Substitution {
   const void* a;
   const void* b;  // null for the identity
   void* x;
-  void* signals;  // zeros, where blocks wait for each other
-  void* handoff;  // more zeros or null: see handoff.cuh
-  double alpha;   // 1 for the identity
+  void* signals;             // zeros, where blocks wait for each other
+  void* handoff;             // more zeros or null: see handoff.cuh
+  double alpha, alpha_imag;  // 1 for the identity
   Strides a_strides, b_strides, x_strides;
   uint32 batch[3];
   int n, columns, upper, unit;
   int a_vectors, x_vectors;  // whether its lines are made of whole, aligned vectors
-  int twice;                 // whether `batched` goes on with the transpose of a
+  int twice;                 // whether `batched` goes on with the adjoint of a
+  // Kernels take a as it lies in memory. Where that is its conjugate, they solve the conjugate equation.
+  int conjugates_alpha, conjugates_b, conjugates_x;
+
+  template <class T>
+  TRIMAT_INLINE T scale() const {
+    return conjugate(from_parts<T>(alpha, alpha_imag), conjugates_alpha);
+  }
 };
 
-// l @ l.mT = a, from the lower triangle of a. l may be a.
+// l @ l.mH = a, from the lower triangle of a and the real part of its diagonal. l may be a.
 struct Factorization {
   const void* a;
   void* l;
@@ -32,6 +40,7 @@ struct Factorization {
   int n;
   int before;  // the order of the part that earlier launches have factored
   int l_vectors;
+  int conjugates_a;
 
   // Calls for one matrix come in the order of its columns. `failure` counts from 1, and 0 is none.
   TRIMAT_INLINE void report(BatchIndex matrix, int first_column, int failure) const {
@@ -66,10 +75,10 @@ struct System {
   View<const T> a, b;
   View<T> x;
   T alpha;
-  bool inverts;
+  bool inverts, conjugates_b, conjugates_x;
 
   TRIMAT_INLINE System(const Substitution& p, uint32 flat_matrix, bool upper)
-      : alpha(p.alpha), inverts(!p.b) {
+      : alpha(p.scale<T>()), inverts(!p.b), conjugates_b(p.conjugates_b), conjugates_x(p.conjugates_x) {
     const BatchIndex matrix = BatchIndex::of(flat_matrix, p.batch);
     a = View<const T>::of(p.a, p.a_strides, matrix);
     b = View<const T>::of(p.b, p.b_strides, matrix).transposed();
@@ -78,12 +87,18 @@ struct System {
   }
 
   TRIMAT_INLINE T right_hand_side(int system, int entry, bool exists) const {
-    T value = system == entry;
+    T value = T(system == entry);
     load_if(exists & !inverts, &b(system, entry), value);
-    return alpha * value;
+    return weighed(value);
   }
+  // From an element of b's memory.
+  TRIMAT_INLINE T weighed(T given) const { return alpha * conjugate(given, conjugates_b); }
+  // To an element of x's memory, and back.
+  TRIMAT_INLINE T stored(T value) const { return conjugate(value, conjugates_x); }
   // An inverse keeps its zeros also where a is singular.
-  TRIMAT_INLINE T kept(int system, int entry, T value) const { return inverts && entry < system ? 0 : value; }
+  TRIMAT_INLINE T kept(int system, int entry, T value) const {
+    return inverts && entry < system ? T(0) : value;
+  }
 };
 
 }  // namespace trimat

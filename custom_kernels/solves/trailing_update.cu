@@ -1,4 +1,4 @@
-// One step of a right-looking factorization, on CUDA cores: the lower triangle of l gets a - p @ p.mT beyond
+// One step of a right-looking factorization, on CUDA cores: the lower triangle of l gets a - p @ p.mH beyond
 // its first kDepth columns, where p is their part below the corner. Each term is subtracted by an FMA of its
 // own, so only what remains is rounded. It is bound by memory.
 #include "arch/dependent_launch.cuh"
@@ -14,18 +14,20 @@ struct alignas(16) Factors {
   T at[kDepth][kSide + 16 / sizeof(T)];
 
   // A warp reads eight columns of four rows, which is whole sectors in either orientation, or nearly.
-  TRIMAT_INLINE void load(View<const T> source, int rows) {
+  TRIMAT_INLINE void load(View<const T> source, int rows, bool conjugates) {
 #pragma unroll
     for (int i = 0; i < kDepth / 4; ++i) {
       const int row = threadIdx.x / 8 + i % 2 * 32, col = threadIdx.x % 8 + i / 2 * 8;
       T value = 0;
       load_if(row < rows, &source(row, col), value);
-      at[col][row] = value;
+      at[col][row] = conjugate(value, conjugates);
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(32 * kWarps, sizeof(Config::T) == 4 ? 4 : 3)
+extern "C" __global__ void __launch_bounds__(32 * kWarps, sizeof(Config::T) == 4   ? 4
+                                                          : sizeof(Config::T) == 8 ? 3
+                                                                                   : 2)
     trimat_solve_trailing_update(const __grid_constant__ Factorization p) {
   extern __shared__ __align__(16) char memory[];
   Factors* const factors = reinterpret_cast<Factors*>(memory);
@@ -66,9 +68,14 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, sizeof(Config::T) == 4
 #pragma unroll
   for (int i = 0; i < 2 * kLines; ++i)
     load_if(inside >> i & 1, &source(i / 2, i % 2 * 32), rest[i / 2][i % 2]);
-  factors[0].load(l.from(top, 0).read_only(), p.n - top);
-  factors[1].load(l.from(left, 0).read_only(), p.n - left);
+  factors[0].load(l.from(top, 0).read_only(), p.n - top, by_columns);
+  factors[1].load(l.from(left, 0).read_only(), p.n - left, !by_columns);
   __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 2 * kLines; ++i) {
+    T& own = rest[i / 2][i % 2];
+    own = drop_imaginary(conjugate(own, p.conjugates_a), line + i / 2 == left + lane + i % 2 * 32);
+  }
 #pragma unroll 4
   for (int k = 0; k < kDepth; ++k) {
 #pragma unroll

@@ -6,11 +6,12 @@
 #include "solves/corner.cuh"
 #include "solves/divisor.cuh"
 #include "solves/staged.cuh"
+#include "tile/shuffle.cuh"
 
 namespace trimat::solves {
 
 using T = Config::T;
-constexpr int kWarps = 4;  // that solve, at most
+constexpr int kWarps = Config::kWarps;  // that solve, at most
 constexpr int kColumns = Config::kColumns;
 
 // One entry of each of a warp's systems.
@@ -58,14 +59,14 @@ constexpr int kWarpWords = 32 * FlaggedEntry::kWords;
 template <class Square>
 TRIMAT_INLINE Entry substitute_across_lanes(Square square, Entry rest) {
   const int lane = lane_index();
-#pragma unroll(kColumns > 1 ? 1 : 4)
+#pragma unroll(kColumns > 1 || kComplex<T> ? 1 : 4)
   for (int first = 0; first < 32; first += 8) {
     const Corner<T> corner = Corner<T>::read(square.from(first, first), 0);
 #pragma unroll
     for (T& own : rest.of) {
       T x[8];
 #pragma unroll
-      for (int k = 0; k < 8; ++k) x[k] = __shfl_sync(kAllLanes, own, first + k);
+      for (int k = 0; k < 8; ++k) x[k] = from_lane(own, first + k);
       corner.substitute(x);
 #pragma unroll
       for (int k = 0; k < 8; ++k) {
@@ -88,7 +89,7 @@ TRIMAT_INLINE Entry substitute_with_scales(Square square, Entry rest) {
   for (int k = 0; k < 32; ++k) {
 #pragma unroll
     for (T& own : rest.of) {
-      const T solved = diagonal.divide(own), x = __shfl_sync(kAllLanes, solved, k);
+      const T solved = diagonal.divide(own), x = from_lane(solved, k);
       own = lane > k ? fma(-x, square(lane, k), own) : lane == k ? solved : own;
     }
   }
@@ -114,7 +115,9 @@ TRIMAT_INLINE void bring_entries(const uint64* slots, int blocks, Entry* known) 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(160, sizeof(Entry) == 4 ? 5 : 2)
+extern "C" __global__ void __launch_bounds__(32 * (kWarps + 1), sizeof(Entry) == 4 ? 5
+                                                                : sizeof(T) < 16   ? 2
+                                                                                   : 1)
     trimat_solve_vector(const __grid_constant__ Substitution p) {
   using Square = Staged<T, Config::kRowMajor, Config::kReversed, 32, 32, 32>;
   constexpr int kStages = Config::kStages;
@@ -158,9 +161,9 @@ extern "C" __global__ void __launch_bounds__(160, sizeof(Entry) == 4 ? 5 : 2)
       sm80::wait_for_copies<0>();
       __syncwarp();
       T& diagonal = square(own)(lane, lane);
-      const T value = p.unit || lane >= rows ? 1 : diagonal;
+      const T value = p.unit || lane >= rows ? T(1) : diagonal;
       has_scales = __any_sync(kAllLanes, Divisor<T>::is_tiny(value) | Divisor<T>::is_huge(value));
-      const T reciprocal = opaque(1 / value);  // so that it does not wait for the vote
+      const T reciprocal = opaque(reciprocal_of(value));  // so that it does not wait for the vote
       diagonal = has_scales ? value : reciprocal;
     }
     if (chunk < 0) continue;
@@ -190,7 +193,7 @@ extern "C" __global__ void __launch_bounds__(160, sizeof(Entry) == 4 ? 5 : 2)
     const View<T> target = system.x.from(opaque(column), opaque(top) + lane);  // found any earlier, it spills
 #pragma unroll
     for (int j = 0; j < kColumns; ++j)
-      store_if(exists(j), &target(j, 0), system.kept(column + j, top + lane, x.of[j]));
+      store_if(exists(j), &target(j, 0), system.stored(system.kept(column + j, top + lane, x.of[j])));
   };
   if (has_scales) return hand_on(substitute_with_scales(square(own), rest));
   hand_on(substitute_across_lanes(square(own), rest));

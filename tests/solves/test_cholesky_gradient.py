@@ -12,7 +12,7 @@ from tests.solves.test_stability import JITTERS, matrices
 from tests.support.product_ops import INF, NAN, assert_same
 from tests.support.solve_ops import assert_close, hidden, rbf_matrix, well_conditioned
 from trimat_cutlass._solves.cholesky_gradient import _cholesky_gradient
-from trimat_cutlass._solves.kernels import gradient
+from trimat_cutlass._solves.kernels import gradient, small
 from trimat_cutlass._torch import call_cache
 
 F32, F64 = torch.float32, torch.float64
@@ -22,7 +22,7 @@ F32, F64 = torch.float32, torch.float64
 def method(request, monkeypatch, early_recursion):
     if request.param == "halves":
         monkeypatch.setattr(gradient, "RECURSIVE_BYTES", 0)
-        monkeypatch.setattr(gradient, "LEAF_ORDER", 16)
+        monkeypatch.setattr(small, "most_gradient_order", lambda dtype: 16)
 
 
 def pytorchs(a, grad, upper=False):

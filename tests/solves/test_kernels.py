@@ -22,11 +22,12 @@ from tests.support.solve_ops import (
     trsm,
     trtri,
     well_conditioned,
+    wide,
 )
 from trimat_cutlass._solves.kernels import batched, recursive, resident, sm80, strips, vector
 from trimat_cutlass._torch import call_cache
 
-F32, F64 = torch.float32, torch.float64
+F32, F64, C64, C128 = torch.float32, torch.float64, torch.complex64, torch.complex128
 ORDERS = {
     "small": (1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 48),
     "vector": (1, 17, 32, 33, 128, 129, 260),
@@ -43,9 +44,12 @@ FACTORIZERS = [name for name in ORDERS if name not in ("vector", "strips", "batc
 BATCHES = [((), ()), ((2,), (2,)), ((), (2,)), ((2, 1), (3,))]
 
 
-def laid_out(x, layout, device):
+def laid_out(x, layout, device, conjugated=False):
     """A copy within NaN, and all of its memory."""
     rows, cols = x.shape[-2:]
+    if conjugated:
+        view, memory = laid_out(x.conj(), layout, device)
+        return view.conj(), memory
     if layout == "columns":
         view, memory = laid_out(x.mT, "rows", device)
         return view.mT, memory
@@ -60,25 +64,31 @@ def check(op, kernel, n, dtype, device, rng, widths=None):
         options["unitriangular"] = rng.random() < 0.3
     masks = dict(options)
     if op is trsm:
-        options |= {"left": rng.random() < 0.5, "alpha": rng.choice((1.0, -0.75))}
+        options |= {
+            "left": rng.random() < 0.5,
+            "alpha": rng.choice((1.0, 0.5 - 0.75j if dtype.is_complex else -0.75)),
+        }
     columns = rng.choice(widths or WIDTHS.get(kernel, (1, 9, 20, 64, 67)))
     batches = rng.choice(BATCHES if n < 100 else BATCHES[:3])
     tensors, place = operands(op, n, columns, batches, dtype, options.get("left", True))
-    expected = PLAIN[op](*(x.double() for x in tensors), **options)
+    expected = PLAIN[op](*map(wide, tensors), **options)
     tensors[place] = hidden(tensors[place], **masks)
+    if op is cholesky and dtype.is_complex:
+        tensors[0].diagonal(dim1=-2, dim2=-1).imag.fill_(NAN)
     kinds = ("rows", "columns", "padded", "spaced")[: 2 if kernel == "cutlass_sm80" else 4]
     layouts = [rng.choice(kinds) for _ in range(len(tensors) + 1)]
-    inputs = [laid_out(x, layout, device)[0] for x, layout in zip(tensors, layouts, strict=False)]
+    lazy = [dtype.is_complex and rng.random() < 0.5 for _ in tensors]
+    inputs = [laid_out(x, how, device, conj)[0] for x, how, conj in zip(tensors, layouts, lazy, strict=False)]
     out, memory = laid_out(torch.full_like(expected, NAN, dtype=dtype), layouts[-1], device)
 
-    case = (n, columns, batches, options, layouts)
+    case = (n, columns, batches, options, layouts, lazy)
     assert op(*inputs, **options, out=out, kernel=kernel) is out
     assert_close(out, expected, case)
     assert memory.isnan().sum() == memory.numel() - out.numel(), case
     if op in (trtri, cholesky):
         assert not (out.tril(-1) if options["upper"] else out.triu(1)).any(), case
     if op is cholesky_inverse:
-        assert_same(out, out.mT, case)
+        assert_same(out, out.mH, case)
 
 
 @pytest.mark.sampled("kernel", "op")

@@ -23,7 +23,7 @@ def hidden(a, upper=False, unitriangular=False):
 
 def _squared(factor, upper):
     factor = triangle(factor, upper)
-    return factor.mT @ factor if upper else factor @ factor.mT
+    return factor.mH @ factor if upper else factor @ factor.mH
 
 
 def _trsm(a, b, upper=False, left=True, unitriangular=False, alpha=1.0):
@@ -32,8 +32,9 @@ def _trsm(a, b, upper=False, left=True, unitriangular=False, alpha=1.0):
 
 
 def _cholesky(a, upper=False):
-    lower = (a.mT if upper else a).tril()
-    return torch.linalg.cholesky(lower + lower.tril(-1).mT, upper=upper)
+    below = (a.mH if upper else a).tril(-1)
+    diagonal = torch.diag_embed(a.diagonal(dim1=-2, dim2=-1).real)
+    return torch.linalg.cholesky(below + below.mH + diagonal, upper=upper)
 
 
 PLAIN = {
@@ -45,19 +46,29 @@ PLAIN = {
 }
 
 
-def well_conditioned(*shape):
-    """Symmetric and positive definite. Either triangle is well conditioned too, also with a unit diagonal."""
-    x = torch.randn(*shape, shape[-1], dtype=torch.float64) / (8 * max(shape[-1], 1) ** 0.5)
-    return x + x.mT + torch.diag_embed(1 + torch.rand(shape, dtype=torch.float64))
+def wide(x):
+    return x.to(torch.complex128 if x.is_complex() else torch.float64)
+
+
+def well_conditioned(*shape, dtype=torch.float64):
+    """Hermitian and positive definite. Either triangle is well conditioned too, also with a unit diagonal."""
+    x = _normal((*shape, shape[-1]), dtype) / (8 * max(shape[-1], 1) ** 0.5)
+    return (x + x.mH + torch.diag_embed(1 + torch.rand(shape, dtype=torch.float64))).to(dtype)
+
+
+def _normal(shape, dtype):
+    return torch.randn(shape, dtype=torch.promote_types(dtype, torch.float64))
 
 
 def operands(op, n, columns=3, batches=((), ()), dtype=torch.float64, left=True):
     """The tensors of a call, and which of them is the triangle. `columns=None` makes `b` a vector."""
-    a = well_conditioned(*batches[0], n).to(dtype)
+    a = well_conditioned(*batches[0], n, dtype=dtype)
+    if dtype.is_complex and op in (trsm, trtri):
+        a.diagonal(dim1=-2, dim2=-1).mul_(_normal((n,), dtype).sgn())
     if op not in (trsm, cholesky_solve):
         return [a], 0
     shape = (n,) if columns is None else (*batches[1], *((n, columns) if left else (columns, n)))
-    b = torch.randn(shape, dtype=torch.float64).to(dtype)
+    b = _normal(shape, dtype).to(dtype)
     return ([a, b], 0) if op is trsm else ([b, a], 1)
 
 
@@ -84,9 +95,9 @@ def assert_close(actual, expected, case=""):
     """For well-conditioned problems: within 32 roundings of the largest entry, and the result's own one."""
     working = torch.finfo(torch.promote_types(actual.dtype, torch.float32)).eps
     rounding = torch.finfo(actual.dtype).eps / 2 * (actual.itemsize == 2)
-    expected = expected.detach().cpu().double()
+    expected = wide(expected.detach().cpu())
     torch.testing.assert_close(
-        actual.detach().cpu().double(),
+        wide(actual.detach().cpu()),
         expected,
         rtol=rounding,
         atol=32 * working * float(expected.abs().max()) if expected.numel() else 0,

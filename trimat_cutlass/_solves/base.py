@@ -19,6 +19,7 @@ class SolveOperation(KernelOperation):
     autocasts = False
     saves_result = True
     reads_layouts = False
+    reads_conjugates = True
     sources: tuple[int, int] = (0, 1)  # the tensors of the call that a and b are views of
 
     @abc.abstractmethod
@@ -43,7 +44,7 @@ class SolveOperation(KernelOperation):
         return Lowering(
             describe_solve(form),
             [None if x is None else (source, x) for source, x in views],
-            lambda alpha=1.0: (alpha,),
+            lambda alpha=1.0: (alpha.real, alpha.imag),
         )
 
 
@@ -55,8 +56,8 @@ def check_square(name: str, x: Tensor) -> None:
 
 def widened(x: Tensor, result_dtype: torch.dtype = torch.float32) -> Tensor:
     """In the type that solves work in."""
-    if result_dtype is torch.float64:
-        return x.double()
+    if result_dtype in (torch.float64, torch.complex128):
+        return in_double(x)
     return x if x.dtype.itemsize > 2 else x.float()
 
 
@@ -70,5 +71,8 @@ def triangle(x: Tensor, upper: bool, strict: bool = False) -> Tensor:
 
 
 def mirrored(x: Tensor, upper: bool = False) -> Tensor:
-    """The symmetric matrix that has this triangle."""
-    return triangle(x, upper) + triangle(x, upper, strict=True).mT
+    """The Hermitian matrix that has this triangle, but for the imaginary part of its diagonal."""
+    strict = triangle(x, upper, strict=True)
+    if x.is_complex():
+        return strict + strict.mH + torch.diag_embed(x.diagonal(dim1=-2, dim2=-1).real)
+    return triangle(x, upper) + strict.mT

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._torch.operation import Expectation
-from .base import mirrored, triangle
+from .base import in_double, mirrored, triangle
 from .problem import Form, Kind
 
 
@@ -19,7 +19,7 @@ def allowance_for(n: int, operands: torch.dtype, result: torch.dtype) -> float:
 
 def floored_size(x: Tensor) -> Tensor:
     """In float64. Below the smallest normal number, rounding errors no longer shrink."""
-    return x.double().abs().clamp_min_(torch.finfo(x.dtype).tiny)
+    return in_double(x).abs().clamp_min_(torch.finfo(x.dtype).tiny)
 
 
 def all_finite(x: Tensor) -> Tensor:
@@ -28,12 +28,12 @@ def all_finite(x: Tensor) -> Tensor:
 
 def _factors(form: Form) -> list[Tensor]:
     """Those that multiply x from the left, first to last. They are copies: the call may overwrite a."""
-    a = triangle(form.a.double(), form.upper)
+    a = triangle(in_double(form.a), form.upper)
     if form.unit:
         a.diagonal(dim1=-2, dim2=-1).fill_(1)
     if form.kind is Kind.TRIANGLE:
         return [a if form.left else a.mT]
-    return [a, a.mT] if form.upper else [a.mT, a]
+    return [a, a.mH] if form.upper else [a.mH, a]
 
 
 def small(like: Tensor, allowance: float, observe: Callable[..., Tensor]) -> Expectation:
@@ -48,7 +48,7 @@ def _from_first(marked: Tensor, form: Form) -> Tensor:
     return marked.flip(-2).cumsum(-2).flip(-2) > 0 if form.upper == form.left else marked.cumsum(-2) > 0
 
 
-def of_systems(form: Form, dtype: torch.dtype, alpha: float = 1.0) -> list[Expectation]:
+def of_systems(form: Form, dtype: torch.dtype, alpha: complex = 1.0) -> list[Expectation]:
     """Each residual, against the largest term of its system, as far as that is finite. From there on, Inf
     and NaN are the reference's. `form.x` is its result.
     """
@@ -59,7 +59,7 @@ def of_systems(form: Form, dtype: torch.dtype, alpha: float = 1.0) -> list[Expec
 
     factors, exact = _factors(form), columns(form.x)
     n = exact.shape[-2]
-    rhs = torch.eye(n, device=exact.device) if form.b is None else alpha * form.b.double()
+    rhs = torch.eye(n, device=exact.device) if form.b is None else alpha * in_double(form.b)
     rhs = rhs if form.left else rhs.mT
     is_beyond = ~exact.to(dtype).isfinite()
     has_no_residual = _from_first(is_beyond, form)
@@ -69,7 +69,7 @@ def of_systems(form: Form, dtype: torch.dtype, alpha: float = 1.0) -> list[Expec
 
     def residual(result: Tensor) -> Tensor:
         x = columns(result).masked_fill(has_no_residual, 0)
-        value, size = x.double(), floored_size(x)
+        value, size = in_double(x), floored_size(x)
         for factor in factors:
             value, size = factor @ value, factor.abs() @ size
         ratio = (value - rhs) / size.masked_fill(has_no_residual, 0).amax(-2, keepdim=True)
@@ -83,7 +83,9 @@ def of_systems(form: Form, dtype: torch.dtype, alpha: float = 1.0) -> list[Expec
     special = exact.where(is_compared, 0)
     return [
         small(exact, len(factors) * allowance_for(n, form.a.dtype, dtype), residual),
-        Expectation(special, torch.zeros_like(special), observe=lambda x: columns(x).where(is_compared, 0)),
+        Expectation(
+            special, torch.zeros_like(special.real), observe=lambda x: columns(x).where(is_compared, 0)
+        ),
     ]
 
 
@@ -93,11 +95,11 @@ def of_zeros(like: Tensor, upper: bool) -> Expectation:
 
 
 def _of_symmetry(like: Tensor) -> Expectation:
-    return small(like, 0, lambda x: (x - x.mT).masked_fill((x == x.mT) | (x.isnan() & x.mT.isnan()), 0))
+    return small(like, 0, lambda x: (x - x.mH).masked_fill((x == x.mH) | (x.isnan() & x.mT.isnan()), 0))
 
 
 def of_symmetric_inverse(form: Form, dtype: torch.dtype) -> list[Expectation]:
-    """Mirrored columns solve no systems of their own, so this bounds the error: that of `w.mT @ w`, where
+    """Mirrored columns solve no systems of their own, so this bounds the error: that of `w.mH @ w`, where
     each column of `w`, the factor's inverse, has a small residual.
     """
     lower, exact = _factors(form)[1], form.x
@@ -118,13 +120,13 @@ def of_symmetric_inverse(form: Form, dtype: torch.dtype) -> list[Expectation]:
 
 
 def of_gradient(factor: Tensor, grad: Tensor, exact: Tensor, dtype: torch.dtype) -> list[Expectation]:
-    """The residual of `tril(2 * x @ L) = tril(grad)`, under `L.mT` and against its largest term."""
-    lower, rhs = factor.double().tril(), grad.double().tril()
+    """The residual of `tril(2 * x @ L) = tril(grad)`, under `L.mH` and against its largest term."""
+    lower, rhs = in_double(factor).tril(), in_double(grad).tril()
     excused = ~(all_finite(exact.to(dtype)) & all_finite(lower))
 
     def residual(x: Tensor) -> Tensor:
         size = lower.abs().mT @ (2 * floored_size(x) @ lower.abs() + rhs.abs())
-        ratio = (lower.mT @ (2 * x.double() @ lower - rhs)).tril() / size.amax((-2, -1), keepdim=True)
+        ratio = mirrored(lower.mH @ (2 * in_double(x) @ lower - rhs)) / size.amax((-2, -1), keepdim=True)
         return ratio.masked_fill(excused & ratio.isnan(), 0)
 
     allowance = 2 * allowance_for(exact.shape[-1], factor.dtype, dtype)
@@ -134,15 +136,15 @@ def of_gradient(factor: Tensor, grad: Tensor, exact: Tensor, dtype: torch.dtype)
 def of_factor(
     a: Tensor, upper: bool, dtype: torch.dtype, info_of: Callable[[Tensor], Tensor]
 ) -> list[Expectation]:
-    """`info_of` runs the reference on float64 matrices."""
-    n, whole = a.shape[-1], mirrored(a.double(), upper)
-    diagonal = whole.diagonal(dim1=-2, dim2=-1)
+    """`info_of` runs the reference in double precision."""
+    n, whole = a.shape[-1], mirrored(in_double(a), upper)
+    diagonal = whole.diagonal(dim1=-2, dim2=-1).real
 
     def residual(factor: Tensor, info: Tensor) -> Tensor:
-        lower = factor.mT if upper else factor
+        lower = in_double(factor.mH if upper else factor)
         # |L| @ |L|.mT is at most this, whatever L is, so a factor that is far too large cannot excuse itself.
         roots = diagonal.sqrt()[..., None] + torch.finfo(dtype).tiny
-        error = (lower.double() @ lower.double().mT - whole) / roots / roots.mT
+        error = (lower @ lower.mH - whole) / roots / roots.mT
         # An infinite pivot leaves its own row and column no residual.
         return error.where((info[..., None, None] == 0) & ~(roots.isinf() | roots.mT.isinf()), 0)
 

@@ -38,7 +38,7 @@ def cholesky_ex(
     """`cholesky` without the synchronisation: it reports a failure, and does not raise.
 
     Args:
-        a: symmetric `(..., N, N)`. Only the lower triangle is read, or the upper one with `upper=True`.
+        a: Hermitian `(..., N, N)`. Only the lower triangle is read, or the upper one with `upper=True`.
         out: a pair `(L, info)` to fill. If `L` is `a`, the matrix is factored in place.
     Returns: `(L, info)`, of `(..., N, N)` and int32 `(...)`. `info` is 0, or the order of the first leading
         minor that is not positive or is NaN. The factor of such a matrix is undefined.
@@ -60,10 +60,10 @@ def cholesky(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """The triangle `L` with `L @ L.mT = a`, or `L.mT @ L = a` with `upper=True`. It synchronises.
+    """The triangle `L` with `L @ L.mH = a`, or `L.mH @ L = a` with `upper=True`. It synchronises.
 
     Args:
-        a: symmetric positive definite `(..., N, N)`. Only the triangle of `L` is read.
+        a: positive definite `(..., N, N)`. Only the triangle of `L` is read, and the diagonal's real part.
         out: it may be `a` itself, and is untouched if this raises.
     Returns: `(..., N, N)`, with zeros in the other triangle.
     Raises:
@@ -123,7 +123,7 @@ class _Cholesky(SolveOperation):
         sound = (~found.diagonal(dim1=-2, dim2=-1).isnan()).cumprod(-1).sum(-1)
         goes_unnoticed = (sound < factor.shape[-1]) & ((failure == 0) | (sound < failure))
         info.copy_(torch.where(goes_unnoticed, sound + 1, failure))
-        factor.copy_(found.mT if upper else found)
+        factor.copy_(found.mH if upper else found)
 
     def expected(self, call: Call, reference: Callable[[Call], Any]) -> list[Expectation]:
         def info_of(x: Tensor) -> Tensor:
@@ -135,14 +135,14 @@ class _Cholesky(SolveOperation):
         return (False,)
 
     def gradients(self, call: Call, result: Any, grad: Any, needed: Sequence[bool]) -> Gradients:
-        factor, of_factor = (result[0].mT, grad[0].mT) if call.flags.upper else (result[0], grad[0])
+        factor, of_factor = (result[0].mH, grad[0].mH) if call.flags.upper else (result[0], grad[0])
         return (_cholesky_gradient(factor, of_factor),)
 
     def tangent(self, call: Call, tangents: Sequence[Any]) -> tuple[Tensor, None]:
         upper = call.flags.upper
-        factor = cholesky_ex(widened(call.tensors[0].mT if upper else call.tensors[0]))[0]
+        factor = cholesky_ex(widened(call.tensors[0].mH if upper else call.tensors[0]))[0]
         moved = factor_tangent(factor, mirrored(widened(tangents[0]), upper))
-        return (moved.mT if upper else moved).to(call.dtype), None
+        return (moved.mH if upper else moved).to(call.dtype), None
 
 
 # `explain` and `verify` know a function by its name.

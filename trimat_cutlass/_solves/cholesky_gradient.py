@@ -16,7 +16,7 @@ from .._torch.entry import apply
 from .._torch.operation import RESULT_OPTIONS, Call, Expectation, Shape
 from .._torch.registration import register
 from . import bounds
-from .base import Gradients, SolveOperation, check_square, mirrored, widened
+from .base import Gradients, SolveOperation, check_square, in_double, mirrored, widened
 from .exact import LOWER, product
 from .problem import Form, Kind
 from .triangular import trsm
@@ -25,23 +25,23 @@ from .triangular import trsm
 def _cholesky_gradient(factor: Tensor, grad: Tensor, kernel: str | None = None) -> Tensor:
     """From the lower triangles of a factor and of its gradient: the x with `tril(2 * x @ factor) = grad`.
 
-    It is symmetric bit for bit.
+    It is Hermitian bit for bit. A complex factor's diagonal is real, so there only the real parts are equal.
     """
     return apply(_GRADIENT, (factor, grad), (), (), None, None, kernel)
 
 
-def factor_tangent(factor: Tensor, symmetric: Tensor) -> Tensor:
+def factor_tangent(factor: Tensor, hermitian: Tensor) -> Tensor:
     """How a lower factor moves as its matrix does."""
-    lower = trsm(factor.mT, trsm(factor, symmetric), upper=True, left=False).tril()
+    lower = trsm(factor.mH, trsm(factor, hermitian), upper=True, left=False).tril()
     lower.diagonal(dim1=-2, dim2=-1).mul_(0.5)
     return product(factor, lower, LOWER, LOWER)
 
 
 def _in_pytorch(factor: Tensor, grad: Tensor) -> Tensor:
-    x = mirrored(factor.tril().mT @ grad.tril()) / 4
+    x = mirrored(factor.tril().mH @ grad.tril()) / 4
     for _ in range(2):
-        x = torch.linalg.solve_triangular(factor.mT, x, upper=True).mT
-    return x + x.mT
+        x = torch.linalg.solve_triangular(factor.mH, x, upper=True).mH
+    return x + x.mH
 
 
 class _Gradient(SolveOperation):
@@ -69,14 +69,14 @@ class _Gradient(SolveOperation):
 
     def expected(self, call: Call, reference: Callable[[Call], Any]) -> list[Expectation]:
         factor, grad = call.tensors
-        return bounds.of_gradient(factor, grad, _in_pytorch(factor.double(), grad.double()), call.dtype)
+        return bounds.of_gradient(factor, grad, _in_pytorch(in_double(factor), in_double(grad)), call.dtype)
 
     def saves(self, needed: Sequence[bool]) -> Sequence[bool]:
         return True, False
 
     def gradients(self, call: Call, result: Tensor, grad: Tensor, needed: Sequence[bool]) -> Gradients:
         grad = widened(grad)
-        moved = factor_tangent(widened(call.tensors[0]), (grad + grad.mT) / 2)
+        moved = factor_tangent(widened(call.tensors[0]), (grad + grad.mH) / 2)
         of_factor = product(widened(result), moved, of_result=LOWER, alpha=-2.0) if needed[0] else None
         return of_factor, moved if needed[1] else None
 

@@ -57,7 +57,8 @@ def _suits_registers(step: Substitution, card: Card) -> bool:
     """The longest order has a long critical path, which only very many matrices hide."""
     n, cols = step.a.rows, step.x.cols
     hides_latency = math.prod(step.batch) >= _MANY_MATRICES * card.sm_count
-    return n <= small.ORDERS[-1 if hides_latency else -2] and 1 < cols <= _SMALL_AREA // n
+    most = min(small.most_order(step.x.dtype), small.ORDERS[-1 if hides_latency else -2])
+    return n <= most and 1 < cols <= _SMALL_AREA // n
 
 
 def _suits_resident(step: Substitution | Factorization, card: Card) -> bool:
@@ -68,7 +69,7 @@ def _suits_resident(step: Substitution | Factorization, card: Card) -> bool:
     if isinstance(step, Factorization):
         return matrices >= next(least for order, least in _RESIDENT_MATRICES.items() if n <= order)
     fills_card = matrices * ceil_div(step.x.cols, sm80.TILE) >= 1
-    is_ragged = any(n in orders for orders in _RAGGED_ORDERS[step.x.dtype])
+    is_ragged = any(n in orders for orders in _RAGGED_ORDERS[step.x.dtype.to_real()])
     return step.x.cols >= _RESIDENT_COLUMNS and (_suits_registers(step, card) or (is_ragged and fills_card))
 
 
@@ -87,19 +88,19 @@ def _recurses(step: Substitution | Factorization, card: Card) -> bool:
     if _suits_strips(step, card):
         return False
     if isinstance(step, Substitution) and step.b:
-        has_many_systems = step.systems >= _WORTH_STRIPS[step.x.dtype] and step.x.cols >= sm80.TILE
+        has_many_systems = step.systems >= _WORTH_STRIPS[step.x.dtype.to_real()] and step.x.cols >= sm80.TILE
         if n > _longest_strip(step) and has_many_systems and strips.run_at_once(step, card):
             return True
         return step.x.cols >= _ENGINE_COLUMNS and step.systems * (n // 2) ** 2 >= _WORTH_AN_ENGINE
     least_work = _WORTH_RECURSING[type(step)] * (n + _LAUNCH_ENTRIES)
     if isinstance(step, Factorization) and step.before == 0:
-        margin = _BLOCKED_FACTOR_MARGINS[step.x.dtype]
+        margin = _BLOCKED_FACTOR_MARGINS[step.x.dtype.to_real()]
         return n >= _LEAST_BLOCKED_FACTOR and matrices * n**3 > margin * least_work
     return n >= _LEAST_RECURSIVE and matrices * n**3 > least_work
 
 
 def _small_limit(p: Solve, card: Card) -> str | None:
-    most = small.MOST_FACTORED if p.info else small.ORDERS[-1]
+    most = small.MOST_FACTORED if p.info else small.most_order(p.working_dtype)
     return f"it is for orders up to {most}" if p.a.rows > most else None
 
 
@@ -149,7 +150,7 @@ def _suits_batched(p: Solve | Substitution, card: Card) -> bool:
     if n <= 32:
         if matrices < batched.FULL_CARD:
             return n > 4 and cols <= 16
-        return n >= 8 and cols <= (4 if n > 0.75 * batched.side_for(n) else 1)
+        return n >= 8 and cols <= (4 if n > 0.75 * batched.side_for(n, p.a.dtype) else 1)
     most_columns = 16 if sm80.TILE < n <= 160 and itemsize == 4 else 8
     return n <= 256 and cols <= most_columns and matrices >= max(2, n / sm80.TILE)
 
@@ -160,7 +161,7 @@ def _cutlass_limit(p: Solve, card: Card) -> str | None:
     return "every matrix must have contiguous rows or contiguous columns"
 
 
-TYPES = dtype_traits(*HALF_TYPES, torch.float32, torch.float64)
+TYPES = dtype_traits(*HALF_TYPES, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 _METHODS = {
@@ -216,7 +217,7 @@ def _best(step: Substitution | Factorization, card: Card) -> tuple[str, str]:
             return "vector", "so few right-hand sides are bound by the critical path of their entries"
         if is_for_strips:
             return "strips", "a block that solves its systems whole waits for no other"
-    elif step.x.dtype == torch.float64 and math.prod(step.batch) > 1:
+    elif step.x.dtype.to_real() == torch.float64 and math.prod(step.batch) > 1:
         return (
             "sm80",
             "the float64 engines sum in one level, and would need more jitter than PyTorch's batches",

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._products.base import ProductOperation
+from .._products.base import WITH_COMPLEX, ProductOperation
 from .._products.folding import fold_batch
 from .._products.form import Form
 from .._products.ops import bilinear_tangent, product_shape
@@ -58,6 +58,7 @@ class _Product(ProductOperation):
     schema = f"Tensor a, Tensor b, SymInt of_a, SymInt of_b, SymInt of_result, Scalar alpha, {RESULT_OPTIONS}"
     core_ranks = (2, 2, 2)
     autocasts = False
+    dtypes = WITH_COMPLEX
 
     def shape(self, call: Call) -> Shape:
         return product_shape(*call.tensors)
@@ -86,8 +87,8 @@ class _Product(ProductOperation):
     def own_gradients(self, call: Call, grad: Tensor, needed: Sequence[bool]) -> Gradients:
         (a, b), (of_a, of_b, of_result), alpha = call.tensors, call.flags, call.scalars.alpha
         return (
-            product(grad, b.mT, of_result, -of_b, of_a, alpha) if needed[0] else None,
-            product(a.mT, grad, -of_a, of_result, of_b, alpha) if needed[1] else None,
+            product(grad, b.mH, of_result, -of_b, of_a, alpha) if needed[0] else None,
+            product(a.mH, grad, -of_a, of_result, of_b, alpha) if needed[1] else None,
         )
 
     def tangent(self, call: Call, tangents: Sequence[Tensor | None]) -> Tensor:

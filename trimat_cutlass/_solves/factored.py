@@ -54,7 +54,7 @@ def cholesky_inverse(
 
     Args:
         factor: `(..., N, N)`. Its other triangle does not count.
-    Returns: both triangles of `(..., N, N)`, symmetric bit for bit.
+    Returns: both triangles of `(..., N, N)`, symmetric or Hermitian bit for bit.
     Example:
         >>> tc.cholesky_inverse(torch.ones(2, 2)).tolist()
         [[2.0, -1.0], [-1.0, 1.0]]
@@ -63,20 +63,20 @@ def cholesky_inverse(
 
 
 def _as_lower(x: Tensor, call: Call) -> Tensor:
-    return widened(x.mT if call.flags.upper else x)
+    return widened(x.mH if call.flags.upper else x)
 
 
 def _as_given(lower: Tensor, call: Call) -> Tensor:
-    return lower.mT if call.flags.upper else lower
+    return lower.mH if call.flags.upper else lower
 
 
 def _of_factor(lower: Tensor, x: Tensor, solved: Tensor) -> Tensor:
-    """The triangle of -(solved @ x.mT + x @ solved.mT) @ lower, in the order that takes less work."""
+    """The triangle of -(solved @ x.mH + x @ solved.mH) @ lower, in the order that takes less work."""
     if x.shape[:-2] == lower.shape[:-2] and is_known(x.shape[-2] <= 3 * x.shape[-1]):
-        half = product(solved, x.mT, alpha=-1.0)
-        return product(half + half.mT, lower, of_b=LOWER, of_result=LOWER)
-    images = product(lower.mT, torch.cat((x, solved), -1), of_a=UPPER)
-    return product_like(lower, torch.cat((solved, x), -1), images.mT, LOWER, -1.0)
+        half = product(solved, x.mH, alpha=-1.0)
+        return product(half + half.mH, lower, of_b=LOWER, of_result=LOWER)
+    images = product(lower.mH, torch.cat((x, solved), -1), of_a=UPPER)
+    return product_like(lower, torch.cat((solved, x), -1), images.mH, LOWER, -1.0)
 
 
 class _CholeskySolve(SolveOperation):
@@ -125,7 +125,7 @@ class _CholeskySolve(SolveOperation):
         if moved is not None:
             x, moved = cholesky_solve(b, factor), _as_lower(moved, call)
             for outer, inner in ((moved, factor), (factor, moved)):
-                terms.append(product(outer, product(inner.mT, x, of_a=UPPER), of_a=LOWER, alpha=-1.0))
+                terms.append(product(outer, product(inner.mH, x, of_a=UPPER), of_a=LOWER, alpha=-1.0))
         return cholesky_solve(total(*terms), factor).to(call.dtype)
 
 
@@ -154,13 +154,13 @@ class _CholeskyInverse(SolveOperation):
     def gradients(self, call: Call, result: Tensor, grad: Tensor, needed: Sequence[bool]) -> Gradients:
         factor, grad = _as_lower(call.tensors[0], call), widened(grad)
         # The inverse times the factor is the inverse of its transpose.
-        solved = trsm(factor.mT, grad + grad.mT, upper=True, left=False)
+        solved = trsm(factor.mH, grad + grad.mH, upper=True, left=False)
         return (_as_given(product(widened(result), solved, of_result=LOWER, alpha=-1.0), call),)
 
     def tangent(self, call: Call, tangents: Sequence[Any]) -> Tensor:
         factor, moved = _as_lower(call.tensors[0], call), _as_lower(tangents[0], call)
         half = trsm(factor, product(cholesky_inverse(factor), moved, of_b=LOWER), left=False, alpha=-1.0)
-        return (half + half.mT).to(call.dtype)
+        return (half + half.mH).to(call.dtype)
 
 
 _SOLVE, _INVERSE = register(_CholeskySolve()), register(_CholeskyInverse())

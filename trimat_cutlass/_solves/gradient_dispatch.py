@@ -7,7 +7,7 @@ from .._plan.builder import Builder
 from .._plan.family import Family
 from .._plan.kernel import Kernel
 from .dispatch import BY_BEST_STEPS, TYPES
-from .kernels import gradient, small, widening
+from .kernels import small, widening
 from .problem import GRADIENT, Solve
 
 
@@ -17,8 +17,8 @@ def _plan_small(p: Solve, builder: Builder) -> None:
 
 
 def _small_limit(p: Solve, card: Card) -> str | None:
-    if p.a.rows > gradient.LEAF_ORDER:
-        return f"it is for orders up to {gradient.LEAF_ORDER}"
+    if p.a.rows > (most := small.most_gradient_order(p.a.dtype)):
+        return f"it is for orders up to {most}"
     return None if p.a.dtype == p.x.dtype else "its result has the dtype of the factor"
 
 

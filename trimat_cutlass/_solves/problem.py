@@ -21,9 +21,9 @@ class Kind(enum.Enum):
     """Without `b`, the first two give an inverse."""
 
     TRIANGLE = enum.auto()  # tri(a) @ x = alpha * b
-    FACTORED = enum.auto()  # tri(a) @ tri(a).mT @ x = b
-    FACTORIZATION = enum.auto()  # x @ x.mT = a
-    GRADIENT = enum.auto()  # tri(2 * x @ tri(a)) = tri(b), for a symmetric x
+    FACTORED = enum.auto()  # tri(a) @ tri(a).mH @ x = b
+    FACTORIZATION = enum.auto()  # x @ x.mH = a
+    GRADIENT = enum.auto()  # tri(2 * x @ tri(a)) = tri(b), for a Hermitian x
 
 
 class Form(NamedTuple):
@@ -54,7 +54,7 @@ class Solve:
     """The triangle is on the left. Only that of Kind.TRIANGLE can be an upper one."""
 
     POINTERS: ClassVar[tuple[str, ...]] = ("a", "b", "x", "info")
-    SCALARS: ClassVar[tuple[str, ...]] = ("alpha",)
+    SCALARS: ClassVar[tuple[str, ...]] = ("alpha", "alpha_imag")
 
     kind: Kind
     a: Matrix
@@ -94,7 +94,7 @@ class Substitution(NamedTuple):
     batch: tuple[int, ...]
     upper: bool = False
     unit: bool = False
-    alpha: Value = 1.0
+    alpha: Value = 1.0  # a real constant, or the call's own
 
     @property
     def systems(self) -> int:
@@ -103,13 +103,17 @@ class Substitution(NamedTuple):
 
 
 class Factorization(NamedTuple):
-    """x @ x.mT = a, from its lower triangle, in one dtype. `x` may be `a`."""
+    """x @ x.mH = a, from its lower triangle, in one dtype. `x` may be `a`."""
 
     a: Matrix
     x: Matrix
     info: Matrix
     batch: tuple[int, ...]
     before: int = 0  # the order of the part that earlier steps have factored
+
+
+def imaginary_part(scalar: Value) -> Value:
+    return f"{scalar}_imag" if isinstance(scalar, str) else 0.0
 
 
 def describe_solve(form: Form) -> Solve:
@@ -126,7 +130,7 @@ def describe_solve(form: Form) -> Solve:
     if not form.left or (kind is Kind.FACTORIZATION and upper):
         matrices, upper = [x.transposed for x in matrices], not upper
     elif kind is Kind.FACTORED and upper:
-        matrices[0], upper = matrices[0].transposed, False
+        matrices[0], upper = matrices[0].adjoint, False
     sizes, matrices = merge_batch(batch, matrices)
     if form.b is not None and kind is not Kind.GRADIENT:
         sizes, matrices = fold_batch_into_columns(sizes, matrices)

@@ -24,7 +24,7 @@ from .._torch.sample import (
     Variant,
     with_backward,
 )
-from .base import mirrored, triangle, widened
+from .base import SolveOperation, in_double, mirrored, triangle, widened
 from .cholesky import cholesky_ex
 from .cholesky_gradient import _cholesky_gradient
 from .factored import cholesky_inverse, cholesky_solve
@@ -46,7 +46,7 @@ def exact_reference(function: Callable[..., Any], args: tuple[Tensor, ...], shap
     """
 
     def slices() -> Slices:
-        whole, *of_sum = as_tuple(function(*(x.double() for x in args)))
+        whole, *of_sum = as_tuple(function(*map(in_double, args)))
         typical = whole.norm(dim=(-2, -1), keepdim=True) / (shape[-2] * shape[-1]) ** 0.5
         spread = sum(of_sum, typical).expand(shape)
         for rows in products.row_slices(shape, shape[-1]):
@@ -76,11 +76,12 @@ def _sample(
     args: tuple[Tensor, ...],
     keywords: dict[str, Any],
     counts: tuple[int, int],
+    kind: type[SolveSample] = SolveSample,
 ) -> SolveSample:
     """`plain` takes the same arguments and keywords. The result is like the right-hand sides, if any."""
     plain = partial(plain, **keywords)
     exact = exact_reference(plain, args, tuple(args[function is trsm].shape))
-    eager, kind = _in_pytorch(plain, args, exact), _FactorSample if function is cholesky_ex else SolveSample
+    eager = _in_pytorch(plain, args, exact)
     return kind(make, function, args, keywords, (exact,), counts, eager, plain=plain)
 
 
@@ -139,19 +140,50 @@ def _cholesky(make: Maker, count: int, n: int) -> SolveSample:
     a, keywords = dominant_square(make, count, n), {"upper": make.has("upper")}
     if not a.is_meta:
         a.copy_(mirrored(a))
-    return _sample(make, cholesky_ex, _factor_in_pytorch, (a,), keywords, _cubic_counts(count, n, 1))
+    return _sample(
+        make, cholesky_ex, _factor_in_pytorch, (a,), keywords, _cubic_counts(count, n, 1), _FactorSample
+    )
+
+
+def _factor(make: Maker, count: int, n: int) -> Tensor:
+    """LAPACK takes its diagonal to be real."""
+    factor = dominant_square(make, count, n)
+    if factor.is_complex() and not factor.is_meta:
+        factor.diagonal(dim1=-2, dim2=-1).imag.zero_()
+    return factor
 
 
 def _cholesky_solve(make: Maker, count: int, m: int, n: int) -> SolveSample:
-    factor, b = dominant_square(make, count, m), make("b", *products.batch_of(count), m, n)
+    factor, b = _factor(make, count, m), make("b", *products.batch_of(count), m, n)
     size, keywords = count * products.triangle_size(m), {"upper": make.has("upper")}
     counts = 2 * size * n, size + 2 * b.numel()
     return _sample(make, cholesky_solve, torch.cholesky_solve, (b, factor), keywords, counts)
 
 
 def _cholesky_inverse(make: Maker, count: int, n: int) -> SolveSample:
-    args, keywords = (dominant_square(make, count, n),), {"upper": make.has("upper")}
+    args, keywords = (_factor(make, count, n),), {"upper": make.has("upper")}
     return _sample(make, cholesky_inverse, torch.cholesky_inverse, args, keywords, _cubic_counts(count, n, 2))
+
+
+class _SystemSample(SolveSample):
+    """Its arguments are `b` and the matrix itself."""
+
+    def forward(self, kernel: str | None) -> Callable[..., Tensor]:
+        solve = super().forward(kernel)
+        return lambda b, a: solve(b, cholesky_ex(a, **self.keywords)[0])
+
+
+def _system_in_pytorch(b: Tensor, a: Tensor, upper: bool = False) -> Tensor:
+    return torch.cholesky_solve(b, _factor_in_pytorch(a, upper), upper)
+
+
+def _cholesky_system(make: Maker, count: int, m: int, n: int) -> SolveSample:
+    """A factorization, and a solve with it."""
+    factoring, b = _cholesky(make, count, m), make("b", *products.batch_of(count), m, n)
+    size = count * products.triangle_size(m)
+    counts = factoring.counts[0] + 2 * size * n, factoring.counts[1] + size + 2 * b.numel()
+    args = b, *factoring.args
+    return _sample(make, cholesky_solve, _system_in_pytorch, args, factoring.keywords, counts, _SystemSample)
 
 
 def _backward(build: Callable[..., Any], factor: int | None, make: Maker, *sizes: int) -> Sample:
@@ -171,7 +203,7 @@ def _backward(build: Callable[..., Any], factor: int | None, make: Maker, *sizes
             if len(args) == 1 or index != (factor or 0):
                 return (whole,)
             # That of a triangle is a sum over its right-hand sides.
-            solved, x = grads[1 - index].square(), x.square().mT
+            solved, x = grads[1 - index].abs().square(), x.abs().square().mT
             terms = x @ solved if make.has("right") else solved @ x
             return whole, (terms if factor is None else terms + terms.mT).sum_to_size(whole.shape).sqrt()
 
@@ -221,7 +253,18 @@ def _recipe(
 ) -> Recipe:
     rank, own = len(size_names.split(",")), {flag: products.OF_TRMM[flag] for flag in flags}
     typical, spread = (1, 4096, 4096)[:rank], partial(spread_over, SYSTEMS if rank == 3 else MATRICES, flags)
-    return Recipe(name, build, size_names, typical, own, (peers,), LARGEST[:rank], spread, in_graphs=False)
+    return Recipe(
+        name,
+        build,
+        size_names,
+        typical,
+        own,
+        (peers,),
+        LARGEST[:rank],
+        spread,
+        SolveOperation.dtypes,
+        in_graphs=False,
+    )
 
 
 def and_backward(recipe: Recipe, factor: int | None = None) -> tuple[Recipe, Recipe]:
@@ -237,4 +280,7 @@ RECIPES = (
     _recipe("cholesky_backward", _cholesky_backward, "batch,N"),
     *and_backward(_recipe("cholesky_solve", _cholesky_solve, "batch,M,N", "upper"), factor=1),
     *and_backward(_recipe("cholesky_inverse", _cholesky_inverse, "batch,N", "upper"), factor=0),
+    _recipe("cholesky_system", _cholesky_system, "batch,M,N", "upper")._replace(
+        largest_sizes=(), spread=tuple
+    ),
 )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._products.folding import total
+from .._products.folding import conjugate, total
 from .._products.ops import product_shape
 from .._torch.checks import check_rank
 from .._torch.docstrings import documented
@@ -27,7 +27,7 @@ def trsm(
     upper: bool = False,
     left: bool = True,
     unitriangular: bool = False,
-    alpha: float = 1.0,
+    alpha: complex = 1.0,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
@@ -116,14 +116,14 @@ class _Trsm(SolveOperation):
         return True, False
 
     def gradients(self, call: Call, result: Tensor, grad: Tensor, needed: Sequence[bool]) -> Gradients:
-        a, (upper, left, unit), alpha = call.tensors[0], call.flags, call.scalars.alpha
+        a, (upper, left, unit), alpha = call.tensors[0], call.flags, conjugate(call.scalars.alpha)
         is_vector, axis = result.dim() < a.dim(), -1 if left else -2
         x, grad = (result.unsqueeze(axis), grad.unsqueeze(axis)) if is_vector else (result, grad)
-        turned, scale = widened(a).mT, 1.0 if needed[0] else alpha
+        turned, scale = widened(a).mH, 1.0 if needed[0] else alpha
         solved = trsm(turned, widened(grad), upper=not upper, left=left, unitriangular=unit, alpha=scale)
         grad_a = grad_b = None
         if needed[0]:
-            x = widened(x).mT
+            x = widened(x).mH
             grad_a = product_like(a, *((solved, x) if left else (x, solved)), part(upper), -1.0)
             grad_a = triangle(grad_a, upper, strict=True) if unit else grad_a
         if needed[1]:
@@ -170,7 +170,7 @@ class _Trtri(SolveOperation):
         return (False,)
 
     def gradients(self, call: Call, result: Tensor, grad: Tensor, needed: Sequence[bool]) -> Gradients:
-        (upper, unit), x = call.flags, widened(result).mT
+        (upper, unit), x = call.flags, widened(result).mH
         own = part(upper)
         # The triangle of x @ grad @ x needs only that triangle of x @ grad.
         whole = product(product(x, widened(grad), -own, own), x, own, -own, alpha=-1.0)

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from ..._jit.spec import Card
 from ..._plan.builder import Builder
 from ..._plan.kernel import ceil_div, dtype_name
@@ -14,18 +16,20 @@ _BLOCK_BYTES = 2**15  # of shared memory, unless one warp needs more
 FULL_CARD = 8  # triangles for each SM. Fewer are bound by their critical paths.
 
 
-def side_for(n: int) -> int:
-    return next((side for side in _SIDES if n <= side), _SIDES[-1])
+def side_for(n: int, dtype: torch.dtype) -> int:
+    sides = _SIDES[:-1] if dtype == torch.complex128 else _SIDES  # a lane has a line of it in registers
+    return next((side for side in sides if n <= side), sides[-1])
 
 
 def _columns(step: Substitution, card: Card) -> int:
     """Those that a triangle's lanes solve together. More share its reads, but lengthen the critical path."""
     is_full = math.prod(step.batch) >= FULL_CARD * card.sm_count
-    return 1 if step.x.cols == 1 else 8 if step.x.cols > 4 and is_full and step.a.dtype.itemsize < 8 else 4
+    cols, itemsize = step.x.cols, step.a.dtype.itemsize
+    return 1 if cols == 1 else 8 if cols > 4 and is_full and itemsize < 8 else 4 if itemsize < 16 else 2
 
 
 def plan(p: Solve, builder: Builder) -> None:
-    """It converts 16 bits by itself, and solves with a factor and its transpose in one launch."""
+    """It converts 16 bits by itself, and solves with a factor and its adjoint in one launch."""
     twice = p.kind is Kind.FACTORED
     substitute(
         Substitution(p.a, p.b, p.x, p.batch, p.upper, p.unit, 1.0 if twice else "alpha"), builder, twice
@@ -34,7 +38,7 @@ def plan(p: Solve, builder: Builder) -> None:
 
 def substitute(step: Substitution, builder: Builder, twice: bool = False) -> None:
     n, x, columns = step.a.rows, step.x, _columns(step, builder.card)
-    side = side_for(n)
+    side = side_for(n, x.dtype)
     warp_bytes = 32 // side * (side * (side + 1) + n * columns) * max(step.a.dtype.itemsize, 4)
     warps = min(max(_BLOCK_BYTES // warp_bytes, 1), 4)
     detail = f"to {dtype_name(x.dtype)}, {side} lanes by {columns}{', long' * (n > side)}"

@@ -1,4 +1,4 @@
-"""Plans a whole call in float32 or float64 from substitutions, factorizations and products."""
+"""Plans a whole call in its working dtype from substitutions, factorizations and products."""
 
 import math
 
@@ -24,10 +24,10 @@ def plan(method: Method, p: Solve, builder: Builder) -> None:
     elif not b:
         inverse = working_buffer(builder, x, batch)
         planner.substitute(Substitution(a, None, inverse, batch))
-        planner.multiply_transposed(inverse, x)
+        planner.multiply_adjoint(inverse, x)
         mirror(builder, x, batch)
     elif p.kind is Kind.GRADIENT:
         gradient.plan(planner, a, b, x)
     else:
         planner.substitute(Substitution(a, b, x, batch))
-        planner.substitute(Substitution(a.transposed, x, x, batch, upper=True))
+        planner.substitute(Substitution(a.adjoint, x, x, batch, upper=True))

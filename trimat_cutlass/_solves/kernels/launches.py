@@ -11,7 +11,7 @@ from ..._plan.matrix import BATCH_RANK, VECTOR_BYTES, Matrix
 from ..._plan.move import is_column_major, move
 from ..._plan.program import program
 from ..._plan.structs import cuda_struct
-from ..problem import Factorization, Substitution
+from ..problem import Factorization, Substitution, imaginary_part
 
 DATAFLOW_SHARED_BYTES = 16
 _CLEARED_ROW = 256  # words
@@ -56,12 +56,14 @@ def launch(
         if isinstance(step, Substitution):
             strides = map(Strides.of, (a, step.b, x))
             sizes = x.rows, x.cols, step.upper, step.unit, _has_vectors(a), _has_vectors(x), twice
-            arguments = _SubstitutionArguments(*[None] * 5, 0, *strides, batch, *sizes)
+            conjugates = a.conj, bool(step.b and step.b.conj != a.conj), x.conj != a.conj
+            arguments = _SubstitutionArguments(*[None] * 5, 0, 0, *strides, batch, *sizes, *conjugates)
             b = step.b and step.b.pointer(batch)
             values = a.pointer(batch), b, x.pointer(batch, writes=True), signals, handoff, step.alpha
+            values += (imaginary_part(step.alpha),)
         else:
             strides = map(Strides.of, (a, x, step.info))
-            numbers = x.rows, step.before, _has_vectors(x)
+            numbers = x.rows, step.before, _has_vectors(x), a.conj != x.conj
             arguments = _FactorizationArguments(*[None] * 5, *strides, batch, *numbers)
             results = (each.pointer(batch, writes=True) for each in (x, step.info))
             values = a.pointer(batch), *results, signals, handoff

@@ -17,7 +17,7 @@ from ..._plan.matrix import Matrix
 from ..._plan.move import move
 from ..._products.dispatch import PRODUCTS
 from ..._products.problem import Product, Structure
-from ..problem import Factorization, Substitution
+from ..problem import Factorization, Substitution, imaginary_part
 from . import trailing_update, vector
 from .pieces import ALIGNMENT, Range, block, cuts, halves
 
@@ -76,7 +76,7 @@ class Planner:
 
     def factor(self, step: Factorization) -> None:
         recurses = self._recurses(step)
-        if recurses and step.x.dtype == torch.float64 and not self.most_terms:
+        if recurses and step.x.dtype.to_real() == torch.float64 and not self.most_terms:
             return replace(self, most_terms=FLOAT64_RUN).factor(step)
         if recurses and step.before == 0:
             step = self._factor_first_columns(step)
@@ -88,7 +88,7 @@ class Planner:
         corner, panel, rest = block(x, first, first), block(x, second, first), block(x, second, second)
         self.factor(step._replace(a=block(a, first, first), x=corner))
         self.substitute(
-            Substitution(corner, block(a, second, first).transposed, panel.transposed, self.batch)
+            Substitution(corner.conjugated, block(a, second, first).transposed, panel.transposed, self.batch)
         )
         self.subtract_square(panel, block(a, second, second), rest)
         move(self.builder, None, block(x, first, second), self.batch)
@@ -104,26 +104,26 @@ class Planner:
         corner, rest = block(x, first, first), block(x, others, others)
         self.factor(step._replace(a=block(a, first, first), x=corner))
         given, panel = (block(each, others, first).transposed for each in (a, x))
-        vector.substitute(Substitution(corner, given, panel, self.batch), self.builder)
+        vector.substitute(Substitution(corner.conjugated, given, panel, self.batch), self.builder)
         trailing_update.plan(step, self.builder)
         return step._replace(a=rest, x=rest, before=depth)
 
     def subtract_square(self, panel: Matrix, source: Matrix, rest: Matrix) -> None:
-        """At least the lower triangle of `rest = source - panel @ panel.mT`."""
-        self.multiply(self._lower_result, panel, panel.transposed, source, rest, -1.0, 1.0, share=_LEVEL)
+        """At least the lower triangle of `rest = source - panel @ panel.mH`."""
+        self.multiply(self._lower_result, panel, panel.adjoint, source, rest, -1.0, 1.0, share=_LEVEL)
 
-    def multiply_transposed(self, lower: Matrix, result: Matrix) -> None:
-        """At least the lower triangle of `lower.mT @ lower`, for a triangle that has its zeros."""
+    def multiply_adjoint(self, lower: Matrix, result: Matrix) -> None:
+        """At least the lower triangle of `lower.mH @ lower`, for a triangle that has its zeros."""
         if self._recurses(Substitution(lower, None, result, self.batch)):
             first, second = halves(lower.rows)
             for half in (first, second):
-                self.multiply_transposed(block(lower, half, half), block(result, half, half))
+                self.multiply_adjoint(block(lower, half, half), block(result, half, half))
             below, corner = block(lower, second, first), block(result, first, first)
-            self.multiply(self._lower_result, below.transposed, below, corner, corner, 1.0, 1.0)
-            factors = block(lower, second, second).transposed, below
+            self.multiply(self._lower_result, below.adjoint, below, corner, corner, 1.0, 1.0)
+            factors = block(lower, second, second).adjoint, below
             self.multiply(Structure.OPERAND, *factors, None, block(result, second, first), 1.0, upper=True)
         else:
-            self.multiply_triangles(lower.transposed, lower, result)
+            self.multiply_triangles(lower.adjoint, lower, result)
 
     def multiply_triangles(self, upper: Matrix, lower: Matrix, result: Matrix) -> None:
         """CUTLASS's plans read all of `lower`."""
@@ -177,7 +177,7 @@ class Planner:
                 self.multiply(structure, block(a, None, run), block(b, run), c, d, alpha, beta)
                 c, beta = d, 1.0
             return
-        scalars = alpha, 0.0, beta, 0.0, 0.0
+        scalars = alpha, 0.0, beta, imaginary_part(beta), 0.0
         product = Product(
             structure, a, b, c, d, self.batch, upper, b_upper=b_upper, scalars=scalars, two_levels=two_levels
         )

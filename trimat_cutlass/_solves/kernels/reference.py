@@ -18,10 +18,11 @@ def plan(p: Solve, builder: Builder) -> None:
     label = f"{dtype_name(a.dtype)} to {dtype_name(x.dtype)}"
     code = program("solve_reference", "solves/reference.cu", label, _Arguments, In=a.dtype, Out=x.dtype)
     layouts = map(RawLayout.of, (a, b, x))
-    arguments = _Arguments(*[None] * 5, 0, *layouts, left, upper, p.unit, p.kind is Kind.FACTORED)
+    flags = left, upper, p.unit, p.kind is Kind.FACTORED, a.conj, bool(b and b.conj)
+    arguments = _Arguments(*[None] * 5, 0, 0, *layouts, *flags)
     info = Pointer("info", 0, 4 * count, writes=True) if p.info else None
-    wide = builder.buffer("wide", 8 * count * rows * cols)._replace(writes=True)
-    values = (a.pointer(), b and b.pointer(), x.pointer(writes=True), info, wide, "alpha")
+    wide = builder.buffer("wide", 8 * (1 + x.dtype.is_complex) * count * rows * cols)._replace(writes=True)
+    values = (a.pointer(), b and b.pointer(), x.pointer(writes=True), info, wide, *p.SCALARS)
     blocks = count if info else ceil_div(count * (cols if left else rows), _THREADS)
     builder.repeats = ()  # it walks the whole batch by itself
     builder.launch(Launch(code, min(blocks, MAX_BLOCKS), _THREADS, arguments, values))

@@ -27,7 +27,7 @@ def _triangle_bytes(n: int, dtype: torch.dtype) -> int:
 
 
 def factor_bytes(n: int, dtype: torch.dtype) -> int:
-    return _STEP * dtype.itemsize + _triangle_bytes(n, dtype)
+    return _STEP * dtype.to_real().itemsize + _triangle_bytes(n, dtype)
 
 
 def substitution_bytes(n: int, systems: int, dtype: torch.dtype) -> int:

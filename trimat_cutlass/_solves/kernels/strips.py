@@ -13,7 +13,7 @@ from ..problem import Substitution
 from .launches import launch, solve_program
 
 # So many entries of 32 systems fit in registers.
-MOST_ORDER = {torch.float32: 512, torch.float64: 256}
+MOST_ORDER = {torch.float32: 512, torch.float64: 256, torch.complex64: 256, torch.complex128: 128}
 _THREADS = 384
 SLAB = 16  # systems
 _STAGES = 5
@@ -22,6 +22,7 @@ _STAGES = 5
 def _shared_bytes(dtype: torch.dtype, row_major: bool) -> int:
     order, vector = MOST_ORDER[dtype], VECTOR_BYTES // dtype.itemsize
     group, columns = 32 * (8 + vector), 8 * (order + (0 if row_major else vector))
+    columns += order * (row_major and vector == 1)
     return (4 * group + order + _STAGES * columns) * dtype.itemsize + 32 * 4
 
 
@@ -46,7 +47,7 @@ def substitute(step: Substitution, builder: Builder) -> None:
         "strips",
         f"{'mk'[row_major]}{' upper' * step.upper} by {slabs * SLAB}",
         kOrder=MOST_ORDER[dtype],
-        kSlabs=slabs,
+        kSystems=slabs * SLAB,
         kStages=_STAGES,
         kRowMajor=row_major,
         kReversed=step.upper,

@@ -28,15 +28,29 @@ class Layout(NamedTuple):
     handoff_bytes: int
 
 
+def _stages(dtype: torch.dtype) -> int:
+    return max(_RING_BYTES // dtype.itemsize, 2)
+
+
+def _square_elements(dtype: torch.dtype) -> int:
+    return 32 * (32 + VECTOR_BYTES // dtype.itemsize)
+
+
+def _most_warps(dtype: torch.dtype, card: Card) -> int:
+    ring_bytes = _stages(dtype) * _square_elements(dtype) * dtype.itemsize
+    return _MOST_WARPS if _MOST_WARPS * ring_bytes < card.shared_bytes else _MOST_WARPS // 2
+
+
 def layout(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) -> Layout:
-    chunks, steps = ceil_div(x.rows, 32), ceil_div(x.rows, BLOCK_ORDER)
+    order = 32 * _most_warps(dtype, card)
+    chunks, steps = ceil_div(x.rows, 32), ceil_div(x.rows, order)
 
     def with_columns(columns: int) -> Layout:
         sequences = math.prod(batch) * ceil_div(x.cols, columns)
         step, square, solve = _MICROSECONDS[columns]
         busy = sequences / card.sm_count * chunks * ((chunks + 1) / 2 * square + solve)
         # Every entry that one block hands to the next takes twice its own size.
-        handoff_bytes = sequences * (steps - 1) * BLOCK_ORDER * columns * 2 * dtype.itemsize
+        handoff_bytes = sequences * (steps - 1) * order * columns * 2 * dtype.itemsize
         return Layout(
             max(chunks * step, busy) * dtype.itemsize / 4, columns, sequences * steps, handoff_bytes
         )
@@ -47,14 +61,15 @@ def layout(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) ->
 def substitute(step: Substitution, builder: Builder) -> None:
     chunks, dtype = ceil_div(step.a.rows, 32), step.x.dtype
     _, columns, blocks, handoff_bytes = layout(step.x, step.batch, dtype, builder.card)
-    warps, stages = min(chunks, _MOST_WARPS), _RING_BYTES // dtype.itemsize
-    row_major, square = not is_column_major(step.a), 32 * (32 + VECTOR_BYTES // dtype.itemsize)
-    elements = BLOCK_ORDER * columns + warps * min(stages, chunks) * square
+    most_warps, stages, square = _most_warps(dtype, builder.card), _stages(dtype), _square_elements(dtype)
+    warps, row_major = min(chunks, most_warps), not is_column_major(step.a)
+    elements = 32 * most_warps * columns + warps * min(stages, chunks) * square
     code = solve_program(
         step,
         "vector",
         f"{'mk'[row_major]}{' upper' * step.upper} by {columns}",
         kColumns=columns,
+        kWarps=most_warps,
         kStages=stages,
         kRowMajor=row_major,
         kReversed=step.upper,

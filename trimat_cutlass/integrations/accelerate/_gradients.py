@@ -58,6 +58,8 @@ class _Node(SingleLevelFunction):
         first, last = operands[0], operands[-1]
         if first.numel() < _speed.LEAST_GRADIENT_ENTRIES and last.numel() < _speed.LEAST_GRADIENT_ENTRIES:
             return why.SMALL
+        if first.is_complex():  # PyTorch's formulas serve, and their solves and products are taken over
+            return why.DTYPE
         needs = (first.requires_grad, last.requires_grad)[: len(operands)]
         saving = _saving(name, cls.triangle, cls.reads, needs)
         return why.SAVED if saving is None else lambda results: cls.apply((results, saving, flags), *operands)

@@ -103,7 +103,7 @@ def _runner(op: KernelOperation, rules: Rules, call: Call, key: Hashable) -> Run
 
 def _plan(op: KernelOperation, rules: Rules, call: Call) -> Runner | str:
     given = [x for x in (*call.tensors, call.out) if x is not None]
-    if any(x.is_neg() for x in given):
+    if any(x.is_neg() for x in given) or (call.out is not None and call.out.is_conj()):
         return why.SPECIAL_TENSOR
     if reason := rules.refusal(call):
         return reason

@@ -43,6 +43,7 @@ def after_solve(
     op: KernelOperation, tensors: list[Any], flags: Any, x: Tensor, trains: bool
 ) -> Iterator[Guess]:
     order, grad = x.shape[-1], _new(x, *x.shape[-2:])
+    trains = trains and not x.is_complex()  # whose gradients are PyTorch's
     if op is _CHOLESKY and trains:
         yield _GRADIENT, (x.mT, grad.mT) if flags.upper else (x, grad), (), (), False
         vector = _new(x, 1, order).mT

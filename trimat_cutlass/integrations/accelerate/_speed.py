@@ -62,7 +62,7 @@ def _of_card(x: Tensor, gains: Callable[[Rates, torch.dtype], bool]) -> str | No
 
 def _has_full_rate(rates: Rates, dtype: torch.dtype) -> bool:
     """Whether the card is as fast in this arithmetic, beside its other units, as the one that was timed."""
-    return not rates.slow_float64 if dtype is torch.float64 else rates.fast_tf32
+    return not rates.slow_float64 if dtype.to_real() is torch.float64 else rates.fast_tf32
 
 
 def _of_hopper(x: Tensor) -> str | None:
