@@ -1,6 +1,6 @@
-// Runs the main loop and the epilogue of `Plan`, an emitted TRMM or GEMM kernel, on one tile of a Product.
-// CUTLASS's own entry point has one batch stride, 65,535 batches, the main diagonal only, and short tiles
-// first.
+// Runs the main loop and the epilogue of `Plan`, an emitted GEMM, TRMM or rank-k kernel, on one tile of a
+// Product. CUTLASS's own entry point has one batch stride, 65,535 batches, the main diagonal only, and short
+// tiles first.
 #include "products/split_k.cuh"
 #include "tile/carry.cuh"
 
@@ -21,12 +21,19 @@ constexpr int kTileDepth = Mma::Shape::kK;
 static_assert(sizeof(Plan::SharedStorage) == Config::kSharedBytes);
 static_assert(Plan::kThreadCount == Config::kThreads);
 
-using Real = Either<kComplex<In>, Either<sizeof(In) == 8, float, double>, In>;
+// A plan conjugates one operand or none. Conjugating its sums gives the other two cases.
+constexpr bool kConjugatesA =
+    (kTransposed ? Mma::kTransformB : Mma::kTransformA) != cutlass::ComplexTransform::kNone;
+static_assert((Mma::kTransformA != Mma::kTransformB) == Config::kConjugates);
+// Whether there may be tiles that do not suit its epilogue.
+constexpr bool kStoresElements = sizeof(In) >= 8;
+
+using Real = RealPart<In>;
 constexpr bool kChecks = Config::kTriangular || kSame<Real, float>;
 constexpr int kParts = sizeof(Mma::FragmentC) / sizeof(Accumulator<Real>);
 using Parts = Accumulator<Real>[kParts];
 
-// The real numbers of a thread's sums.
+// The real numbers of a thread's sums. Imaginary parts come after all real parts.
 TRIMAT_INLINE Parts& parts_of(Mma::FragmentC& sums) { return reinterpret_cast<Parts&>(sums); }
 
 TRIMAT_INLINE cutlass::MatrixCoord oriented(int row, int col) {
@@ -117,6 +124,10 @@ TRIMAT_INLINE Mma::FragmentC multiply(const Product& p, Tile tile, Range own, Mm
 #pragma unroll
     for (auto& x : parts_of(sums)) x *= kUnscale;
   }
+  if (kComplex<In> && p.has(kConjA) != kConjugatesA) {
+#pragma unroll
+    for (int i = kParts / 2; i < kParts; ++i) parts_of(sums)[i] = -parts_of(sums)[i];
+  }
   return sums;
 }
 
@@ -150,6 +161,65 @@ TRIMAT_INLINE void recompute(const SplitProduct& args, Tile tile) {
   }
 }
 
+// The plan's epilogue stores whole tiles, each once. It conjugates nothing, and that of a TRMM adds no c.
+TRIMAT_INLINE bool suits_epilogue(const Product& p, Tile tile) {
+  const Band off_diagonal = p.computed().band().narrowed(p.has(kHermitian));
+  return !p.mirrors() && !(Config::kTriangular && p.c) && !p.has(kConjC) && !p.has(kConjD) &&
+         off_diagonal.covers(tile.top, tile.left, kTileRows, kTileCols);
+}
+
+// Stores the tile without that epilogue.
+template <class Sum>
+TRIMAT_INLINE void store_elements(const Product& p, Tile tile, int64 offset, const Parts& sums) {
+  using Warp = Mma::Operator::Shape;
+  constexpr int kRows = Mma::Operator::InstructionShape::kM, kPerMma = kRows / 4, kDown = Warp::kM / kRows;
+  constexpr int kCount = sizeof(Parts) / sizeof(Sum), kAtOnce = 4;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const auto place = [&](int i) {
+    const int row = warp % Mma::WarpCount::kM * Warp::kM + i / kPerMma % kDown * kRows + i % kPerMma / 2 * 8;
+    const int col = warp / Mma::WarpCount::kM * Warp::kN + i / kPerMma / kDown * 8 + i % 2;
+    return oriented(row + lane / 4, col + lane % 4 * 2) + cutlass::MatrixCoord(tile.top, tile.left);
+  };
+  const auto exists = [&](cutlass::MatrixCoord at) { return at.row() < p.m && at.column() < p.n; };
+  const Elements<In, Out, Sum> matrix{p, tile.batch};
+  Parked<Accumulator<Real>, kParts> parked;
+  parked.put(sums);
+  const auto sum = [&](int i) {
+    if constexpr (kComplex<Sum>)
+      return Sum{parked[i], parked[kCount + i]};
+    else
+      return parked[i];
+  };
+#pragma unroll 1
+  for (int first = 0; first < kCount; first += kAtOnce) {
+    // The loads of c go together, since each would wait for the store before it.
+    Out results[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const auto at = place(first + i);
+      if (exists(at) && p.computes(at.row(), at.column()))
+        results[i] = matrix.finished(at.row(), at.column(), sum(first + i));
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const auto at = place(first + i);
+      if (!exists(at)) continue;
+      if (p.computes(at.row(), at.column()))
+        matrix.put(at.row(), at.column(), results[i], offset);
+      else if (p.fills)
+        matrix.result(offset)[p.d_strides.at(at.row(), at.column())] = convert<Out>(p.fill);
+    }
+  }
+}
+
+TRIMAT_INLINE void fill_tile(const Product& p, Tile tile) {
+  Out* d = Elements<In, Out, In>{p, tile.batch}.result(0);
+  for (int i = threadIdx.x; i < kTileRows * kTileCols; i += Config::kThreads) {
+    const int row = tile.top + i / kTileCols, col = tile.left + i % kTileCols;
+    if (row < p.m && col < p.n) d[p.d_strides.at(row, col)] = convert<Out>(p.fill);
+  }
+}
+
 // The epilogue reads c only if it has the type and the alignment of d, and contiguous rows.
 TRIMAT_INLINE bool epilogue_can_read(const Product& p, const Out* c) {
   constexpr int kVector = OutputTiles::kElementsPerAccess;
@@ -178,10 +248,19 @@ TRIMAT_INLINE Scalar scalar(double re, double im) {
   }
 }
 
+// A rank-k plan's iterator could mask along the main diagonal, but gets only whole tiles.
+template <class Tiles, class... Arguments>
+TRIMAT_INLINE Tiles unmasked(Arguments... arguments) {
+  if constexpr (Config::kRankK)
+    return Tiles(arguments..., cutlass::FillMode::kNone);
+  else
+    return Tiles(arguments...);
+}
+
 TRIMAT_INLINE void store(const Product& p, Tile tile, int64 offset, const Mma::FragmentC& sums,
                          Epilogue::SharedStorage& shared) {
   const auto tiles = [&](const Out* data, const Strides& strides) {
-    return OutputTiles(
+    return unmasked<OutputTiles>(
         OutputTiles::Params(cutlass::layout::RowMajor(kTransposed ? strides.col : strides.row)),
         reinterpret_cast<OutputTiles::Element*>(const_cast<Out*>(data)), oriented(p.m, p.n), threadIdx.x,
         oriented(tile.top, tile.left));
@@ -201,17 +280,21 @@ TRIMAT_INLINE void store(const Product& p, Tile tile, int64 offset, const Mma::F
 
 }  // namespace trimat
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSM)
     trimat_cutlass(const __grid_constant__ trimat::SplitProduct args) {
   using namespace trimat;
   const Product& p = args.product;
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Plan::SharedStorage*>(memory);
   const Tile tile = Tile::of_block(p, args.block());
+  if (kStoresElements && !p.computed().touches(tile.top, tile.left, kTileRows, kTileCols)) {
+    if (p.fills) fill_tile(p, tile);
+    return;
+  }
   if (kChecks) clear_if_ragged(p, tile, memory);
   auto sums = multiply(p, tile, args.own_k(), shared.main_loop);
-  if (kChecks && has_suspects(sums))
-    recompute(args, tile);
-  else
-    store(p, tile, args.own_offset(), sums, shared.epilogue);
+  if (kChecks && has_suspects(sums)) return recompute(args, tile);
+  if (kStoresElements && !suits_epilogue(p, tile))
+    return store_elements<Accumulator<In>>(p, tile, args.own_offset(), parts_of(sums));
+  store(p, tile, args.own_offset(), sums, shared.epilogue);
 }

@@ -7,6 +7,7 @@
 // It serves only structured bindings of CuTe's tuples, and no plan has one.
 #undef CUTE_STL_NAMESPACE_IS_CUDA_STD
 
+#include <cutlass/blas3_types.h>
 #include <cutlass/numeric_conversion.h>
 
 #include "arch/numeric.cuh"

@@ -122,11 +122,15 @@ struct Elements {
   // Scales, adds c and stores; outside a triangular result it ignores `sum`.
   template <class Total>
   TRIMAT_INLINE void store(int64 row, int64 col, Total sum, int64 offset = 0) const {
-    Out* d = static_cast<Out*>(p.d) + p.d_strides.start(batch) + offset;
-    if (!p.computes(row, col)) {
-      if (p.fills) d[p.d_strides.at(row, col)] = convert<Out>(p.fill);
-      return;
-    }
+    if (p.computes(row, col))
+      put(row, col, finished(row, col, sum), offset);
+    else if (p.fills)
+      result(offset)[p.d_strides.at(row, col)] = convert<Out>(p.fill);
+  }
+
+  // The two halves of `store`, for an element that is computed.
+  template <class Total>
+  TRIMAT_INLINE Out finished(int64 row, int64 col, Total sum) const {
     const bool is_real = p.has(kHermitian) && row == col;
     Total value = scalar<Total>(p.alpha, p.alpha_imag) * drop_imaginary(sum, is_real);
     if (p.c) {
@@ -136,9 +140,16 @@ struct Elements {
       value =
           value + scalar<Total>(p.beta, p.beta_imag) * drop_imaginary(conjugate(c, p.has(kConjC)), is_real);
     }
-    const Out rounded = drop_imaginary(conjugate(convert<Out>(value), p.has(kConjD)), is_real);
-    d[p.d_strides.at(row, col)] = rounded;
-    if (p.mirrors()) d[p.d_strides.at(col, row)] = conjugate(rounded, p.has(kHermitian) && !is_real);
+    return drop_imaginary(conjugate(convert<Out>(value), p.has(kConjD)), is_real);
+  }
+  TRIMAT_INLINE void put(int64 row, int64 col, Out x, int64 offset) const {
+    Out* d = result(offset);
+    d[p.d_strides.at(row, col)] = x;
+    if (p.mirrors()) d[p.d_strides.at(col, row)] = conjugate(x, p.has(kHermitian) && row != col);
+  }
+
+  TRIMAT_INLINE Out* result(int64 offset) const {
+    return static_cast<Out*>(p.d) + p.d_strides.start(batch) + offset;
   }
 
   template <class T>

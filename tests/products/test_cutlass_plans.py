@@ -41,7 +41,7 @@ def test_plans_fit_the_smallest_shared_memory():
     [
         ("cutlass_sm90", 100, Case(torch.float64, DENSE, 8, 8, 8), "Hopper"),
         ("cutlass_sm90", 90, Case(torch.float32, DENSE, 8, 8, 8), "does not take float32"),
-        ("cutlass_sm80", 80, Case(torch.float64, RESULT, 8, 8, 8), "triangular result"),
+        ("cutlass_sm80", 80, Case(torch.float32, RESULT, 8, 8, 8), "triangular result"),
         ("cutlass_sm80", 80, Case(torch.bfloat16, OPERAND, 8, 8, 8), "no TRMM for 16-bit"),
         ("cutlass_sm80", 80, Case(torch.float16, DENSE, 2, 4, 3), "16-byte"),
         ("cutlass_sm80", 80, Case(torch.float64, DENSE, 8, 8, 8, placements=("strided",) * 3), "contiguous"),

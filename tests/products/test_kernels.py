@@ -309,6 +309,7 @@ def test_every_kernel_has_cases():
         ("vector", torch.complex64),
         ("simt", torch.float32),
         ("cutlass_sm80", torch.float64),
+        ("as_real", torch.complex64),
         ("reference", torch.float32),
         ("tiled", torch.complex128),
     ],

@@ -1,5 +1,7 @@
 """Products whose operands are copied by pieces."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -27,6 +29,15 @@ CASES = {
         lambda a, b: (a @ b - 7).tril() + 7,
     ),
     "right": (tc.trmm, [(515, 515), (35, 515)], {"upper": True, "left": False}, lambda a, b: b @ a.triu()),
+    **{
+        f"two triangles, {x} and {y}": (
+            tc.trtrmm,
+            [(131, 131), (131, 131)],
+            {"a_upper": x == "triu", "b_upper": y == "triu", "alpha": 2},
+            lambda a, b, x=x, y=y: 2 * getattr(a, x)() @ getattr(b, y)(),
+        )
+        for x, y in itertools.product(("tril", "triu"), repeat=2)
+    },
     "upper and unit": (
         tc.trmm,
         [(515, 515), (515, 35)],

@@ -387,7 +387,7 @@ def _symmetric(seen, config):
 @torch.no_grad()
 def run_on_host(seen, workspace):
     config, name = config_of(seen.program), seen.program.entry.removeprefix("trimat_")
-    if name == "move" or name.startswith("muon"):  # these need no stand-in
+    if name in ("move", "as_real") or name.startswith("muon"):  # these need no stand-in
         return run_threads(seen)
     if re.fullmatch("attention_(backward_)?(weights|repair)|mend_panels", name):
         return run_threads(seen)

@@ -48,6 +48,7 @@ class Case(NamedTuple):
     b_upper: bool | None = None  # for a second triangle
     conj: str = ""  # which of a, b and c are lazily conjugated
     hermitian: bool = False
+    imaginary: tuple[bool, bool] = (False, False)  # whether alpha and beta are complex
     integers: bool = True
     extreme: str | None = None  # see product_harness._make_extreme
 
@@ -146,6 +147,9 @@ def draw(rng, dtype, structure, family, layouts, **fixed):
     if dtype.is_complex:
         fields["conj"] = "".join(x for x in "abc" if rng.random() < 0.3)
         fields["hermitian"] = structure in (RESULT, SYMMETRIC) and rng.random() < 0.5
+        fields["imaginary"] = tuple(
+            rng.random() < 0.4 and not fixed.get("hermitian", fields["hermitian"]) for _ in "ab"
+        )
     return Case(dtype, structure, m, n, k, layouts, batches=batches, left=left, **(fields | fixed))
 
 
@@ -229,6 +233,11 @@ def _gemm(layouts, **fixed):
     return {"structure": DENSE, "layouts": layouts} | fixed
 
 
+def _result(structure, layouts, **fixed):
+    return {"structure": structure, "layouts": layouts} | fixed
+
+
+_MIXED = {"conj": ("a", "b", "ac", "bc")}  # one plan serves them all
 _WHOLE = {"families": ("aligned",) * 14 + ("empty", "many", "long", "long", "large")}
 _LARGE = {"families": ("large",) * 3 + ("wave",)}
 _ANY = ("aligned",) * 4 + ("ragged",) * 16 + ("narrow",) * 5 + ("empty", "many", "long", "long")
@@ -262,32 +271,36 @@ PLANS = {
     ("cutlass_sm80", torch.complex64): [
         _trmm("rrr"),
         _trmm("ccr", upper=True, unit=True),
-        _trmm("rrr", left=False, unit=True),
+        _trmm("rrr", left=False, unit=True, **_MIXED),
         _trmm("rrc", upper=True, tf32=True),
+        _result(SYMMETRIC, "rcr", hermitian=True),
         _gemm("rrr"),
-        _gemm("ccr"),
-        _gemm("rcr", tf32=True),
+        _result(RESULT, "ccr", **_MIXED),
+        _gemm("rcr", tf32=True, **_MIXED),
     ],
     ("cutlass_sm80", torch.complex128): [
         _trmm("rrr", unit=True),
-        _trmm("ccc", upper=True),
+        _trmm("ccc", upper=True, **_MIXED),
+        _result(SYMMETRIC, "crr", hermitian=True),
         _gemm("rcr"),
-        _gemm("crr"),
     ],
     ("cutlass_sm90", torch.float64): [
         _trmm("rrr"),
         _trmm("crr", left=False, unit=True),
         _trmm("rrr", **_LARGE),
         _trmm("ccc", upper=True, unit=True, **_LARGE),
-        _gemm("ccr"),
+        _result(SYMMETRIC, "rcr"),
         _gemm("rrr", **_LARGE),
+        _result(RESULT, "ccr"),
     ],
     ("cutlass_sm90", torch.complex128): [
-        _trmm("rrr"),
+        _trmm("rrr", **_MIXED),
         _trmm("ccr", upper=True, unit=True),
+        _result(SYMMETRIC, "rcr", hermitian=True),
         _trmm("rrr", left=False),
-        _gemm("rrr"),
-        _gemm("ccr"),
+        _gemm("rrr", **_MIXED),
+        _result(SYMMETRIC, "crr", hermitian=False),
+        _result(MIRRORED, "ccr", upper=False),
     ],
 }
 
@@ -296,8 +309,10 @@ def plan_cases(kernel, dtype):
     """A list of cases for each plan."""
     rng = random.Random(0)
     for plan in PLANS[kernel, dtype]:
-        fixed = {"conj": ""} | plan
-        yield [draw(rng, dtype, family=family, **fixed) for family in fixed.pop("families", _ANY)]
+        fixed = dict(plan)
+        conjugations = fixed.pop("conj", ("", "", "ab", "c") if dtype.is_complex else ("",))
+        families = fixed.pop("families", _ANY)
+        yield [draw(rng, dtype, family=x, conj=rng.choice(conjugations), **fixed) for x in families]
 
 
 @functools.cache

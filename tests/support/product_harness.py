@@ -6,7 +6,7 @@ import math
 import torch
 
 from tests.support.product_cases import MIRRORED, OPERAND, RESULT, SYMMETRIC
-from trimat_cutlass._products.problem import describe_product
+from trimat_cutlass._products.problem import describe_product, scalars_like
 
 MARGIN = 256  # elements before and after every tensor
 POISON = 0xFF  # in every byte of a result: a NaN that no arithmetic makes
@@ -85,11 +85,17 @@ def _with_real_diagonal(case, x, d):
     return x.where(~on_diagonal, x.real) if case.hermitian else x
 
 
+def _scalars(case):
+    return 0.5 - 1j if case.imaginary[0] else 0.5, -3 + 2j if case.imaginary[1] else -3.0
+
+
 def problem_of(case, tensors):
     flags = {
         name: getattr(case, name)
         for name in ("left", "upper", "diagonal", "unit", "fills", "tf32", "b_upper", "hermitian")
     }
+    if case.dtype.is_complex:
+        flags["scalars"] = scalars_like(*_scalars(case))
     return describe_product(
         case.structure,
         *tensors.values(),
@@ -214,7 +220,7 @@ def _where(mask):
 
 def find_fault(case, tensors, run):
     """Calls `run(tensors, alpha, beta, fill)` twice, into two results. Returns what is wrong, or None."""
-    alpha, beta = (0.5 - 1j, -3 + 2j) if case.dtype.is_complex and not case.hermitian else (0.5, -3.0)
+    alpha, beta = _scalars(case)
     if case.dtype == torch.float64 and (case.m + case.n + case.k) % 3:  # sm90 then stores in another way
         alpha = 1.0
     exact, allowed, written = _expectation(case, tensors, alpha, beta)

@@ -56,7 +56,7 @@ def test_every_row_is_shipped_and_pruning_loses_no_winner(precision):
         found, filtered = candidates(p, HOPPER).values(), PRODUCTS.filtered(p, HOPPER)
         rows.update(launch.row for _, x in found for launch in x.features)
         least = min((x.score for name, x in found if name not in filtered), default=math.inf)
-        excesses.append(PRODUCTS._pick(p, HOPPER, None)[0].score / least)
+        excesses.append(PRODUCTS.pick(p, HOPPER)[0].score / least)
     assert rows == set(shipped_profile().tables[precision])
     assert max(excesses) < 1.02
 
@@ -76,6 +76,6 @@ def test_the_trials_are_valid_and_begin_with_the_default(card, precision):
         for plan in plans.values():
             validate(plan, card, extents, ["d"])
         if plans:
-            default = plan_of(PRODUCTS._pick(p, card, None)[0], p, card)
+            default = plan_of(PRODUCTS.pick(p, card)[0], p, card)
             assert launched(default) == launched(next(iter(plans.values())))
     assert len({key.partition(" / ")[2] for key in keys}) > 3

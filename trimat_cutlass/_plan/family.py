@@ -64,7 +64,7 @@ class Family(Generic[P]):
 
     def add(self, problem: P, builder: Builder, forced: str | None = None) -> tuple[str, str]:
         """Plans one step of a call, by the kernel `forced` or else the default. Says which, and why."""
-        candidate, reason = self._pick(problem, builder.card, forced)
+        candidate, reason = self.pick(problem, builder.card, forced)
         mark = builder.mark()
         with builder:
             candidate.plan(problem, builder)
@@ -75,7 +75,7 @@ class Family(Generic[P]):
             return choices[0]
         return candidate.name, reason
 
-    def _pick(self, problem: P, card: Card, forced: str | None) -> tuple[Candidate, str]:
+    def pick(self, problem: P, card: Card, forced: str | None = None) -> tuple[Candidate, str]:
         if forced is None:
             filtered, listed = self.filtered(problem, card), self.heuristic(problem, card)
             return select(((self.kernels[x], why) for x, why in listed if x not in filtered), problem, card)

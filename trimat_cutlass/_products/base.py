@@ -13,7 +13,7 @@ from .._torch.call_cache import tf32_allowed
 from .._torch.operation import Call, Expectation, KernelOperation, Lowering, Operation
 from .bounds import error_bound, exact_and_magnitude
 from .form import Form
-from .problem import Structure, describe_product
+from .problem import Product, Structure, describe_product, scalars_like
 
 WITH_COMPLEX = (*Operation.dtypes, torch.complex64, torch.complex128)
 
@@ -66,8 +66,7 @@ class ProductOperation(KernelOperation):
             may_cancel=self.may_cancel,
             tf32=tf32_allowed(form.a.dtype),
             hermitian=form.hermitian,
-            # A plan serves the scalars of one type.
-            real_scalars=not (isinstance(alpha, complex) or isinstance(beta, complex)),
+            scalars=scalars_like(alpha, beta) if form.a.is_complex() else Product.SCALARS,
         )
 
         def scalars(*given: Any) -> tuple[float, ...]:

@@ -7,6 +7,7 @@ import torch
 from .._jit.spec import Card
 from .._plan.family import Family
 from .kernels import (
+    as_real,
     cutlass,
     direct,
     dots,
@@ -30,7 +31,9 @@ from .problem import Product
 from .profiles import profile_of
 
 _MODULES = (sm90, fp16x3, scores, symmetric, sm80, small, strided, vector, few_rows, dots, direct, simt)
-KERNELS = {x.name: x for module in (*_MODULES, panels, cutlass, trimat_steps, plain) for x in module.KERNELS}
+KERNELS = {
+    x.name: x for module in (*_MODULES, panels, cutlass, as_real, trimat_steps, plain) for x in module.KERNELS
+}
 
 # The quickest to score come first, so that the engines can skip the tiles that cannot win.
 MODELED = {
@@ -48,6 +51,7 @@ MODELED = {
     "sm80_strided": "it needs no copy of the operands, and has the smallest tiles",
     "cutlass_sm90": "CUTLASS's plan reaches Hopper's float64 tensor cores",
     "cutlass_sm80": "CUTLASS's plan reaches the tensor cores",
+    "as_real": "the real kernels are the faster, even with a copy of the operands",
 }
 _CUTLASS = ("cutlass_sm90", "cutlass_sm80")
 _BY_PROFILE = ", by this card's profile from `trimat tune`"
@@ -106,5 +110,11 @@ def _for_other_cards(p: Product, card: Card) -> Collection[str]:
     return "simt", "cutlass_sm80", *["sm80"] * (p.dtype.itemsize < 8)  # Hopper's own are ahead
 
 
-_FILTERS = _less_accurate, _drifting, _not_worth_compiling, _for_other_cards
+def _untested(p: Product, card: Card) -> Collection[str]:
+    is_new = p.conjugates or p.triangular_result or (p.c and p.structure)
+    return UNTESTED if is_new else UNTESTED & {"as_real"}
+
+
+UNTESTED = {"as_real", *_CUTLASS}  # have not run these products on a GPU
+_FILTERS = _untested, _less_accurate, _drifting, _not_worth_compiling, _for_other_cards
 PRODUCTS = Family(KERNELS, _heuristic, _FILTERS, split)

@@ -1,6 +1,8 @@
 """Splits a product whose operands' copies would take too much memory into smaller ones, which run in turn."""
 
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from .._plan.matrix import Matrix, batch_halves, halves
@@ -8,6 +10,21 @@ from .problem import Product, Structure
 
 _LEAST_SPLIT = 512
 _SMALL_BYTES = 96 * 2**20  # of a matrix that need not be split
+_MOST_PIECES = 256  # more would take long to plan
+
+
+def fitting(p: Product, workspace_bytes: Callable[[Product], int], room: float) -> list[Product]:
+    """Products that do the same in turn, each with a workspace that fits in `room`, or none."""
+    found, waiting = [], [p]
+    while waiting:
+        piece = waiting.pop()
+        if workspace_bytes(piece) <= room:
+            found.append(piece)
+        elif len(found) < _MOST_PIECES and (parts := split(piece)):
+            waiting += reversed(parts)
+        else:
+            return []
+    return found
 
 
 def split(p: Product) -> list[Product]:
@@ -28,6 +45,9 @@ def _split_batch(p: Product) -> list[Product]:
 def _split_matrices(p: Product) -> list[Product]:
     accumulates = p.d.dtype.itemsize > 2  # A 16-bit result would be rounded twice.
     is_dense, is_operand = p.structure is Structure.DENSE, p.structure is Structure.OPERAND
+    if p.triangular_b:
+        is_plain = is_operand and p.m == p.n == p.k and not (p.diagonal or p.unit)
+        return _by_quadrants(p) if is_plain and accumulates and p.k >= _LEAST_SPLIT else []
     # Splitting one operand copies the other twice, which must be small or get smaller in its turn.
     may_repeat_a, may_repeat_b = (accumulates or _bytes(x) <= _SMALL_BYTES for x in (p.a, p.b))
     length, pieces = max(
@@ -37,7 +57,7 @@ def _split_matrices(p: Product) -> list[Product]:
         (2 * p.k * (accumulates and is_operand and p.m == p.k and not p.diagonal), _by_blocks),
         key=lambda option: option[0],
     )
-    return pieces(p) if length >= _LEAST_SPLIT and not p.triangular_b else []
+    return pieces(p) if length >= _LEAST_SPLIT else []
 
 
 def _bytes(x: Matrix) -> int:
@@ -52,7 +72,8 @@ def _columns(x: Matrix, start: int, size: int) -> Matrix:
     return x.block(0, start, x.rows, size)
 
 
-def _added(p: Product) -> Product:
+def accumulating(p: Product) -> Product:
+    """The same product, added to what its result holds."""
     return replace(p, c=p.d, fills=False, scalars=(*p.scalars[:2], 1.0, 0.0, *p.scalars[4:]))
 
 
@@ -68,7 +89,7 @@ def _by_columns(p: Product) -> list[Product]:
 
 def _by_terms(p: Product) -> list[Product]:
     first, second = (replace(p, a=_columns(p.a, *x), b=_rows(p.b, *x)) for x in halves(p.k))
-    return [first, _added(second)]
+    return [first, accumulating(second)]
 
 
 def _by_blocks(p: Product) -> list[Product]:
@@ -77,4 +98,31 @@ def _by_blocks(p: Product) -> list[Product]:
     triangles = [replace(rows, a=_columns(rows.a, *x), b=_rows(p.b, *x)) for rows, x in parts]
     rows, terms = parts[not p.upper][0], parts[p.upper][1]
     between = replace(rows, a=_columns(rows.a, *terms), b=_rows(p.b, *terms), upper=False, unit=False)
-    return [*triangles, _added(replace(between, structure=Structure.DENSE)).oriented]
+    return [*triangles, accumulating(replace(between, structure=Structure.DENSE)).oriented]
+
+
+def _by_quadrants(p: Product) -> list[Product]:
+    """Of two triangles: for each quarter of the result, the products of the quarters that count."""
+    parts, pieces = halves(p.k), []
+    for i, j in itertools.product((0, 1), repeat=2):
+        rows = replace(p, a=_rows(p.a, *parts[i]), c=p.c and _rows(p.c, *parts[i]), d=_rows(p.d, *parts[i]))
+        quarter = _by_columns(rows)[j]
+        counted = [k for k in (0, 1) if k in (i, p.upper) and k in (j, not p.b_upper)]
+        terms = [(parts[k], k == i, k == j) for k in counted] or [((0, 0), False, False)]
+        for part, of_a, of_b in terms:
+            term = replace(quarter, a=_columns(quarter.a, *part), b=_rows(quarter.b, *part))
+            pieces.append(_with_triangles(term, of_a, of_b))
+            quarter = accumulating(quarter)
+    return pieces
+
+
+def _with_triangles(p: Product, of_a: bool, of_b: bool) -> Product:
+    """Only those of its two triangles."""
+    if of_a:
+        return p if of_b else replace(p, b_upper=None)
+    dense = replace(p, structure=Structure.DENSE, upper=False, b_upper=None)
+    return (
+        replace(dense.transposed, structure=Structure.OPERAND, upper=not p.b_upper)
+        if of_b
+        else dense.oriented
+    )

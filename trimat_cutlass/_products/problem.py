@@ -201,7 +201,13 @@ class Product:
         return replace(self, a=a, b=b, c=c, d=d, upper=upper, diagonal=-self.diagonal)
 
 
-_REAL_SCALARS = ("alpha", 0.0, "beta", 0.0, "fill")
+def scalars_like(alpha: complex, beta: complex) -> tuple[Value, ...]:
+    """`Product.scalars` for a plan that serves only scalars of these types."""
+    imaginary = (
+        "alpha_imag" if isinstance(alpha, complex) else 0.0,
+        "beta_imag" if isinstance(beta, complex) else 0.0,
+    )
+    return "alpha", imaginary[0], "beta", imaginary[1], "fill"
 
 
 @functools.cache
@@ -236,7 +242,7 @@ def describe_product(
     summed: int | None = None,
     may_cancel: bool = False,
     hermitian: bool = False,
-    real_scalars: bool = False,
+    scalars: tuple[Value, ...] = Product.SCALARS,
 ) -> Product:
     """The canonical form of a checked call. It reads only sizes, strides, dtypes and alignment.
 
@@ -295,7 +301,7 @@ def describe_product(
         repeats,
         b_upper,
         sums,
-        _REAL_SCALARS if real_scalars and a.is_complex() else Product.SCALARS,
+        scalars,
         may_cancel=may_cancel,
         spare_bytes=SPARE_BYTES,
         hermitian=hermitian,

@@ -19,7 +19,8 @@ def candidates(p: Product, card: Card) -> dict[str, tuple[str, Candidate]]:
     found = {}
     for kernel in map(KERNELS.__getitem__, MODELED):
         if kernel.candidates and kernel.refusal(p, card) is None:
-            for x in kernel.candidates(p, card, lambda: math.inf):
+            # One without features is made of other products, and takes its score from theirs.
+            for x in (x for x in kernel.candidates(p, card, lambda: math.inf) if x.features):
                 main, last = x.features[0], x.features[-1]
                 found[main.row + f" / {last.splits}" * (last.splits > 1)] = kernel.name, x
     return found

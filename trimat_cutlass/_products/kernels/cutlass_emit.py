@@ -1,4 +1,4 @@
-"""Turns the description of a TRMM or GEMM plan into CUDA text, with CUTLASS's Python API."""
+"""Turns the description of a GEMM, TRMM or rank-k plan into CUDA text, with CUTLASS's Python API."""
 
 import functools
 import math
@@ -26,6 +26,7 @@ class TileDescription(NamedTuple):
     warps: tuple[int, int, int]
     instruction: tuple[int, int, int]
     stages: int
+    blocks_per_sm: int = 1  # that its registers must allow
 
 
 class Triangle(NamedTuple):
@@ -34,7 +35,7 @@ class Triangle(NamedTuple):
 
 
 class Instance(NamedTuple):
-    """All that is compiled in. A plan without a triangle is a GEMM, and its result is row-major."""
+    """All that is compiled in. A plan with a triangle is a TRMM. The others' results are row-major."""
 
     arch: int
     dtype: torch.dtype
@@ -44,6 +45,8 @@ class Instance(NamedTuple):
     triangle: Triangle | None
     column_major: tuple[bool, ...]  # of a, b and d
     alignment: int  # elements in one load
+    conjugates: bool = False  # one of the operands
+    rank_k: bool = False  # for a triangular result, where b is laid out as the transpose of a
 
     @property
     def threads(self) -> int:
@@ -57,34 +60,40 @@ class Instance(NamedTuple):
 
 @functools.cache
 def emit(plan: Instance) -> Program:
-    name, instance = _emit_trmm(plan, plan.triangle) if plan.triangle else _emit_gemm(plan)
+    name, instance = (_emit_trmm if plan.triangle else _emit_rank_k if plan.rank_k else _emit_gemm)(plan)
     types = f"{'TF32' if plan.tf32 else dtype_name(plan.dtype)} to {dtype_name(plan.out_dtype)}"
     layouts = "/".join("column" if flag else "row" for flag in plan.column_major)
     own = program(
         "cutlass",
         "cutlass/plan.cu",
-        f"{types}, {layouts}-major, {name}",
+        f"{types}, {layouts}-major, {'conjugating, ' * plan.conjugates}{name}",
         SplitArguments,
         In=plan.dtype,
         Out=plan.out_dtype,
         kTriangular=plan.triangle is not None,
         kUpper=plan.triangle is not None and plan.triangle.upper,
+        kRankK=plan.rank_k,
+        kConjugates=plan.conjugates,
         kColumnMajorResult=plan.column_major[2],
         k3xTF32=plan.dtype.to_real() == torch.float32 and not plan.tf32,
+        kBlocksPerSM=plan.tile.blocks_per_sm,
         kThreads=plan.threads,
         kSharedBytes=plan.shared_bytes,
     )
     return own._replace(text=f'#include "cutlass/prelude.cuh"\n{instance}{own.text}', needs_cutlass=True)
 
 
-def _emit_trmm(plan: Instance, triangle: Triangle) -> tuple[str, str]:
+def _emit_trmm(plan: Instance) -> tuple[str, str]:
     from cutlass_library import library, trmm_operation
 
+    triangle = plan.triangle
+    assert triangle
     a, b, d = (_tensor(plan.dtype, flag, plan.alignment) for flag in plan.column_major)
     fill = library.FillMode.Upper if triangle.upper else library.FillMode.Lower
     diagonal = library.DiagType.Unit if triangle.unit else library.DiagType.NonUnit
     # Every product has its triangle on the left by now; a column-major result gives CUTLASS's right side.
     a = library.TriangularTensorDescription(a.element, a.layout, library.SideMode.Left, fill, diagonal)
+    a.complex_transform = _transform(plan.conjugates)
     operation = trmm_operation.TrmmOperation(
         library.TrmmKind.Universal, plan.arch, _tile_description(plan), a, b, d, d.element
     )
@@ -95,11 +104,31 @@ def _emit_trmm(plan: Instance, triangle: Triangle) -> tuple[str, str]:
     )
 
 
+def _emit_rank_k(plan: Instance) -> tuple[str, str]:
+    from cutlass_library import library, rank_k_operation
+
+    a, d = (_tensor(plan.dtype, plan.column_major[index], plan.alignment) for index in (0, 2))
+    # These are the two Hermitian forms that CUTLASS has.
+    a.complex_transform = _transform(plan.conjugates and not plan.column_major[0])
+    d = library.SymmetricTensorDescription(d.element, d.layout, library.FillMode.Lower)
+    mode = library.BlasMode.hermitian if plan.conjugates else library.BlasMode.symmetric
+    operation = rank_k_operation.RankKOperation(
+        library.RankKKind.Universal, plan.arch, _tile_description(plan), a, d, d.element, blas_mode=mode
+    )
+    name, instance = (
+        operation.procedural_name(),
+        rank_k_operation.EmitRankKUniversalInstance().emit(operation),
+    )
+    header = "#include <cutlass/gemm/device/rank_k.h>"
+    return name, f"{header}\n{instance}using Plan = Operation_{name}::RankKkernel;\n"
+
+
 def _emit_gemm(plan: Instance) -> tuple[str, str]:
     from cutlass_library import gemm_operation, library
 
     # The emitter swaps and transposes its operands. Describing d.mT = b.mT @ a.mT undoes that.
     a, b = (_tensor(plan.dtype, not flag, plan.alignment) for flag in plan.column_major[:2])
+    a.complex_transform = _transform(plan.conjugates)
     d = _tensor(plan.out_dtype, True, plan.alignment)
     scalar = _element(torch.promote_types(plan.dtype, torch.float32))
     operation = gemm_operation.GemmOperation(
@@ -113,6 +142,12 @@ def _element(dtype: torch.dtype) -> Any:
     from cutlass_library import library
 
     return library.DataType[_ELEMENTS[dtype]]
+
+
+def _transform(conjugates: bool) -> Any:
+    from cutlass_library import library
+
+    return library.ComplexTransform.conj if conjugates else library.ComplexTransform.none
 
 
 def _tensor(dtype: torch.dtype, column_major: bool, alignment: int) -> Any:

@@ -19,7 +19,7 @@ from ..._plan.program import program
 from ..._plan.select import select
 from ..._plan.structs import cuda_struct
 from ..cost_model import Features
-from ..pieces import split
+from ..pieces import fitting
 from ..problem import Product, Structure, Traffic
 from ..profiles import profile_of
 from . import sm90, split_k
@@ -40,7 +40,6 @@ _SPLIT_BLOCKS = 6  # for each SM. More would take long to find that they have no
 _MEASURE, _SPLIT = "fp16x3 measure", "fp16x3 split"  # rows of coefficients
 _MOST_LOSS = 0.09  # of a call's time, on data that the guard refuses
 _LEAST_K = 512  # 3xTF32 takes care that shorter sums of squares are unbiased
-_MOST_PIECES = 256  # more would take long to plan
 
 _Factor = cuda_struct("products/fp16x3/factor.cuh", "fp16x3::Factor")
 _PassArguments = cuda_struct("products/fp16x3/factor.cuh", "fp16x3::PassArguments", _Factor)
@@ -200,20 +199,6 @@ def _workspace_bytes(p: Product) -> int:
     return sum(p.count(x) * _padded(x.rows, TILE.cols) * columns * 4 for x in (*_factors(p), *copies))
 
 
-def _pieces(p: Product) -> list[Product]:
-    """Products that do the same in turn, each within the spare memory, or none."""
-    fitting, waiting = [], [p]
-    while waiting:
-        piece = waiting.pop()
-        if _workspace_bytes(piece) <= p.spare_bytes:
-            fitting.append(piece)
-        elif len(fitting) < _MOST_PIECES and (parts := split(piece)):
-            waiting += reversed(parts)
-        else:
-            return []
-    return fitting
-
-
 def _plan_ways(chosen: Sequence[_Way], p: Product, builder: Builder) -> None:
     for way in chosen:
         with builder:
@@ -230,7 +215,8 @@ def _candidates(p: Product, card: Card, to_beat: Callable[[], float]) -> Iterato
     least_loss = profile_of(card).tables[p.precision][_MEASURE].launch
     if not p.spare_bytes or p.k < _LEAST_K or least_loss > most_loss * to_beat():
         return
-    chosen = [_best_way(x, card, p.spare_bytes - _workspace_bytes(x)) for x in _pieces(p)]
+    pieces = fitting(p, _workspace_bytes, p.spare_bytes)
+    chosen = [_best_way(x, card, p.spare_bytes - _workspace_bytes(x)) for x in pieces]
     plain, _ = select([(sm90.KERNELS[0], "")], p, card)
     if chosen and sum(x.refused for x in chosen) <= (1 + most_loss) * plain.score:
         time, launches = sum(x.accepted for x in chosen), tuple(y for x in chosen for y in x.launches)
