@@ -19,11 +19,11 @@ SLAB = 16  # systems
 _STAGES = 5
 
 
-def _shared_bytes(dtype: torch.dtype, row_major: bool) -> int:
+def _shared_bytes(dtype: torch.dtype, row_major: bool, stages: int) -> int:
     order, vector = MOST_ORDER[dtype], VECTOR_BYTES // dtype.itemsize
     group, columns = 32 * (8 + vector), 8 * (order + (0 if row_major else vector))
     columns += order * (row_major and vector == 1)
-    return (4 * group + order + _STAGES * columns) * dtype.itemsize + 32 * 4
+    return (4 * group + order + stages * columns) * dtype.itemsize + 32 * 4
 
 
 def _blocks(step: Substitution, slabs: int) -> int:
@@ -41,14 +41,15 @@ def _slabs(step: Substitution, card: Card) -> int:
 
 def substitute(step: Substitution, builder: Builder) -> None:
     dtype, row_major = step.x.dtype, not is_column_major(step.a)
-    slabs, shared_bytes = _slabs(step, builder.card), _shared_bytes(dtype, row_major)
+    stages = _STAGES - (_shared_bytes(dtype, row_major, _STAGES) > builder.card.shared_bytes)
+    slabs, shared_bytes = _slabs(step, builder.card), _shared_bytes(dtype, row_major, stages)
     code = solve_program(
         step,
         "strips",
         f"{'mk'[row_major]}{' upper' * step.upper} by {slabs * SLAB}",
         kOrder=MOST_ORDER[dtype],
         kSystems=slabs * SLAB,
-        kStages=_STAGES,
+        kStages=stages,
         kRowMajor=row_major,
         kReversed=step.upper,
         kSharedBytes=shared_bytes,
