@@ -130,6 +130,8 @@ def of_attention(q: Tensor, v: Tensor) -> str | None:
 
 def of_solve(a: Tensor) -> str | None:
     """Of one that has LEAST_SOLVED_ENTRIES in an operand."""
+    if a.dtype in (torch.complex64, torch.complex128):
+        return _of_hopper(a)
     return _of_card(a, _has_full_rate) if a.dtype in _SOLVE_TYPES else why.DTYPE
 
 
