@@ -307,6 +307,11 @@ def guard_compiled_code(module: str, name: str) -> None:
         )
 
 
+def group_named(name: str) -> Any:
+    """The process group with this `group_name`, which is how an op's schema can take one."""
+    return _private("torch.distributed.distributed_c10d:_resolve_process_group")(name)
+
+
 def is_plain_fake(x: Any) -> bool:
     """Whether this stands for an ordinary tensor in a graph that is being compiled."""
     return type(x) is torch._subclasses.FakeTensor
