@@ -166,6 +166,23 @@ below_autograd = functools.partial(_redispatch, _below_autograd, "_after_autogra
 below_views = functools.partial(_redispatch, unrecorded, "_after_ADInplaceOrView_keyset")
 
 
+_is_excluded = _private("torch._C:_dispatch_tls_is_dispatch_key_excluded", lambda key: False)
+_set_excluded = _private("torch._C:_SetExcludeDispatchKeyGuard")
+_CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
+
+
+def with_lazy_views(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Below a dispatch mode, PyTorch's operations would take a conjugated or negated view for its memory."""
+
+    def call(*args: Any) -> Any:
+        if not _is_excluded(_CONJUGATE):
+            return function(*args)
+        with _set_excluded(_CONJUGATE, False), _set_excluded(_NEGATIVE, False):
+            return function(*args)
+
+    return call
+
+
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """After a graph break Dynamo would trace the launcher. Disabling it imports it, so only once it is in."""
     disabled = _disable_dynamo(function)

@@ -63,7 +63,7 @@ def _define(op: Operation, name: str, schema: str, unpack: Callable[[tuple[Any, 
     LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     overload = getattr(torch.ops.trimat_cutlass, name).default
     for key in ("CPU", "CUDA"):
-        LIBRARY.impl(name, compat.hidden_from_dynamo(real), key)
+        LIBRARY.impl(name, compat.hidden_from_dynamo(compat.with_lazy_views(real)), key)
     for key in ("Conjugate", "Negative"):  # plans deal with lazy views
         LIBRARY.impl(name, torch.library.fallthrough_kernel, key)
     torch.library.register_fake(overload, fake, lib=LIBRARY)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import call_cache
 from .bypass import BYPASS
+from .compat import with_lazy_views
 from .explanation import explain_call
 from .operation import Call, Expectation, KernelOperation, Shape, as_tuple, keeps_part_of_out
 
@@ -58,6 +59,7 @@ def run_verified(op: KernelOperation, call: Call, run: Callable[[], Any] | None 
 
 @torch.no_grad()
 @BYPASS
+@with_lazy_views
 def compare(op: KernelOperation, call: Call, run: Callable[[], Any]) -> tuple[Any, Verification]:
     kernel = explain_call(op, call).kernel
     device = call.tensors[0].device
