@@ -48,7 +48,7 @@ def _cases(shapes, dtypes):
         shapes, dtypes, (DENSE, OPERAND, RESULT, SYMMETRIC)
     ):
         triangular_result = structure in (RESULT, SYMMETRIC)
-        if (structure is SYMMETRIC and m != n) or (triangular_result and dtype.is_complex):
+        if structure is SYMMETRIC and m != n:
             continue
         case = Case(dtype, structure, m, n, k, "rcr" if triangular_result else "rrr", batches=tuple(batches))
         case = case._replace(diagonal=n - m if structure is RESULT else 0)

@@ -87,6 +87,12 @@ def share_of(kernel, cases, card):
     """The cases of a few of a kernel's programs, since each takes seconds to compile."""
     if kernel.startswith("tri_"):
         return cases
+    if kernel == "as_real":  # the real kernels have their own cases
+        needs = {
+            x: {y.program for y in PRODUCTS.choose(problem(x), card, kernel).plan.launches} for x in cases
+        }
+        common = dict(collections.Counter(itertools.chain(*needs.values())).most_common(6))
+        return [x for x in cases if needs[x] <= common.keys()]
     groups, traits = collections.defaultdict(list), collections.defaultdict(set)
     for case in random.Random(kernel).sample(cases, len(cases)):
         programs = [x.program for x in PRODUCTS.choose(problem(case), card, kernel).plan.launches]

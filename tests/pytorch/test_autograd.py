@@ -14,7 +14,7 @@ from trimat_cutlass._torch.registration import OPERATIONS
 
 # By function, the number of its operands. Each is a batch of positive definite matrices.
 OPERANDS = {
-    **dict.fromkeys(("syrk", "trtri", "cholesky", "cholesky_inverse", "causal_softmax"), 1),
+    **dict.fromkeys(("syrk", "herk", "trtri", "cholesky", "cholesky_inverse", "causal_softmax"), 1),
     **dict.fromkeys(("trmm", "trtrmm", "trsm", "cholesky_solve", "causal_scores", "causal_probs"), 2),
     **dict.fromkeys(("solve", "lstsq"), 2),
     "inv": 1,

@@ -26,7 +26,9 @@ def product_calls(dtype):
     for batch, m, n in [(2, 264, 136), (1, 131, 67), (3, 9, 5), (1, 1032, 1)]:
         a, b = random(dtype, batch, m, m), random(dtype, batch, m, n)
         yield tc.trmm, (a, b), {"unitriangular": True}
-        if not dtype.is_complex:
+        if dtype.is_complex:
+            yield tc.herk, (b, a), {}
+        else:
             yield tc.causal_scores, (b, b), {}
             yield tc.syrk, (b, a), {}
             yield tc.syrk, (b.mT,), {}
@@ -152,6 +154,7 @@ FAMILIES = {
     "no_copy": (product_calls, (BF16, F64), ("dots", "direct", "sm80_strided_32x32", "sm80_small_16x64")),
     "few_rows": (few_row_calls, (BF16,), ("few_rows",)),
     "cutlass_sm80": (product_calls, (F64, torch.complex64), ("cutlass_sm80",)),
+    "as_real": (product_calls, (torch.complex64,), ("as_real",)),
     "cutlass_sm90": (product_calls, (F64,), ("cutlass_sm90",)),
     "simt": (product_calls, (F32,), ("simt_128x128", "simt_64x64", "vector", "tiled", "reference")),
     "steps": (product_calls, (F32,), ("tri_naive", "tri_registers", "tri_vectorized", "tri_shared")),
@@ -170,7 +173,7 @@ _TOGETHER = (
     ("muon_sm90", "sm90_fp16x3", "sm90_scores", "sm90_large_forms"),
     ("sm90_float64", "cutlass_sm90", "sm90_tf32"),
     ("sm80", "few_rows", "steps", "simt"),
-    ("no_copy", "cutlass_sm80"),
+    ("no_copy", "cutlass_sm80", "as_real"),
     ("attention_sm80", "attention_products", "attention_simt"),
 )
 PROCESSES = (*((name,) for name in FAMILIES if not any(name in group for group in _TOGETHER)), *_TOGETHER)

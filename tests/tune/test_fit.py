@@ -75,7 +75,6 @@ def test_the_trials_are_valid_and_begin_with_the_default(card, precision):
         keys.update(plans := plan_trials(p, card))
         for plan in plans.values():
             validate(plan, card, extents, ["d"])
-        if plans:
-            default = plan_of(PRODUCTS.pick(p, card)[0], p, card)
-            assert launched(default) == launched(next(iter(plans.values())))
+        if plans and (default := PRODUCTS.pick(p, card)[0]).features:
+            assert launched(plan_of(default, p, card)) == launched(next(iter(plans.values())))
     assert len({key.partition(" / ")[2] for key in keys}) > 3

@@ -66,7 +66,7 @@ class ProductOperation(KernelOperation):
             may_cancel=self.may_cancel,
             tf32=tf32_allowed(form.a.dtype),
             hermitian=form.hermitian,
-            scalars=scalars_like(alpha, beta) if form.a.is_complex() else Product.SCALARS,
+            scalars=scalars_like(alpha, beta, fill) if form.a.is_complex() else Product.SCALARS,
         )
 
         def scalars(*given: Any) -> tuple[float, ...]:

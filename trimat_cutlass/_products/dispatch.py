@@ -98,7 +98,7 @@ def _drifting(p: Product, card: Card) -> Collection[str]:
 def _not_worth_compiling(p: Product, card: Card) -> Collection[str]:
     """Each layout of a CUTLASS plan takes seconds. Complex products have nothing else as fast."""
     is_short = _multiplications(p) * p.dtype.itemsize < _WORTH_COMPILING_BYTES
-    return _CUTLASS if is_short and not p.dtype.is_complex else ()
+    return _CUTLASS if is_short and not (p.dtype.is_complex and p.k) else ()
 
 
 def _for_other_cards(p: Product, card: Card) -> Collection[str]:
@@ -110,11 +110,5 @@ def _for_other_cards(p: Product, card: Card) -> Collection[str]:
     return "simt", "cutlass_sm80", *["sm80"] * (p.dtype.itemsize < 8)  # Hopper's own are ahead
 
 
-def _untested(p: Product, card: Card) -> Collection[str]:
-    is_new = p.conjugates or p.triangular_result or (p.c and p.structure)
-    return UNTESTED if is_new else UNTESTED & {"as_real"}
-
-
-UNTESTED = {"as_real", *_CUTLASS}  # have not run these products on a GPU
-_FILTERS = _untested, _less_accurate, _drifting, _not_worth_compiling, _for_other_cards
+_FILTERS = _less_accurate, _drifting, _not_worth_compiling, _for_other_cards
 PRODUCTS = Family(KERNELS, _heuristic, _FILTERS, split)

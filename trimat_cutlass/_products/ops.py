@@ -309,6 +309,9 @@ class _Gemmt(WithAddend):
     def coefficients(self, call: Call) -> Callable[..., tuple[Any, Any, Any]]:
         return lambda alpha, fill, beta: (alpha, beta, fill)
 
+    def variant(self, scalars: tuple[Any, ...]) -> object:
+        return scalars[1] == 0, scalars[2] == 0
+
     def saves(self, needed: Sequence[bool]) -> Sequence[bool]:
         return needed[1], needed[0], False
 

@@ -201,13 +201,10 @@ class Product:
         return replace(self, a=a, b=b, c=c, d=d, upper=upper, diagonal=-self.diagonal)
 
 
-def scalars_like(alpha: complex, beta: complex) -> tuple[Value, ...]:
-    """`Product.scalars` for a plan that serves only scalars of these types."""
-    imaginary = (
-        "alpha_imag" if isinstance(alpha, complex) else 0.0,
-        "beta_imag" if isinstance(beta, complex) else 0.0,
-    )
-    return "alpha", imaginary[0], "beta", imaginary[1], "fill"
+def scalars_like(alpha: complex, beta: complex, fill: float | None = None) -> tuple[Value, ...]:
+    """`Product.scalars` for a plan that serves only scalars of these types, and a fill of 0 only as that."""
+    varies = True, isinstance(alpha, complex), True, isinstance(beta, complex), fill != 0
+    return tuple(name if flag else 0.0 for name, flag in zip(Product.SCALARS, varies, strict=True))
 
 
 @functools.cache

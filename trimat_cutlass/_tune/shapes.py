@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._products.problem import Product, Structure, describe_product
+from .._products.problem import Product, Structure, describe_product, scalars_like
 
 DTYPES = {
     "16-bit": torch.bfloat16,
@@ -60,8 +60,7 @@ def _draw(rng: random.Random, precision: str, ranges: tuple[tuple[int, int], ...
     m, n, k = (size - size % multiple or size - size % 8 or size for size in sizes)
     if not is_odd and rng.random() < 0.25:
         batch, m, n, k = (2 ** round(math.log2(size)) for size in (batch, m, n, k))
-    structures = list(_SHARES)[: 2 if dtype.is_complex else None]
-    (structure,) = rng.choices(structures, [_SHARES[x] for x in structures])
+    (structure,) = rng.choices([*_SHARES], [*_SHARES.values()])
     n, k = (n, m) if structure is Structure.OPERAND else (n, k) if structure is Structure.DENSE else (m, k)
     largest = batch * max(m * k, k * n, m * n) * dtype.itemsize
     if largest > MATRIX_BYTES or (
@@ -86,4 +85,5 @@ def _draw(rng: random.Random, precision: str, ranges: tuple[tuple[int, int], ...
     a, b, d = map(matrix, (m, k, m), (k, n, n), layouts)
     c = d if structure is not Structure.OPERAND and rng.random() < 0.3 else None
     b = a.mT if structure is Structure.SYMMETRIC else b
-    return describe_product(structure, a, b, c, d, fills=rng.random() < 0.6, tf32=precision == "tf32")
+    fills, tf32 = rng.random() < 0.6, precision == "tf32"
+    return describe_product(structure, a, b, c, d, fills=fills, tf32=tf32, scalars=scalars_like(1.0, 1.0))

@@ -63,7 +63,11 @@ def served(op, rules, tensors, flags, scalars, out):
         (90, lambda: gram(meta(4096, 4096, dtype=F16)), "syrk"),
         (90, lambda: gram(meta(8192, 4096, dtype=F64).mT), "syrk"),
         (90, lambda: gram(meta(768, 3072, dtype=F16)), _report.SMALL),
-        (90, lambda: gram(meta(4096, 4096, dtype=torch.complex64)), _report.DTYPE),
+        (90, lambda: gram(meta(4096, 4096, dtype=torch.int32)), _report.DTYPE),
+        (90, lambda: gram(meta(4096, 4096, dtype=torch.complex128)), "syrk"),
+        (90, lambda: dense(4096, 2048, 1024, torch.complex64), "gemm"),
+        (90, lambda: dense(4096, 2048, 1024, torch.complex128), _report.DENSE),
+        (89, lambda: gram(meta(4096, 4096, dtype=torch.complex128)), _report.CARD),
         (100, lambda: gram(meta(4096, 4096, dtype=F16)), _report.CARD),
         (90, lambda: solve((4096, 4096), (4096, 1), F64), "trsm"),
         (90, lambda: solve((4096, 16, 16), (16, 16)), "trsm"),
@@ -149,6 +153,24 @@ def test_only_a_matrix_with_its_own_transpose_is_symmetric(host_card, monkeypatc
         assert [p.structure for p in host_card.launched] == [
             Structure.SYMMETRIC if call in symmetric else Structure.DENSE
         ]
+
+
+def test_a_complex_matrix_with_its_own_adjoint_is_hermitian(host_card, monkeypatch):
+    switch_on(torch.device("cpu"), monkeypatch)
+    take_small_calls(monkeypatch)
+    z, c = torch.randn(2, 8, 8, dtype=torch.complex64)
+    for call, structure, hermitian in (
+        (lambda: z @ z.mH, Structure.SYMMETRIC, True),
+        (lambda: z.mH @ z, Structure.SYMMETRIC, True),
+        (lambda: z.conj() @ z.mH, Structure.SYMMETRIC, False),
+        (lambda: z @ z.conj(), Structure.DENSE, False),
+        (lambda: torch.addmm(c.mH, z, z.mH, beta=2), Structure.DENSE, False),
+    ):
+        want = call()
+        host_card.launched.clear()
+        with tc.accelerate():
+            torch.testing.assert_close(call(), want, check_stride=True)
+        assert [(p.structure, p.hermitian) for p in host_card.launched] == [(structure, hermitian)]
 
 
 def ones(*shape, **options):

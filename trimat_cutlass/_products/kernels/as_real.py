@@ -169,7 +169,7 @@ def _real_products(p: Product, buffers: Sequence[Matrix]) -> list[Product]:
 
 
 class _Steps(NamedTuple):
-    """Real products know no complex scalar and no mirror image. Products of no terms see to those."""
+    """Real products know no complex scalar, and would fill both parts. Products of no terms see to those."""
 
     before: Product | None
     core: Product
@@ -189,7 +189,7 @@ class _Steps(NamedTuple):
             core = accumulating(core)
         if alpha_imag != 0:
             core = replace(core, scalars=(1.0, 0.0, 0.0, 0.0, 0.0))
-        if alpha_imag != 0 or p.fills:
+        if alpha_imag != 0 or (p.fills and fill != 0):
             factor = (alpha, alpha_imag) if alpha_imag != 0 else (1.0, 0.0)
             after = _without_terms(replace(p, c=p.d, scalars=(0.0, 0.0, *factor, fill)))
         return cls(before, core, after)
@@ -212,6 +212,18 @@ def _complete(p: Product, builder: Builder) -> None:
         move(builder, None, imaginary, p.batch, (0, size * (p.band[0] <= 0 <= p.band[1]) - 1))
     if p.mirrors:
         move(builder, d.adjoint if p.hermitian else d.transposed, d, p.batch, (1, p.n))
+    if p.fills:
+        move(builder, None, d, p.batch, (-p.m, p.diagonal - 1) if p.upper else (p.diagonal + 1, p.n))
+
+
+def _after_copying(p: Product, builder: Builder) -> list[Product]:
+    """Adds the launch that copies, and gives the products that are to follow."""
+    if p.k == 0:  # a quarter of two triangles' product
+        return [p]
+    copies = _copies(p)
+    buffers = [x.buffer(builder, p.batch) for x in copies]
+    _launch(builder, copies, buffers, p.batch, _is_planar(p))
+    return _real_products(p, buffers)
 
 
 def _plan_pieces(pieces: Sequence[Product], p: Product, builder: Builder) -> None:
@@ -220,10 +232,7 @@ def _plan_pieces(pieces: Sequence[Product], p: Product, builder: Builder) -> Non
         _products().add(before, builder)
     for piece in pieces:
         with builder:
-            copies = _copies(piece)
-            buffers = [x.buffer(builder, piece.batch) for x in copies]
-            _launch(builder, copies, buffers, piece.batch, _is_planar(piece))
-            for product in _real_products(piece, buffers):
+            for product in _after_copying(piece, builder):
                 _products().add(product, builder)
     if after:
         _products().add(after, builder)
@@ -237,12 +246,10 @@ def _pass_microseconds(p: Product, card: Card, read: float, written: float) -> f
 
 
 def _piece_microseconds(p: Product, card: Card) -> float:
-    copies, scratch = _copies(p), Builder(card, (), ())
-    products = _real_products(p, [x.buffer(scratch, p.batch) for x in copies])
-    copying = _pass_microseconds(
-        p, card, sum(p.stored_bytes(x) for x in (p.b, p.a)[: len(copies)]), _copied_bytes(p)
-    )
-    return copying + sum(_products().pick(x, card)[0].score or math.inf for x in products)
+    read = sum(map(p.stored_bytes, (p.b, p.a)[: len(_copies(p))]))
+    products = _after_copying(p, Builder(card, (), ()))
+    times = (_products().pick(x, card)[0].score or math.inf for x in products)  # `tiled` has no score
+    return _pass_microseconds(p, card, read, _copied_bytes(p)) + sum(times)
 
 
 def _candidates(p: Product, card: Card, to_beat: Callable[[], float]) -> Iterator[Candidate]:
@@ -252,7 +259,8 @@ def _candidates(p: Product, card: Card, to_beat: Callable[[], float]) -> Iterato
     around = sum(_products().pick(x, card)[0].score for x in (before, after) if x)
     if not after:
         half = p.batch_count * p.m * p.n * p.d.dtype.itemsize / 2
-        around += sum(_pass_microseconds(p, card, x, x) for x in [0] * p.hermitian + [half] * p.mirrors)
+        passes = [(0, 0)] * p.hermitian + [(half, half)] * p.mirrors + [(0, half)] * p.fills
+        around += sum(_pass_microseconds(p, card, *x) for x in passes)
     tried: list[Product] = []
     for factor in (1, _WITH_FP16_PIECES)[: 1 + (p.dtype == torch.complex64 and not p.tf32)]:
         pieces = fitting(core, _copied_bytes, p.spare_bytes / factor)

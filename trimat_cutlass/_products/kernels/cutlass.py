@@ -23,6 +23,7 @@ from .traits import GENERAL_EPILOGUE
 _MAX_SIZE = 2**29
 _SPLIT = 64  # of k: whole steps of every tile
 _LONG_SPLIT = 1024
+_FAVOR = 1.03  # a plan is preferred to an own kernel that is no more than so much faster
 
 # All fit the 99 KB of shared memory that the smallest cards have. Wider complex tiles spill registers.
 _HALF_TILE = TileDescription((128, 128, 64), (2, 2, 1), (16, 8, 16), stages=3)
@@ -139,9 +140,8 @@ def _features(arch: int, p: Product, card: Card) -> tuple[Features, ...]:
 def _kernel(arch: int) -> Kernel[Product]:
     types = dtype_traits(*(dtype for own_arch, dtype in _TILES if own_arch == arch))
     traits = types | GENERAL_EPILOGUE | {CONJUGATION}
-    return single_kernel(
-        f"cutlass_sm{arch}", traits, partial(_plan, arch), partial(_limit, arch), partial(_features, arch)
-    )
+    plan, limit, features = (partial(function, arch) for function in (_plan, _limit, _features))
+    return single_kernel(f"cutlass_sm{arch}", traits, plan, limit, features, _FAVOR)
 
 
 KERNELS = (_kernel(90), _kernel(80))

@@ -36,7 +36,7 @@ class Rule(ctypes.Structure):
     """Which calls the gate passes on. See gate.cpp."""
 
     _fields_ = (
-        *((name, ctypes.c_int32) for name in ("first", "second", "is_product", "float32_only")),
+        *((name, ctypes.c_int32) for name in ("first", "second", "is_product", "single_only")),
         ("least", ctypes.c_double),
         ("plain_keys", ctypes.c_uint64),
         *((name, ctypes.POINTER(ctypes.c_int64)) for name in ("small", "of_dtype")),

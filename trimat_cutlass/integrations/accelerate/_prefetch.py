@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._jit.spec import Program
-from ..._products.ops import _GEMM, _SYRK
+from ..._products.ops import _GEMM, _HERK
 from ..._solves.cholesky import _CHOLESKY
 from ..._solves.cholesky_gradient import _GRADIENT
 from ..._solves.exact import _PRODUCT, WHOLE, part
@@ -61,8 +61,9 @@ def after_solve(
 def after_product(
     op: KernelOperation, tensors: list[Any], flags: Any, d: Tensor, trains: bool
 ) -> Iterator[Guess]:
-    a, b = tensors[0], tensors[0].mT if op is _SYRK else tensors[1]
-    for x, left, right in ((a, d, b.mT), (b, a.mT, d)) * trains:
+    a = tensors[0]
+    b = tensors[1] if op is _GEMM else a.mH if op is _HERK else a.mT
+    for x, left, right in ((a, d, b.mH), (b, a.mH, d)) * trains:
         turns = x.dim() == 2 and x.stride(0) == 1  # PyTorch gives it a column-major gradient
         yield _GEMM, (right.mT, left.mT, None) if turns else (left, right, None), (), (1, 1), False
 

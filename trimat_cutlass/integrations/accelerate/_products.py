@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._products.ops import _GEMM, _SYRK
+from ..._products.ops import _GEMM, _HERK, _SYRK
 from ..._torch.call_cache import tf32_allowed
 from ..._torch.compat import is_in_backward
 from ..._torch.operation import Call
@@ -59,7 +59,8 @@ def _product(rank: int, a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta
         # Some of PyTorch's gradients forbid TF32 in a way that cannot be seen from here.
         if tf32_allowed(a.dtype) and is_in_backward():
             return why.TF32
-        return _speed.of_symmetric_product(a) or serve(_SYRK, _RULES, (a, c), (), (alpha, beta), out)
+        op = _SYRK if a.is_conj() == b.is_conj() else _HERK
+        return _speed.of_symmetric_product(a) or serve(op, _RULES, (a, c), (), (alpha, beta), out)
     return _speed.of_dense_product(a, b) or serve(_GEMM, _RULES, (a, b, c), (), (alpha, beta), out)
 
 

@@ -17,7 +17,7 @@ _SOLVE_TYPES = (torch.float32, torch.float64)
 
 # Products are counted in multiply-adds, as if dense.
 LEAST_PRODUCT = 2**30
-LEAST_SIDE = 32
+LEAST_SIDE, LEAST_COMPLEX_SIDE = 32, 128
 LEAST_IN_A_BATCH = 2**19
 # The least product, order of the result and length of the sum.
 LEAST_SYMMETRIC = {
@@ -26,6 +26,8 @@ LEAST_SYMMETRIC = {
     "tf32": (2**33, 1024, 512),
     torch.float32: (2**30, 32, 32),
     torch.float64: (2**30, 256, 128),
+    torch.complex64: (2**30, 256, 128),
+    torch.complex128: (2**30, 256, 128),
 }
 # A mask costs PyTorch a pass of its own, so these gain sooner.
 LEAST_MASKED_PRODUCT, LEAST_MASKED_ENTRIES, LEAST_MASKED_SIDE = 2**32, 2**23, 64
@@ -81,14 +83,15 @@ def _gains_by_a_triangle(rates: Rates, dtype: torch.dtype) -> bool:
 
 
 def of_dense_product(a: Tensor, b: Tensor) -> str | None:
-    if a.dtype is not torch.float32:
+    if a.dtype not in (torch.float32, torch.complex64):
         return why.DENSE
     (*_, rows, terms), columns = a.shape, b.shape[-1]
     if a.numel() * columns < LEAST_PRODUCT:
         return why.SMALL
     if tf32_allowed(torch.float32):
         return why.TF32
-    if min(rows, terms, columns) < LEAST_SIDE or rows * terms * columns < LEAST_IN_A_BATCH:
+    least_side = LEAST_COMPLEX_SIDE if a.is_complex() else LEAST_SIDE
+    if min(rows, terms, columns) < least_side or rows * terms * columns < LEAST_IN_A_BATCH:
         return why.THIN
     return _of_card(a, _has_full_rate)
 
@@ -97,6 +100,8 @@ def of_symmetric_product(a: Tensor) -> str | None:
     bounds = LEAST_SYMMETRIC.get("tf32" if a.dtype is torch.float32 and tf32_allowed(a.dtype) else a.dtype)
     if bounds is None:
         return why.DTYPE
+    if a.dtype is torch.complex64 and tf32_allowed(a.dtype):
+        return why.TF32
     order, terms = a.shape[-2:]
     if a.numel() * order < bounds[0]:
         return why.SMALL
@@ -107,7 +112,7 @@ def of_symmetric_product(a: Tensor) -> str | None:
 
 def of_masked_product(result: Tensor, entries: int, triangle: Sequence[int], others: int) -> str | None:
     """`entries` counts the triangle's over the batch, and `others` is the product's third size."""
-    if result.dtype not in LEAST_SYMMETRIC:
+    if result.dtype not in LEAST_SYMMETRIC or result.is_complex():
         return why.DTYPE
     least = LEAST_MASKED_PRODUCT if result.dtype.itemsize == 2 else LEAST_PRODUCT
     if entries * others < least and entries < LEAST_MASKED_ENTRIES:

@@ -11,7 +11,7 @@ constexpr auto kSelect = c10::DispatchKey::BackendSelect;  // which sees the cal
 struct Rule {
   int32_t first, second;  // the positions of two tensors among the arguments
   int32_t is_product;     // whether `least` counts multiply-adds, or else the entries of either tensor
-  int32_t float32_only;
+  int32_t single_only;    // whether only float32 and complex64 can gain
   double least;
   uint64_t plain_keys;        // of a call that no mode, transform or subclass has a part in
   int64_t *small, *of_dtype;  // the report's counters
@@ -41,7 +41,8 @@ struct Gate final : c10::OperatorKernel {
       }
     }
     if (rule.is_product && (b.dim() < 2 || a.const_data_ptr() == b.const_data_ptr())) return nullptr;
-    if (rule.float32_only && a.scalar_type() != at::kFloat) return rule.of_dtype;
+    if (rule.single_only && a.scalar_type() != at::kFloat && a.scalar_type() != at::kComplexFloat)
+      return rule.of_dtype;
     return rule.is_product && x * b.size(-1) < rule.least ? rule.small : nullptr;
   }
 
