@@ -6,11 +6,10 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from cuda.bindings import driver
 
 from .pool import POOL
-from .spec import Card, Launch, Program, TensorMap
+from .spec import Card, Launch, Program, Rates, TensorMap
 
 _TENSOR_MAP_BYTES = 128
 _MAX_RANK = 5
@@ -28,8 +27,23 @@ def checked(result: tuple[Any, ...], action: str) -> Any:
 
 
 @functools.cache
+def driver_card(device: int) -> Card:
+    """`Card.of_device` without PyTorch, whose build may lack CUDA where JAX owns the GPU."""
+    checked(driver.cuInit(0), "start CUDA")
+
+    def attribute(name: str) -> int:
+        which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return checked(driver.cuDeviceGetAttribute(which, device), "inspect the GPU")
+
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    name = checked(driver.cuDeviceGetName(256, device), "inspect the GPU").partition(b"\0")[0].decode()
+    sizes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    return Card(capability, *sizes, Rates.of(capability, name))
+
+
+@functools.cache
 def _primary_context(device: int) -> Any:
-    torch.cuda.init()
+    checked(driver.cuInit(0), "start CUDA")
     return checked(driver.cuDevicePrimaryCtxRetain(device), "open the GPU")
 
 
@@ -49,7 +63,7 @@ def load_kernel(program: Program, device: int) -> Any:
 
     It belongs to a library, not a module, so it runs in whichever context the caller has made current.
     """
-    card, entry = Card.of_device(device), program.entry
+    card, entry = driver_card(device), program.entry
     code = POOL.cubin(program, card.arch)
     attribute = driver.CUfunction_attribute
     with on_device(device):

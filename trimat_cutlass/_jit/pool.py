@@ -57,6 +57,10 @@ class Pool:
             futures.wait(pending)
         self.stalled_seconds += time.perf_counter() - start
 
+    def start(self, programs: Iterable[Program], arch: str) -> None:
+        """Begins to compile programs that are sure to be needed, and does not wait."""
+        self._submit(programs, arch, urgent=False)
+
     def cubin(self, program: Program, arch: str) -> bytes:
         future = self._code.get((program, arch))
         return (future and future.result()) or cache.cubin(program, arch)
