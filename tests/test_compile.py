@@ -32,7 +32,11 @@ PRECISIONS = list(catalogue.precisions(options.DTYPES.values()))
 KERNELS = [name for name in KERNEL_NAMES if name in products.KERNELS or name in attention.KERNELS]
 HOPPER = Card.typical(90)
 # tests/optim compiles Muon's.
-FILES = sorted(str(x.relative_to(KERNEL_ROOT)) for x in KERNEL_ROOT.rglob("*.cu") if x.parent.name != "optim")
+# The tests of these folders compile their own.
+_ELSEWHERE = ("optim", "jax")
+FILES = sorted(
+    str(x.relative_to(KERNEL_ROOT)) for x in KERNEL_ROOT.rglob("*.cu") if x.parent.name not in _ELSEWHERE
+)
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 # For the files that no operation needs at its typical sizes.
 RARE_CALLS = [

@@ -15,8 +15,9 @@ OPERATIONS = ["trmm", "syrk", "causal_scores", "causal_softmax", "causal_probs",
 
 def test_every_module_imports():
     names = [module.name for module in pkgutil.walk_packages(tc.__path__, "trimat_cutlass.")]
-    # This one needs an extra, and has its own tests.
+    # These need an extra, and have their own tests.
     names.remove("trimat_cutlass.integrations.transformers")
+    names.remove("trimat_cutlass.jax")
     assert [importlib.import_module(name).__name__ for name in names] == names
 
 

@@ -27,7 +27,8 @@ IMPORT_THEN_FORK = """
 import os, sys, torch
 before = set(sys.modules)
 import trimat_cutlass as tc
-heavy = ("cuda", "cutlass_library", "sympy", "torch._dynamo", "torch.distributed.tensor", "transformers")
+heavy = ("cuda", "cutlass_library", "jax", "sympy", "transformers")
+heavy += ("torch._dynamo", "torch.distributed.tensor")
 assert not [name for name in heavy if name in set(sys.modules) - before], "at import"
 assert not torch.cuda.is_initialized()
 if os.fork() == 0:

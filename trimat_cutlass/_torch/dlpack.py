@@ -16,7 +16,7 @@ def as_tensor(name: str, x: Any) -> Any:
     if not hasattr(x, "__dlpack_device__"):
         raise TypeError(
             f"{name} has type {type(x).__name__}, which holds no memory; expected a torch.Tensor or a DLPack "
-            "array. Call this function outside of jax.jit, jax.vmap and jax.grad"
+            "array. Call this function outside of jax.jit, jax.vmap and jax.grad, or use trimat_cutlass.jax"
         )
     if any(stride < 0 for stride in getattr(x, "strides", ())):
         raise ValueError(f"{name} has strides {x.strides}; expected none negative, so pass a copy")

@@ -97,7 +97,7 @@ def prepare(op: Operation, call: Call) -> Call:
     tensors = tuple(dlpack.as_tensor(name, x) for (name, _), x in zip(op.tensors, call.tensors, strict=True))
     if call.out is None:  # as in PyTorch, out= turns autocast off
         tensors = _autocast(op, tensors, call.out_dtype)
-    flags, scalars = [_plain(x) for x in call.flags], [as_scalar(_plain(x)) for x in call.scalars]
+    flags, scalars = [as_python(x) for x in call.flags], [as_scalar(as_python(x)) for x in call.scalars]
     return op.call(tensors, flags, scalars, dlpack.as_tensor("out", call.out), call.out_dtype, call.kernel)
 
 
@@ -117,7 +117,7 @@ def _autocast(op: Operation, tensors: tuple[Any, ...], out_dtype: Any) -> tuple[
     return tuple(cast)
 
 
-def _plain(x: Any) -> Any:
+def as_python(x: Any) -> Any:
     if x is None or isinstance(x, (int, float, complex)):
         return x
     if not isinstance(x, numbers.Complex):  # NumPy's bool is no number
