@@ -55,10 +55,12 @@ def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
     return ((result.double() - exact).norm() / exact.norm()).item()
 
 
-def report(name: str, error: float, tolerance: float, ours: float, theirs: float) -> bool:
+def report(
+    name: str, error: float, tolerance: float, ours: float, theirs: float, peer: str = "PyTorch"
+) -> bool:
     """Prints one comparison, and says whether its error is acceptable. NaN is not."""
     passed = error <= tolerance
     verdict = "" if passed else f"  FAILED: the tolerance is {tolerance:.1e}"
-    times = f"{ours:9,.0f} µs  PyTorch {theirs:9,.0f} µs  speed-up {theirs / ours:.2f}x"
+    times = f"{ours:9,.0f} µs  {peer} {theirs:9,.0f} µs  speed-up {theirs / ours:.2f}x"
     print(f"{name:<24} error {error:.1e}  {times}{verdict}")
     return passed

@@ -120,7 +120,7 @@ KERNELS = {
     "Softmax and attention": "softmax sm90 sm80 decode products tiled",
 }
 BENCH_GROUPS = (
-    "S T G A B D W P L V C U Q M J orders lu_orders residuals steps variants solve_variants "
+    "S T G A B D W P L V C U Q M J X orders lu_orders residuals steps variants solve_variants "
     "between sm80 backward long sizes sweep cliffs solve_cliffs lu_cliffs qr_cliffs host llama gpt2"
 )
 DTYPES = "float16|bfloat16|float32|float64|complex64|complex128"
@@ -204,6 +204,15 @@ def test_every_export_is_recorded():
 def test_a_class(name):
     cls = getattr(tc, name)
     assert ATTRIBUTES[name] <= {*dir(cls), *(field.name for field in dataclasses.fields(cls))}
+
+
+def test_the_jax_module():
+    pytest.importorskip("jax")
+    import trimat_cutlass.jax as tj
+
+    # tests/jax checks that their keywords are those pinned here, less `out`.
+    functions = "cholesky cholesky_inverse cholesky_solve herk syrk trmm trsm trtri"
+    assert set(functions.split()) <= set(tj.__all__) and signature_breaks(lambda: None, tj.accelerate) == []
 
 
 def test_the_transformers_module():

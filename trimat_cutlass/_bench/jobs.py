@@ -5,7 +5,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from .timing import FEWEST_ROUNDS, Timing, WallTimer, timer_for
 
 class Job(NamedTuple):
     call: str
-    program: Callable[..., Step]
+    program: Callable[..., Any]
     precision: str
     sizes: tuple[int, ...]
     needs: str | None = None  # a package
@@ -68,7 +68,7 @@ JOBS = {
     "llama/1x8192": _llama("bfloat16", (1, 8192, 32, 64)),
 }
 _BUDGET_MS = 1000
-_OURS, _THEIRS = "accelerate", "plain"
+OURS, THEIRS = "accelerate", "plain"
 HARMLESS_ERRORS = {"bfloat16": 0.0, "float32": 1e-5, "float64": 1e-10}
 _TOLERANCE_WITHOUT_FLOAT64 = 2**-4  # between two passes in bfloat16, after all the layers
 
@@ -79,10 +79,9 @@ def group_of(name: str) -> str:
 
 def row(name: str, device: torch.device) -> Row:
     job = JOBS[name]
-    ours, theirs, *exact = job.sides or (_OURS, _THEIRS, _THEIRS)
-    call, dtype = f"{job.call} {job.precision} {'x'.join(map(str, job.sizes))}", PRECISIONS[job.precision]
-    result = Row(name, group_of(name), call, job.program.__name__, job.precision, job.sizes, ours)
-    if ours == _OURS:
+    ours, theirs, *exact = job.sides or (OURS, THEIRS, THEIRS)
+    dtype = PRECISIONS[job.precision]
+    if ours == OURS:
         build_gate(wait=True)
     with matmul_precision(job.precision):
         reference = step_of(job, device, torch.float64, *exact)() if exact else None
@@ -92,12 +91,21 @@ def row(name: str, device: torch.device) -> Row:
             timings, taken = _race_compiled(step_of(job, device, dtype), device)
         else:
             timings, taken = _race(dict.fromkeys((ours, theirs), step_of(job, device, dtype)), device)
+    return checked_row(name, job, timings, reference, taken)
+
+
+def checked_row(
+    name: str, job: Job, timings: dict[str, Timing], reference: tuple[Tensor, ...] | None, taken: bool
+) -> Row:
+    """`timings` has our side, and then the peer."""
+    (ours, theirs), call = timings, f"{job.call} {job.precision} {'x'.join(map(str, job.sizes))}"
+    result = Row(name, group_of(name), call, job.program.__name__, job.precision, job.sizes, ours)
     result.kernels[ours], result.peers[theirs] = timings[ours].microseconds, timings[theirs].microseconds
     errors = {side: error(x.results, reference or timings[theirs].results) for side, x in timings.items()}
-    harmless = HARMLESS_ERRORS[job.precision] if exact else _TOLERANCE_WITHOUT_FLOAT64
+    harmless = HARMLESS_ERRORS[job.precision] if reference else _TOLERANCE_WITHOUT_FLOAT64
     if not errors[ours] <= (allowed := max(job.slack * errors[theirs], harmless)):
         result.failures[ours] = f"wrong result: error {errors[ours]:.2e}, tolerance {allowed:.2e}"
-    elif job.gains and ours == _OURS and not taken:
+    elif job.gains and ours == OURS and not taken:
         result.failures[ours] = "no call was taken over"
     else:
         result.errors = errors
@@ -116,7 +124,7 @@ def extra_memory(name: str, device: torch.device) -> Figure:
     return Figure(f"extra memory of {name}", peaks[0], "MiB", f"with {job.sides[1]}, {peaks[1]:,.0f} MiB")
 
 
-def step_of(job: Job, device: torch.device, dtype: torch.dtype, side: str | None = None) -> Step:
+def step_of(job: Job, device: torch.device, dtype: torch.dtype, side: str | None = None) -> Any:
     """On the same numbers for every dtype and side."""
     generator = torch.Generator(device).manual_seed(0)
 
@@ -130,10 +138,10 @@ def _race(steps: dict[str, Step], device: torch.device) -> tuple[dict[str, Timin
     """In turns, by the host's clock. The first step of a turn, after the switch is thrown, is not timed."""
     timer, results, taken, spent = WallTimer(device), {}, False, 0.0
     times: dict[str, list[float]] = {side: [] for side in steps}
-    in_a_row = 2 if _OURS in steps else 1  # as in a training loop; the others' steps are longer
+    in_a_row = 2 if OURS in steps else 1  # as in a training loop; the others' steps are longer
     while min(map(len, times.values())) < FEWEST_ROUNDS or spent < _BUDGET_MS / 1000:
         for side, step in steps.items():
-            with accelerate() if side == _OURS else contextlib.nullcontext() as handle:
+            with accelerate() if side == OURS else contextlib.nullcontext() as handle:
                 step()
                 timer.synchronize()
                 start = time.perf_counter()
@@ -160,7 +168,7 @@ def _race_compiled(step: Step, device: torch.device) -> tuple[dict[str, Timing],
         timer.synchronize()  # the operands were made on another stream
         accelerated()
         compiled()
-        timings = timer.race({_OURS: accelerated, _THEIRS: compiled}, _BUDGET_MS / 3)
+        timings = timer.race({OURS: accelerated, THEIRS: compiled}, _BUDGET_MS / 3)
     return timings, bool(taken)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import host, jobs, residuals, switch
+from . import host, jax_jobs, jobs, residuals, switch
 from .case import Case
 from .report import Figure, Report, Row
 from .roofline import measure_rates
@@ -73,7 +73,8 @@ class Session:
         if name in switch.FIRST_STEPS:
             self._figures(name, lambda: [switch.first_step(name, self._device)])
             return
-        self._guarded(name, lambda: self._add(jobs.row(name, self._device)))
+        row = jax_jobs.row if name in jax_jobs.JOBS else jobs.row
+        self._guarded(name, lambda: self._add(row(name, self._device)))
         if job.sides[:1] == ("trimat",) and self._device.type == "cuda":
             self._figures(f"memory of {name}", lambda: [jobs.extra_memory(name, self._device)])
 

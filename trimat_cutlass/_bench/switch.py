@@ -14,7 +14,7 @@ from torch import Tensor, linalg
 
 from .._jit.pool import cores
 from ..integrations.accelerate import accelerate
-from . import jobs, programs
+from . import jax_jobs, jobs, programs
 from .report import Figure
 from .timing import WallTimer
 
@@ -34,7 +34,7 @@ MEMORY_CASES: dict[str, tuple[int, Callable[[Tensor, Tensor], Any]]] = {
 
 
 def all_jobs() -> dict[str, jobs.Job]:
-    return jobs.JOBS | FIRST_STEPS
+    return jobs.JOBS | FIRST_STEPS | jax_jobs.JOBS
 
 
 def first_step(name: str, device: torch.device) -> Figure:
