@@ -91,6 +91,14 @@ class Matrix(NamedTuple):
         return self.transposed.conjugated
 
     @property
+    def imaginary_diagonal(self) -> Matrix:
+        """The memory of those parts of a complex matrix, as a real row."""
+        dtype, size = self.dtype.to_real(), min(self.rows, self.cols)
+        step, steps = self.row_stride + self.col_stride, tuple(2 * each for each in self.batch_strides)
+        layout = 1, size, 0, 2 * step * (size > 1), steps
+        return Matrix(self.slot, dtype, *layout, aligned=False, offset=self.offset + dtype.itemsize)
+
+    @property
     def row_major(self) -> bool:
         return self.cols <= 1 or self.col_stride == 1
 

@@ -205,11 +205,8 @@ def _without_terms(p: Product) -> Product:
 def _complete(p: Product, builder: Builder) -> None:
     """What is left of a triangular result once its triangle is there."""
     d = p.d
-    if p.hermitian:
-        size, step = min(p.m, p.n), d.row_stride + d.col_stride
-        diagonal = _real_parts(d._replace(rows=1, cols=size, row_stride=0, col_stride=step * (size > 1)))
-        imaginary = diagonal._replace(aligned=False, offset=d.offset + diagonal.dtype.itemsize)
-        move(builder, None, imaginary, p.batch, (0, size * (p.band[0] <= 0 <= p.band[1]) - 1))
+    if p.hermitian and p.band[0] <= 0 <= p.band[1]:
+        move(builder, None, d.imaginary_diagonal, p.batch)
     if p.mirrors:
         move(builder, d.adjoint if p.hermitian else d.transposed, d, p.batch, (1, p.n))
     if p.fills:

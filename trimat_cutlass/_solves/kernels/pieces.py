@@ -44,14 +44,7 @@ def mirror(builder: Builder, x: Matrix, batch: tuple[int, ...]) -> None:
     """Makes it Hermitian, from its lower triangle."""
     move(builder, x.adjoint, x, batch, (1, x.cols))
     if x.dtype.is_complex:
-        move(builder, None, _imaginary_diagonal(x), batch)
-
-
-def _imaginary_diagonal(x: Matrix) -> Matrix:
-    """As a real row."""
-    dtype, steps = x.dtype.to_real(), tuple(2 * step for step in x.batch_strides)
-    layout = 1, x.cols, 0, 2 * (x.row_stride + x.col_stride), steps
-    return Matrix(x.slot, dtype, *layout, aligned=False, offset=x.offset + dtype.itemsize)
+        move(builder, None, x.imaginary_diagonal, batch)
 
 
 def working_buffer(builder: Builder, like: Matrix, batch: tuple[int, ...]) -> Matrix:
