@@ -1,6 +1,7 @@
 """Finds faults in a plan without running it. `explain`, `verify` and the tests check every plan."""
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -48,19 +49,17 @@ def _limit_faults(launch: Launch, card: Card) -> Iterator[str]:
         yield f"clusters, early starts and tensor maps do not exist on {card.arch}"
 
 
-def _leaf_types(kind: Any) -> Iterator[Any]:
+@functools.cache
+def _leaf_types(kind: Any) -> tuple[Any, ...]:
     if issubclass(kind, ctypes.Structure):
-        for _, member, *_ in kind._fields_:
-            yield from _leaf_types(member)
-    elif issubclass(kind, ctypes.Array):
-        for _ in range(kind._length_):  # type: ignore[call-overload]
-            yield from _leaf_types(kind._type_)
-    else:
-        yield kind
+        return tuple(leaf for _, member, *_ in kind._fields_ for leaf in _leaf_types(member))
+    if issubclass(kind, ctypes.Array):
+        return _leaf_types(kind._type_) * kind._length_  # type: ignore[operator]
+    return (kind,)
 
 
 def _value_faults(launch: Launch, plan: Plan) -> Iterator[str]:
-    fields = _leaf_types(type(launch.arguments))
+    fields = iter(_leaf_types(type(launch.arguments)))
     for value in launch.values:
         wanted = ctypes.c_void_p if value is None or isinstance(value, Pointer) else ctypes.c_double
         if next(fields, None) is not wanted:
