@@ -134,6 +134,14 @@ def check(launches, card, tuned):
     assert not found, "\n".join(found)
 
 
+def check_own_programs(launches, card):
+    """All of them for an A100 and for Hopper. For other cards, the hungriest of each function."""
+    if card.capability not in (80, 90) and not EVERYTHING:
+        by_size = sorted(launches, key=lambda launch: launch.shared_bytes)
+        launches = {launch.program.entry: launch for launch in by_size}.values()
+    check(launches, card, tuned=card.capability == 90)
+
+
 def needs_hopper(kernel):
     return "sm90" in kernel
 

@@ -62,10 +62,9 @@ def test_a_broken_package_is_a_fault_and_the_other_checks_go_on(package, error, 
 
 @pytest.mark.exhaustive
 def test_nothing_needs_cuda_core():
-    done = with_broken(
-        "cuda.core", "ImportError", "precompile --arch sm_80 --kernel tri_naive --dtype float32"
-    )
-    assert done.returncode == 0 and "Compiled 1 " in done.stdout, done.stderr
+    line = "emit trimat_forward --arch sm_80 --kernel tri_naive --dtype float32 --ptx"
+    done = with_broken("cuda.core", "ImportError", line)
+    assert done.returncode == 0 and ".entry trimat_" in done.stdout, done.stderr
 
 
 @pytest.fixture

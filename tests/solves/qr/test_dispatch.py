@@ -1,13 +1,12 @@
 """The plans of QR, made without a card: their kernels, launches, workspace and programs."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import trimat_cutlass as tc
-from tests.test_compile import faults
+from tests.test_compile import check_own_programs
 from trimat_cutlass._jit.spec import Card
 
 F32, F64 = torch.float32, torch.float64
@@ -89,6 +88,4 @@ def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capa
         found |= {x.program: x for x in own if "solve_qr" in x.program.entry}
         found |= {x.program: x for x in launches("r", (9, 1), dtype, card.arch)}
     assert len(found) == 18
-    with ThreadPoolExecutor(2) as pool:
-        reports = pool.map(lambda launch: faults(launch, card, tuned=capability == 90), found.values())
-    assert not [fault for each in reports for fault in each]
+    check_own_programs(found.values(), card)
