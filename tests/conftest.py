@@ -10,6 +10,7 @@ pytest_plugins = [
     "tests.support.host_threads",
     "tests.support.host_card",
     "tests.support.product_ops",
+    "tests.support.rank_pool",
 ]
 
 # For this process and those that it starts. The workers fill the cores, so more threads would only spin, and
