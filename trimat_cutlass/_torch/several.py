@@ -11,7 +11,7 @@ from .autograd import refuse_gradients
 from .call_cache import run
 from .checks import check
 from .compat import increment_versions, is_watched
-from .entry import PLAIN_TYPES, apply, prepare
+from .entry import PLAIN_TYPES, apply, is_distributed, prepare
 from .operation import Call, KernelOperation, Output
 from .overlap import check_writable
 from .verification import run_verified, verification_is_on
@@ -39,7 +39,8 @@ def apply_into(
         increment_versions((call.out,))
         results = (run_verified if verification_is_on() else run)(op, call)
     else:
-        results = apply(
+        is_sharded = is_distributed(call.out) and is_distributed(call.tensors[0])
+        results = (is_sharded and op.across_ranks and op.across_ranks(op, call)) or apply(
             op, call.tensors, tuple(call.flags), tuple(call.scalars), None, call.dtype, call.kernel
         )
     if raise_for is not None:
