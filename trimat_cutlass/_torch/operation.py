@@ -102,7 +102,7 @@ class Operation(abc.ABC):
     record: Callable[..., Any]
     # Set by _distributed/. From the operation and a call on DTensors: its results, if it has a matrix that
     # is sharded by rows or columns, and else None. It takes the placement of `out`, but does not fill it.
-    across_ranks: Callable[..., tuple[Tensor, ...] | None] | None = None
+    across_ranks: Callable[..., tuple[Any, ...] | None] | None = None
 
     def __init__(self) -> None:
         parameters = [text.replace("=", " ").split() for text in self.schema.split(",")]
