@@ -9,7 +9,7 @@ struct FailedFactor {
   const int* info;
   int64 columns;  // of all matrices
   int n;
-  int words;  // of 32 bits, in an entry
+  int words;  // of 16 bits, in an entry
   int upper;
 };
 
@@ -20,8 +20,8 @@ extern "C" __global__ void __launch_bounds__(256)
   if (index >= p.columns || p.info[matrix] == 0) return;
   const int col = index - matrix * p.n, end = p.upper ? col + 1 : p.n;
   for (int row = p.upper ? 0 : col; row < end; ++row) {
-    uint32* entry = static_cast<uint32*>(p.factors) + ((matrix * p.n + row) * p.n + col) * p.words;
-    for (int word = 0; word < p.words; ++word) entry[word] = 0x7FFFFFFF;  // NaN in every type
+    uint16* entry = static_cast<uint16*>(p.factors) + ((matrix * p.n + row) * p.n + col) * p.words;
+    for (int word = 0; word < p.words; ++word) entry[word] = 0x7FFF;  // NaN in every type
   }
 }
 

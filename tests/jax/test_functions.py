@@ -65,15 +65,25 @@ def test_complex_second_derivatives(place, case):
 @on_cards
 def test_16_bits(place, case):
     check_derivatives(case, "bfloat16", 1)
+    operands = case.operands("bfloat16")
+    for kernel in (None, "jax"):
+        found = case.ours(*operands, out_dtype=jnp.float32, kernel=kernel)
+        assert_close(found, exactly(case.definition, *operands), "float32")
+    (pulled,) = jax.linear_transpose(functools.partial(case.ours, operands[0]), operands[1])(
+        case.ours(*operands)
+    )
+    exact = exactly(lambda a, b: jax.vjp(case.definition, a, b)[1](case.definition(a, b))[1], *operands)
+    assert_close(pulled, exact, "bfloat16")
 
 
 @pytest.mark.sampled(at_most=2)
-@pytest.mark.parametrize(("dtype", "upper"), [("float32", False), ("float64", True)])
+@pytest.mark.parametrize(("dtype", "upper"), [("float16", False), ("float64", True)])
 def test_a_failed_factor_is_nan_and_its_neighbours_are_not(place, dtype, upper):
     a = positive_definite((3, N, N), dtype)
     exact = exactly(functools.partial(jnp.linalg.cholesky, upper=upper), a)
     a[1, N - 1, N - 1] = -1
     found = np.array(tj.cholesky(a, upper=upper))
+    assert found.dtype == dtype
     np.testing.assert_array_equal(found[1], np.where(exact[1] == 0, 0, np.nan))
     assert_close(found[::2], exact[::2], dtype)
 

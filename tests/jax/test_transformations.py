@@ -120,6 +120,15 @@ def test_a_large_operand_is_overwritten_only_if_it_is_donated(place, case, monke
     assert_close(found, exact, "float32")
 
 
+@pytest.mark.exhaustive("cpu")
+@on_cards
+def test_an_operand_that_is_also_the_triangle_is_not_overwritten(place, monkeypatch):
+    monkeypatch.setattr(_lowering, "_LEAST_IN_PLACE_BYTES", 0)
+    a = positive_definite((200, 200), "float32")
+    found = jax.jit(lambda a: tj.trsm(a, a), donate_argnums=0)(jnp.array(a) + 0)
+    assert_close(found, np.linalg.solve(np.tril(a).astype("float64"), a), "float32")
+
+
 @pytest.mark.parametrize("way", ["shard_map", only_exhaustive("automatic"), only_exhaustive("explicit")])
 @on_cards
 def test_a_sharded_batch(place, way):

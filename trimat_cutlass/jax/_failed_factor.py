@@ -24,7 +24,7 @@ def with_nan_for_failures(plan: Plan, card: Card, factors: Tensor, upper: bool) 
         PROGRAM,
         ceil_div(matrices * n, _THREADS),
         _THREADS,
-        _Arguments(None, None, matrices * n, n, factors.itemsize // 4, upper),
+        _Arguments(None, None, matrices * n, n, factors.itemsize // 2, upper),
         (Pointer("x", 0, factors.nbytes, writes=True), Pointer("info", 0, 4 * matrices)),
         dependent_launch=card.capability >= 90,
     )

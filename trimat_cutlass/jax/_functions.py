@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from .._torch.entry import as_python
 from . import _solves
 from ._primitive import Primitive
-from ._products import HERK, SYRK, accumulator, product
+from ._products import HERK, SYRK, product
 from ._request import Operand, Request
 from ._solves import CHOLESKY, CHOLESKY_INVERSE, CHOLESKY_SOLVE, TRTRI, Reading, as_factor
 from ._views import Part, View
@@ -40,6 +40,9 @@ class _Checked:
         described = {name: Operand(x.shape, x.dtype.name) for name, x in arrays.items()}
         request = Request(operation, described, self._options | {"out_dtype": self.dtype.name}, kernel)
         self.shape = request.check()
+        self.of_solve: dict[str, Any] = {"kernel": kernel}
+        if first.dtype.itemsize == 2:
+            self.of_solve["dtype"] = self.dtype
         if "left" in options and arrays["b"].ndim == 1:
             arrays["b"] = jnp.expand_dims(arrays["b"], -1 if self.left else -2)
         rank = max(x.ndim for x in arrays.values())
@@ -48,12 +51,8 @@ class _Checked:
     def __getattr__(self, name: str) -> Any:
         return self._options[name]
 
-    def widened(self) -> list[Array]:
-        """Solves work in float32, and XLA fuses the conversions into their neighbours."""
-        return [x.astype(accumulator(x.dtype)) for x in self.arrays]
-
     def result(self, x: Array) -> Array:
-        return x.reshape(self.shape).astype(self.dtype)
+        return x.reshape(self.shape)
 
 
 def _as_array(name: str, x: Any) -> Array:
@@ -96,7 +95,7 @@ def cholesky(
     """
     call = _Checked("cholesky_ex", {"a": a}, out_dtype, kernel, upper=upper)
     return call.result(
-        CHOLESKY(View(call.widened()[0]), upper=call.upper, reading=Reading.TRIANGLE, kernel=kernel)
+        CHOLESKY(View(call.arrays[0]), upper=call.upper, reading=Reading.TRIANGLE, **call.of_solve)
     )
 
 
@@ -126,9 +125,9 @@ def trsm(
     """
     flags = {"upper": upper, "left": left, "unitriangular": unitriangular}
     call = _Checked("trsm", {"a": a, "b": b}, out_dtype, kernel, alpha=alpha, **flags)
-    triangle, given = call.widened()
+    triangle, given = call.arrays
     seen = View(triangle, False, Part(call.upper, 0, call.unitriangular))
-    return call.result(_solves.trsm(seen, given, kernel, call.left, call.alpha))
+    return call.result(_solves.trsm(seen, given, left=call.left, alpha=call.alpha, **call.of_solve))
 
 
 @_documented
@@ -152,7 +151,7 @@ def trtri(
     """
     call = _Checked("trtri", {"a": a}, out_dtype, kernel, upper=upper, unitriangular=unitriangular)
     return call.result(
-        TRTRI(View(call.widened()[0], False, Part(call.upper, 0, call.unitriangular)), kernel=kernel)
+        TRTRI(View(call.arrays[0], False, Part(call.upper, 0, call.unitriangular)), **call.of_solve)
     )
 
 
@@ -175,8 +174,8 @@ def cholesky_solve(
         [[1.0], [2.0]]
     """
     call = _Checked("cholesky_solve", {"b": b, "factor": factor}, out_dtype, kernel, upper=upper)
-    given, triangle = call.widened()
-    return call.result(CHOLESKY_SOLVE(as_factor(triangle, call.upper), View(given), kernel=kernel))
+    given, triangle = call.arrays
+    return call.result(CHOLESKY_SOLVE(as_factor(triangle, call.upper), View(given), **call.of_solve))
 
 
 @_documented
@@ -193,7 +192,7 @@ def cholesky_inverse(
         [[2.0, -1.0], [-1.0, 1.0]]
     """
     call = _Checked("cholesky_inverse", {"factor": factor}, out_dtype, kernel, upper=upper)
-    return call.result(CHOLESKY_INVERSE(as_factor(call.widened()[0], call.upper), kernel=kernel))
+    return call.result(CHOLESKY_INVERSE(as_factor(call.arrays[0], call.upper), **call.of_solve))
 
 
 @_documented

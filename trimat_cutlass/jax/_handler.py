@@ -18,8 +18,6 @@ from . import _xla as xla
 from ._request import Request
 
 TARGET = "trimat_cutlass"
-# XLA may capture the launches in a CUDA graph, whose replays need no Python.
-TRAITS = xla.COMMAND_BUFFER_COMPATIBLE
 
 
 class _Lent(threading.local):
@@ -57,7 +55,8 @@ def runner(text: bytes, device: int) -> Callable[[list[int], int], None]:
 
 
 def _serve(frame: Any) -> None:
-    if xla.answer_query(frame, TRAITS):
+    # XLA may capture the launches in a CUDA graph, whose replays need no Python.
+    if xla.answer_query(frame, xla.COMMAND_BUFFER_COMPATIBLE):
         _Entry.api = frame.api[0]
         return
     buffers, stream = xla.addresses(frame.args) + xla.addresses(frame.rets), xla.stream_of(frame)

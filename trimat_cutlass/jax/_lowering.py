@@ -47,6 +47,7 @@ def custom_call(
         raise ValueError(f"kernel={kernel!r} cannot serve this call: off a CUDA GPU the only kernel is 'jax'")
     if not gpus or any(0 in x.shape for x in ctx.avals_in):
         return None
+    request = request._replace(options={**request.options, "out_dtype": ctx.avals_out[0].dtype.name})
     if kernel not in BY_SWITCH:
         request = request._replace(kernel=kernel)
     elif partitions > 1 or compat.is_for_export(ctx):
@@ -59,6 +60,8 @@ def custom_call(
     planned = {card: request.planned(card) for card in set(gpus.values())}
     plans = {card: x.plan for card, x in planned.items() if x.plan}
     workspace = max((plan.workspace_bytes for plan in plans.values()), default=0)
+    if request.kernel and not plans:
+        raise ValueError(f"kernel={kernel!r} cannot serve this call: it is made of PyTorch's calls")
     if len(plans) < len(planned) or (kernel in BY_SWITCH and workspace > MOST_WORKSPACE_BYTES):
         return None
     for number, card in gpus.items():

@@ -24,10 +24,12 @@ Tangents = Sequence[View | None]
 
 
 class Primitive(abc.ABC):
-    """Every method gets the keywords of the call, among them `kernel`."""
+    """Every method gets the keywords of the call, among them `kernel` and perhaps the result's `dtype`."""
 
     name: str
     linear_in: tuple[int, ...] = ()  # the operands that `cotangent` is for, one at a time
+    # Whether only its request takes 16-bit operands, which come with `dtype`. The rest then sees float32.
+    widens = False
 
     def __init__(self) -> None:
         self._primitive = primitive = core.Primitive(f"trimat_{self.name}")
@@ -72,13 +74,14 @@ class Primitive(abc.ABC):
             next(filter(None, axes), None) for axes in zip(*(x.sharding.spec for x in avals), strict=True)
         ]
         sharding = avals[0].sharding.update(spec=jax.P(*splits[:-2], None, None))
-        shape, dtype = (
-            (*batch, *self.matrix_shape(*_views(avals, seen))),
-            options.get("dtype", avals[0].dtype),
-        )
+        shape = (*batch, *self.matrix_shape(*_views(avals, seen)))
+        dtype = options.get("dtype", avals[0].dtype)
         return avals[0].update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
     def _jvp(self, primals: Any, tangents: Any, *, seen: Any, **options: Any) -> tuple[Array, Array]:
+        if self.widens and (dtype := options.pop("dtype", None)):
+            result, tangent = self._jvp(_widened(primals), _widened(tangents), seen=seen, **options)
+            return result.astype(dtype), tangent.astype(dtype)
         if options["kernel"] == FASTER:
             options["kernel"] = FASTER_IN_DERIVATIVE
         views, result = _views(primals, seen), self._primitive.bind(*primals, seen=seen, **options)
@@ -96,6 +99,8 @@ class Primitive(abc.ABC):
                 f"{self.name} is not linear in operands {[index, *others]}, so it has no transpose"
             )
         if type(cotangent) is not ad.Zero:
+            if self.widens and options.pop("dtype", None):
+                cotangent, operands = cotangent.astype(jnp.float32), _widened(operands)
             views = _views([x.aval if i == index else x for i, x in enumerate(operands)], seen)
             whole = self.cotangent(views, index, cotangent, **_for_derivatives(options))
             like = views[index].array
@@ -110,13 +115,15 @@ class Primitive(abc.ABC):
     def _lower(self, platform: str | None, ctx: Any, *operands: Any, seen: Any, **options: Any) -> Any:
         request = None if options["kernel"] == JAX else self.request(*_views(ctx.avals_in, seen), **options)
         call = request and custom_call(ctx, platform, request, options["kernel"])
+        dtype, sharding = ctx.avals_out[0].dtype, ctx.avals_out[0].sharding
 
         def compute(*arrays: Array) -> Array:
-            if call is None:
-                return self.plain(*_views(arrays, seen), **options)
-            return call(arrays, self.prepared(*arrays, **options))
+            if call:
+                return call(arrays, self.prepared(*arrays, **options))
+            arrays = _widened(arrays) if self.widens and "dtype" in options else arrays
+            return self.plain(*_views(arrays, seen), **options).astype(dtype)
 
-        sharding, whole = ctx.avals_out[0].sharding, compute
+        whole = compute
         if axes := sharding.mesh.explicit_axes:  # Only the result's type has to say how it is sharded.
             whole = jax.sharding.auto_axes(compute, axes=axes, out_sharding=sharding.spec)
         return mlir.lower_fun(whole, multiple_results=False)(ctx, *operands)
@@ -124,6 +131,11 @@ class Primitive(abc.ABC):
 
 def _views(arrays: Sequence[Any], seen: Any) -> list[View]:
     return [View(x, *how) for x, how in zip(arrays, seen, strict=True)]
+
+
+def _widened(arrays: Sequence[Any]) -> tuple[Any, ...]:
+    """A tangent that is zero, or an operand that is being transposed, stays as it is."""
+    return tuple(x.astype(jnp.float32) if isinstance(x, Array) else x for x in arrays)
 
 
 def _for_derivatives(options: dict[str, Any]) -> dict[str, Any]:

@@ -55,22 +55,19 @@ class _Product(Primitive):
     def plain(self, a: View, b: View, *, of_result: Part | None, alpha: Any, dtype: Any, **_: Any) -> Array:
         return masked(_matmul(a.dense(), b.dense(), alpha), of_result).astype(dtype)
 
-    def request(
-        self, a: View, b: View, *, of_result: Part | None, alpha: Any, dtype: Any, **_: Any
-    ) -> Request:
-        common = {"alpha": alpha, "out_dtype": dtype.name}
+    def request(self, a: View, b: View, *, of_result: Part | None, alpha: Any, **_: Any) -> Request:
         if a.part and b.part:
             return request_of(
-                "trtrmm", {"a": a, "b": b}, a_upper=a.part.upper, b_upper=b.part.upper, **common
+                "trtrmm", {"a": a, "b": b}, a_upper=a.part.upper, b_upper=b.part.upper, alpha=alpha
             )
         if part := a.part or b.part:
             operands = {"a": a, "b": b} if a.part else {"b": a, "a": b}
             flags = {"upper": part.upper, "diagonal": part.diagonal, "unitriangular": part.unit}
-            return request_of("trmm", operands, left=bool(a.part), **flags, **common)
+            return request_of("trmm", operands, left=bool(a.part), **flags, alpha=alpha)
         if of_result:
             flags = {"upper": of_result.upper, "diagonal": of_result.diagonal, "mirror": False}
-            return request_of("gemmt", {"a": a, "b": b}, fill=0.0, beta=0.0, **flags, **common)
-        return request_of("gemm", {"a": a, "b": b}, beta=0.0, **common)
+            return request_of("gemmt", {"a": a, "b": b}, fill=0.0, beta=0.0, **flags, alpha=alpha)
+        return request_of("gemm", {"a": a, "b": b}, beta=0.0, alpha=alpha)
 
     def tangent(self, views: Any, tangents: Tangents, result: Array, **options: Any) -> Array:
         (a, b), (da, db) = views, tangents
@@ -107,9 +104,9 @@ class _Syrk(Primitive):
         whole = _matmul(a.array, self._turned(a).dense(), alpha)
         return mirrored(total(whole, c and beta * c.array.astype(whole.dtype)), self._hermitian).astype(dtype)
 
-    def request(self, *views: View, alpha: Any, beta: Any, dtype: Any, **_: Any) -> Request:
+    def request(self, *views: View, alpha: Any, beta: Any, **_: Any) -> Request:
         operands = dict(zip("ac", views, strict=False))
-        return request_of(self.name, operands, alpha=alpha, beta=beta, out_dtype=dtype.name)
+        return request_of(self.name, operands, alpha=alpha, beta=beta)
 
     def tangent(self, views: Any, tangents: Tangents, result: Array, **options: Any) -> Array:
         (da, dc, *_), terms = (*tangents, None), []

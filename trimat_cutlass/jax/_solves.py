@@ -1,4 +1,4 @@
-"""The solves as primitives, in float32 and wider. Every factor is seen as the lower `L` of `L @ L.mH`."""
+"""The solves as primitives. Every factor is seen as the lower `L` of `L @ L.mH`."""
 
 import enum
 import functools
@@ -15,8 +15,8 @@ from ._request import JAX, Request
 from ._views import LOWER, View, adjoint, hermitian_part, masked, mirrored, with_half_diagonal
 
 
-def trsm(a: View, b: Array, kernel: str | None, left: bool = True, alpha: Any = 1.0) -> Array:
-    return _TRSM(a, View(b), left=left, alpha=alpha, kernel=kernel)
+def trsm(a: View, b: Array, kernel: str | None, left: bool = True, alpha: Any = 1.0, **dtype: Any) -> Array:
+    return _TRSM(a, View(b), left=left, alpha=alpha, kernel=kernel, **dtype)
 
 
 def as_factor(x: Array, upper: bool) -> View:
@@ -38,7 +38,11 @@ def _identity_like(x: View) -> Array:
     return jnp.zeros_like(x.array) + jnp.eye(x.shape[-1], dtype=x.array.dtype)[(None,) * (x.array.ndim - 2)]
 
 
-class _Trsm(Primitive):
+class _Solve(Primitive):
+    widens = True
+
+
+class _Trsm(_Solve):
     name = "trsm"
     linear_in = (1,)
 
@@ -60,7 +64,7 @@ class _Trsm(Primitive):
         return trsm(views[0].T, cotangent, **options)
 
 
-class _Trtri(Primitive):
+class _Trtri(_Solve):
     name = "trtri"
 
     def plain(self, a: Any, **_: Any) -> Array:
@@ -75,7 +79,7 @@ class _Trtri(Primitive):
         return product(View(product(x, da, kernel), False, part), x, kernel, alpha=-1.0)
 
 
-class _CholeskySolve(Primitive):
+class _CholeskySolve(_Solve):
     name = "cholesky_solve"
     linear_in = (1,)
 
@@ -96,7 +100,7 @@ class _CholeskySolve(Primitive):
         return CHOLESKY_SOLVE(views[0].conj(), View(cotangent), **options)
 
 
-class _CholeskyInverse(Primitive):
+class _CholeskyInverse(_Solve):
     name = "cholesky_inverse"
 
     def plain(self, factor: View, **_: Any) -> Array:
@@ -122,7 +126,7 @@ class Reading(enum.Enum):
         return self.name.lower()
 
 
-class _Cholesky(Primitive):
+class _Cholesky(_Solve):
     name = "cholesky"
 
     def plain(self, a: View, *, upper: bool, reading: Reading, **_: Any) -> Array:
@@ -151,7 +155,7 @@ def _factor_tangent(factor: View, moved: Array, kernel: str | None) -> Array:
     return product(factor, View(with_half_diagonal(whole), False, LOWER), kernel)
 
 
-class _FactorTangent(Primitive):
+class _FactorTangent(_Solve):
     """The lower `t` with `t @ L.mH + L @ t.mH` = the Hermitian part of `s`.
 
     It is a primitive for the sake of its transpose, whose plan has a quarter of the formula's work.
@@ -172,7 +176,7 @@ class _FactorTangent(Primitive):
         return _FACTOR_GRADIENT(views[0].conj(), View(cotangent), **options)
 
 
-class _FactorGradient(Primitive):
+class _FactorGradient(_Solve):
     """The Hermitian `x` with `tril(2 * x @ L) = tril(grad)`, but for the diagonal's imaginary part."""
 
     name = "factor_gradient"
