@@ -7,7 +7,7 @@ from tests.conftest import has_gpu
 # The workers share the card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "0" if has_gpu() else "1")  # a third of the time
-jax = pytest.importorskip("jax")
+jax = pytest.importorskip("jax", reason="needs JAX, which `./run test --exhaustive` installs")
 jax.config.update("jax_num_cpu_devices", 2)
 
 from tests.jax.xla_card import XlaCard  # noqa: E402
