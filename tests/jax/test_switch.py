@@ -83,6 +83,8 @@ def test_the_switch_is_seen_through_the_caches_of_jax(place):
         tj.accelerate().remove()
         assert requested(function, LARGE) == ["cholesky_ex"]
         assert "cholesky_ex" in requested(jax.grad(lambda a: function(a).sum()), shaped(8, 8))
+        solve = linalg.solve_triangular
+        assert [requested(solve, LARGE, shaped(1024, columns)) for columns in (1, 8)] == [[], ["trsm"]]
         # The size that counts is the one after vmap.
         assert requested(function, shaped(8, 8)) == []
         assert requested(jax.vmap(function), shaped(2**16, 8, 8)) == ["cholesky_ex"]
