@@ -84,6 +84,31 @@ struct Block {
     return result;
   }
 
+  // The same from shared memory, for complex128, whose corner would fill half of a thread's registers.
+  template <bool kOfFactor, class Tile>
+  TRIMAT_INLINE Block solved_across_lanes(Tile corner) const {
+    Block x = *this;
+#pragma unroll
+    for (int k = 0; k < 8; ++k) {
+      const T rest = from_lane(x.values[k % 2], k / 2, 4);
+      x.eliminate(k, kOfFactor ? rest * real_part(corner(k, k)) : rest * corner(k, k),
+                  [&](int i) { return conjugate(corner.from(col(), 0)(i, k), kOfFactor); });
+    }
+    return x;
+  }
+
+  // Column k of a complex block is `known`. The thread's i-th loses `factor(i)` times that, if it comes
+  // later.
+  template <class Factor>
+  TRIMAT_INLINE void eliminate(int k, T known, Factor factor) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const T updated = fma(-known, factor(i), values[i]);
+      if (k < 6 + i && col() + i > k) values[i] = updated;
+      if (i == k % 2 && col() + i == k) values[i] = known;
+    }
+  }
+
   // The first two columns of one of the warp's rows, in every lane that asks for it.
   TRIMAT_INLINE Pair<T> first_pair(int half, int row_in_eight) const {
     return {from_lane(values[2 * half], 4 * row_in_eight), from_lane(values[2 * half + 1], 4 * row_in_eight)};

@@ -104,14 +104,13 @@ struct alignas(16) Diagonal {
         const Real reciprocal = reciprocals[k] = reciprocal_root(squares[k]);
         const T of_corner = from_lane(column, k / 2, 4) * reciprocal;
         const T of_own = from_lane(own.values[k % 2], k / 2, 4) * reciprocal;
+        T others[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          const int col = Own::col() + i;
-          const T other = conjugate(from_lane(column, 4 * col + k / 2)) * reciprocal;
-          corner.values[i] = fma(-of_corner, other, corner.values[i]);
-          if (k < 6 + i && col > k) own.values[i] = fma(-of_own, other, own.values[i]);
-          if (i == k % 2 && col == k) own.values[i] = of_own;
+          others[i] = conjugate(from_lane(column, 4 * (Own::col() + i) + k / 2)) * reciprocal;
+          corner.values[i] = fma(-of_corner, others[i], corner.values[i]);
         }
+        own.eliminate(k, of_own, [&](int i) { return others[i]; });
       }
       return own;
     } else {

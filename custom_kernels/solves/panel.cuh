@@ -25,13 +25,14 @@ template <class Config, bool kFactors>
 struct Panel {
   using T = typename Config::T;
   using Real = RealPart<T>;
-  static constexpr int kDepth = Config::kDepth, kStages = 2, kHalves = Block<T>::kHalves,
+  static constexpr int kDepth = Config::kDepth, kStages = Config::kStages, kHalves = Block<T>::kHalves,
                        kValues = Block<T>::kValues;
   template <bool kRowMajor, int kCols>
   using Rows = Staged<T, kRowMajor, Config::kReversed, kTile, kCols, Block<T>::kTileThreads>;
   using Left = Rows<Config::kLeftRowMajor, kDepth>;
   using Right = Rows<Config::kRightRowMajor, kDepth>;
   using Triangle = Rows<Config::kRightRowMajor, kTile>;
+  static constexpr int kSplitBytes = Config::kWgmma * (1 + kComplex<T>)*SplitProduct::kSharedBytes;
   static constexpr int kStageElements = Left::kElements + Right::kElements;
   static_assert(Triangle::kElements == Config::kTriangleElements && kStageElements == Config::kStageElements);
 
@@ -149,8 +150,12 @@ struct Panel {
                                                   : flow.wait_beyond(first, left.sequence, right.sequence),
                                          stored);
       constexpr int kChunks = kTile / kDepth;
-      if constexpr (Config::kWgmma) {
+      if constexpr (Config::kWgmma && kComplex<T>) {
+        subtract_complex_by_wgmma(ring, left, right, is_square, first * kChunks, ready * kChunks);
+      } else if constexpr (Config::kWgmma) {
         subtract_by_wgmma(ring, left, right, is_square, first * kChunks, ready * kChunks);
+      } else if constexpr (kFactors && kStages > 2) {
+        subtract_deeply(ring, left, right, is_square, first * kChunks, ready * kChunks);
       } else {
         subtract_chunks(ring, left, right, is_square, first * kChunks, ready * kChunks,
                         handoff.only_if(by_handoff));
@@ -241,7 +246,12 @@ struct Panel {
 
   template <int kFirst, int kLast, class Send>
   TRIMAT_INLINE void solve_blocks(Triangle triangle, Send send, bool starts_by_fma = false) {
-    blocks[kFirst] = blocks[kFirst].template solved<kFactors>(Corner<T>::read(triangle, 8 * kFirst));
+    if constexpr (kSame<T, Complex<double>>) {
+      blocks[kFirst] =
+          blocks[kFirst].template solved_across_lanes<kFactors>(triangle.from(8 * kFirst, 8 * kFirst));
+    } else {
+      blocks[kFirst] = blocks[kFirst].template solved<kFactors>(Corner<T>::read(triangle, 8 * kFirst));
+    }
     send(kFirst, blocks[kFirst]);
     if constexpr (kFirst < 7) {
       const Block<T> known = blocks[kFirst];
@@ -287,6 +297,33 @@ struct Panel {
     }
   }
 
+  // The same for a block that has its SM to itself. With a stage to spare, one barrier serves each chunk.
+  TRIMAT_INLINE void subtract_deeply(T* ring, Strip<T> left, Strip<T> right, bool is_square, int first,
+                                     int last) {
+    const bool takes_part = warp_has_rows();
+    const auto stage = [&](uint32 chunk) { return ring + chunk % kStages * kStageElements; };
+    Block<T> pending[8] = {};
+#pragma unroll 1
+    for (int chunk = first + 1 - kStages; chunk < last; ++chunk) {
+      if (chunk >= first) sm80::wait_for_copies<kStages - 2>(), __syncthreads();
+      const auto fetch = [&] {
+        if (const int next = chunk + kStages - 1; next < last)
+          fetch_chunk(stage(next), left, right, next, true, !is_square);
+        sm80::commit_copies();
+      };
+      // The two warps of a scheduler take turns, so that the tensor cores work while one of them fetches.
+      const bool fetches_first = warp_index() < 4;
+      if (fetches_first) fetch();
+      if (takes_part && chunk >= first) {
+        subtract_stage(pending, {stage(chunk)}, {stage(chunk) + (is_square ? 0 : Left::kElements)},
+                       exact_start && chunk == 0);
+        if (chunk == 0 || (chunk + 1) * kDepth % kTile == 0) add(pending);
+      }
+      if (!fetches_first) fetch();
+    }
+    __syncthreads();
+  }
+
   // The same. A stage is free as soon as it has been split, so both are in flight beside the tensor cores.
   // The split parts lie at the start of shared memory.
   TRIMAT_INLINE void subtract_by_wgmma(T* ring, Strip<T> left, Strip<T> right, bool is_square, int first,
@@ -296,8 +333,8 @@ struct Panel {
       if (chunk < last) fetch_chunk(stage(chunk), left, right, chunk, true, !is_square);
       sm80::commit_copies();
     };
-    const Real scales[2] = {if_scaled(0, 0x1p46f), if_scaled(kHalves - 1, 0x1p46f)};
-    SplitProduct product{shared_address(ring) - Dataflow::kSharedBytes - SplitProduct::kSharedBytes};
+    const T scales[2] = {if_scaled(0, 0x1p46f), if_scaled(1, 0x1p46f)};
+    SplitProduct product{shared_address(ring) - Dataflow::kSharedBytes - kSplitBytes};
     Block<T> pending[8] = {};
 #pragma unroll 1
     for (int chunk = first; chunk < first + kStages; ++chunk) fetch(chunk);
@@ -307,24 +344,64 @@ struct Panel {
       const Right other{stage(chunk) + (is_square ? 0 : Left::kElements)};
       sm80::wait_for_copies<kStages - 1>();
       __syncthreads();
-      Block<Real> start = product.left_block<T>(own, 0);
-      if (exact_start && chunk == 0) {
-        subtract_first_pair(own, other);
-        if (threadIdx.x % 4 < 2 / kHalves) start = {};  // the lanes with those two columns
-      }
-      product.set_right<T, Config::kRightRowMajor>(other);
+      Block<T> start = Block<T>::read(own, 0);
+      if (exact_start && chunk == 0) subtract_first_pair(own, other), start = start.without_first_pair();
+      product.set_right<Config::kRightRowMajor>(other);
 #pragma unroll
       for (int step = 0; step < 4; ++step)
-        product.set_left(step, step ? product.left_block<T>(own, step) : start, scales);
+        product.set_left(step, step ? Block<T>::read(own, 8 * step) : start, scales);
       __syncthreads();
       constexpr bool kHasRegisters = Config::kBlocksPerSM < 3;  // to fetch while the left factor is in use
-      as_real_sums<8>(pending, [&](Block<Real>* sums) {
-        product.subtract_from(sums, [&] {
-          if (kHasRegisters) fetch(chunk + kStages);
-        });
+      product.subtract_from(pending, [&] {
+        if (kHasRegisters) fetch(chunk + kStages);
       });
       if (!kHasRegisters) fetch(chunk + kStages);
-      if (chunk == 0 || chunk % (kTile / kDepth) == kTile / kDepth - 1) add(pending);
+      if (chunk == 0 || chunk % 2) add(pending);
+    }
+  }
+
+  // No other block keeps the tensor cores busy here, so the next chunk is split beside them.
+  TRIMAT_INLINE void subtract_complex_by_wgmma(T* ring, Strip<T> left, Strip<T> right, bool is_square,
+                                               int first, int last) {
+    const auto stage = [&](uint32 chunk) { return ring + chunk % kStages * kStageElements; };
+    const auto other = [&](int chunk) { return Right{stage(chunk) + (is_square ? 0 : Left::kElements)}; };
+    const auto parts = [&](uint32 chunk) {
+      return shared_address(ring) - Dataflow::kSharedBytes - kSplitBytes +
+             chunk % 2 * SplitProduct::kSharedBytes;
+    };
+    const auto fetch = [&](int chunk) {
+      if (chunk < last) fetch_chunk(stage(chunk), left, right, chunk, true, !is_square);
+      sm80::commit_copies();
+    };
+    Block<T> own[2], pending[8] = {};
+    const auto split = [&](int chunk) {
+      own[0] = Block<T>::read(Left{stage(chunk)}, 0), own[1] = Block<T>::read(Left{stage(chunk)}, 8);
+      SplitProduct{parts(chunk)}.set_right(
+          {Block<T>::read(other(chunk), 0), Block<T>::read(other(chunk), 8)});
+    };
+#pragma unroll 1
+    for (int chunk = first; chunk < first + kStages; ++chunk) fetch(chunk);
+    sm80::wait_for_copies<kStages - 1>();
+    __syncthreads();
+    split(first);
+    if (exact_start && first == 0)
+      subtract_first_pair(Left{stage(0)}, other(0)), own[0] = own[0].without_first_pair();
+    const Real scale = if_scaled(0, 0x1p46f);
+#pragma unroll 1
+    for (int chunk = first; chunk < last; ++chunk) {
+      SplitProduct product{parts(chunk)};
+#pragma unroll
+      for (int step = 0; step < 4; ++step)
+        product.set_left(step, as_real_factor<true>(own[step / 2].values[step % 2]), {scale, scale});
+      sm80::wait_for_copies<kStages - 2>();
+      __syncthreads();
+      as_real_sums<8>(pending, [&](Block<Real>* sums) {
+        product.subtract_from(sums, [&] {
+          if (chunk + 1 < last) split(chunk + 1);
+          fetch(chunk + kStages);
+        });
+      });
+      if (chunk == 0 || (chunk + 1) * kDepth % kTile == 0) add(pending);
     }
   }
 

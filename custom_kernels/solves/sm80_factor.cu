@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(Block<Config::T>::kTileThreads, Con
   using OnDiagonal = Diagonal<T, Config::kStreams>;
   static_assert(sizeof(OnDiagonal) <= Config::kDiagonalBytes);
   extern __shared__ __align__(1024) char all_memory[];
-  char* const memory = all_memory + Config::kWgmma * SplitProduct::kSharedBytes;
+  char* const memory = all_memory + Tile::kSplitBytes;
   const Dataflow flow{static_cast<uint32*>(p.signals), reinterpret_cast<uint32*>(memory)};
   T* const ring = reinterpret_cast<T*>(memory + Dataflow::kSharedBytes);  // and then the job's last step
   wait_for_previous_kernel();

@@ -12,15 +12,6 @@ struct SplitProduct {
   uint32 parts;  // in shared memory, on a 1024-byte boundary: the high ones of the right factor, then the low
   uint32 high[kSteps][4], low[kSteps][4];
 
-  // Of the eight float32 columns of a step, as the tensor cores see them.
-  template <class T, class Tile>
-  static TRIMAT_INLINE Block<float> left_block(Tile left, int step) {
-    if constexpr (kComplex<T>)
-      return as_real_factor<true>(left.from(Block<T>::row(0), threadIdx.x % 4)(0, 4 * step));
-    else
-      return Block<T>::read(left, 8 * step);
-  }
-
   // The thread's rows are multiplied by `scales`, which are powers of two.
   TRIMAT_INLINE void set_left(int step, const Block<float>& block, const float (&scales)[2]) {
 #pragma unroll
@@ -30,29 +21,45 @@ struct SplitProduct {
   }
 
   // A block serves as it lies if the even columns of a step come before the odd ones. A barrier must follow.
-  template <class T, bool kRowMajor, class Tile>
+  template <bool kRowMajor, class Tile>
   TRIMAT_INLINE void set_right(Tile right) const {
-    constexpr int kOwnSteps = Block<T>::kHalves, kCols = 4 * kOwnSteps;  // of a step
-    const int row = threadIdx.x % kTile, first_step = threadIdx.x / kTile * kOwnSteps;
-    Eight<float> given[kOwnSteps];
+    const int row = threadIdx.x % kTile, first_step = threadIdx.x / kTile * 2;
+    Eight<float> given[2];
 #pragma unroll
-    for (int i = 0; i < kOwnSteps; ++i) {
-      const Tile own = right.from(row, kCols * (first_step + i));
+    for (int i = 0; i < 2; ++i) {
+      const Tile own = right.from(row, 8 * (first_step + i));
       if constexpr (kRowMajor) {
-        given[i] = Eight<float>::read(reinterpret_cast<const float*>(own.data));
+        given[i] = Eight<float>::read(own.data);
       } else {
 #pragma unroll
-        for (int col = 0; col < kCols; ++col) memcpy(given[i].at + col * 8 / kCols, &own(0, col), sizeof(T));
+        for (int col = 0; col < 8; ++col) given[i].at[col] = own(0, col);
       }
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kOwnSteps; ++i) {
+    for (int i = 0; i < 4; ++i) {
       const float* const x = given[i / 2].at + i % 2;
       uint4 upper, lower;
       decompose(x[0], 1, upper.x, lower.x), decompose(x[2], 1, upper.y, lower.y);
       decompose(x[4], 1, upper.z, lower.z), decompose(x[6], 1, upper.w, lower.w);
       const uint32 at = parts + HopperSwizzle::offset(row, (2 * first_step + i) * kVectorBytes);
       store_shared(at, upper), store_shared(at + kPartBytes, lower);
+    }
+    sm90::publish_to_async();
+  }
+
+  // The same for the two complex blocks in a warp's rows of the right factor. Each element of a block makes
+  // a step, as in `Terms`.
+  TRIMAT_INLINE void set_right(const Block<Complex<float>> (&blocks)[2]) const {
+    const int lane = lane_index(), row = Block<Complex<float>>::tile_thread() / 32 * 8 + lane % 8;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const auto& [first, second] = blocks[i].values;
+      uint4 upper, lower;
+      decompose(first.re, 1, upper.x, lower.x), decompose(first.im, 1, upper.y, lower.y);
+      decompose(second.re, 1, upper.z, lower.z), decompose(second.im, 1, upper.w, lower.w);
+      const uint32 at = parts + HopperSwizzle::offset(row, (4 * i + lane / 8) * kVectorBytes);
+      sm90::store_matrices<false>(at, upper.x, upper.y, upper.z, upper.w);
+      sm90::store_matrices<false>(at + kPartBytes, lower.x, lower.y, lower.z, lower.w);
     }
     sm90::publish_to_async();
   }

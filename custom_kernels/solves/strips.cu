@@ -61,7 +61,7 @@ struct Strip {
 
 // The groups are dealt to these warps in turn, one in each round.
 struct Holder : Strip {
-  static constexpr int kSlabsAtOnce = kSlabs < 2 ? kSlabs : 2;
+  static constexpr int kSlabsAtOnce = kSlabs < 2 || sizeof(T) == 16 ? 1 : 2;
 
   int warp;
   Block<T> sums[kSlabs][kRounds];

@@ -13,7 +13,7 @@ from ..problem import Factorization, Substitution
 from .launches import DATAFLOW_SHARED_BYTES, launch, solve_program
 
 TILE = 64
-_STAGES = 2
+_STAGES, _COMPLEX_FACTOR_STAGES = 2, 4  # the latter on Hopper, where such a block has a whole SM
 _SPLIT_BYTES = 2 * TILE * LINE_BYTES  # of a `SplitProduct`
 _MOST_STREAM_BYTES = 2**24
 # For a matrix of one tile, and of more.
@@ -66,10 +66,11 @@ def _program(
 ) -> tuple[Program, int]:
     """With the bytes of its shared memory."""
     dtype, multi_tile, upper = step.x.dtype, step.x.rows > TILE, isinstance(step, Substitution) and step.upper
-    depth = max(LINE_BYTES // dtype.itemsize, 16)
+    depth, is_factor = max(LINE_BYTES // dtype.itemsize, 16), isinstance(step, Factorization)
+    stages = _COMPLEX_FACTOR_STAGES if is_factor and dtype.is_complex and card.capability == 90 else _STAGES
     triangle = _staged(dtype, right_row_major, TILE)
     stage = _staged(dtype, left_row_major, depth) + _staged(dtype, right_row_major, depth)
-    is_factor, ring_bytes = isinstance(step, Factorization), multi_tile * _STAGES * stage * dtype.itemsize
+    ring_bytes = multi_tile * stages * stage * dtype.itemsize
     own_bytes = _diagonal_bytes(dtype) if is_factor else triangle * dtype.itemsize
     shares_ring = is_factor or DATAFLOW_SHARED_BYTES + own_bytes + ring_bytes > card.shared_bytes
     code = solve_program(
@@ -87,6 +88,7 @@ def _program(
         kMultiTile=multi_tile,
         kDiagonalBytes=_diagonal_bytes(dtype),
         kDepth=depth,
+        kStages=stages,
         kSharesRing=shares_ring,
         kTriangleElements=triangle,
         kStageElements=stage,
@@ -95,7 +97,7 @@ def _program(
         kStreams=streams,
     )
     tiles_bytes = max(own_bytes, ring_bytes) if shares_ring else own_bytes + ring_bytes
-    return code, wgmma * _SPLIT_BYTES + DATAFLOW_SHARED_BYTES + tiles_bytes
+    return code, wgmma * (1 + dtype.is_complex) * _SPLIT_BYTES + DATAFLOW_SHARED_BYTES + tiles_bytes
 
 
 def thin_microseconds(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) -> float:
