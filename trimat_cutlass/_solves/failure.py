@@ -12,7 +12,7 @@ from .._torch.entry import is_distributed
 def has_failed(info: Tensor) -> bool:
     """It synchronises. A short `info` reaches the host sooner than the card could reduce it."""
     count = info.numel()
-    return bool(info if count == 1 else (info.cpu() if count <= 4096 else info).count_nonzero())
+    return bool(info if count == 1 else info.cpu().count_nonzero() if count <= 2**14 else info.any())
 
 
 def _raise_if_deficient(info: Tensor) -> None:
