@@ -33,7 +33,7 @@ KERNELS = [name for name in KERNEL_NAMES if name in products.KERNELS or name in 
 HOPPER = Card.typical(90)
 # tests/optim compiles Muon's.
 # The tests of these folders compile their own.
-_ELSEWHERE = ("optim", "jax")
+_ELSEWHERE = ("optim", "jax", "distributed")
 FILES = sorted(
     str(x.relative_to(KERNEL_ROOT)) for x in KERNEL_ROOT.rglob("*.cu") if x.parent.name not in _ELSEWHERE
 )

@@ -20,6 +20,7 @@ BELOW = {
     "attention": {"arch", "tile"},
     "solves": {"arch", "tile"},
     "optim": {"arch", "tile", "products"},
+    "distributed": {"arch", "tile", "products"},
     "jax": {"arch"},
     "cutlass": {"arch", "tile", "products"},
 }

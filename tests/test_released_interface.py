@@ -128,6 +128,7 @@ DTYPES = "float16|bfloat16|float32|float64|complex64|complex128"
 COMMAND_LINES = [
     "demo|doctor|clear-cache",
     "trmm 3 4 -0.5",
+    "sharded 64 --dtype float32|float64 --repeats 2 --predict 2 4 --tflops 100 --gbps 50 100",
     "run --no-solves|--no-matmul|--no-attention|-m program --its-option",
     "bench S T2 --no-fill --kernel sm80 --budget 5 --sweep --without compile --save x --plot x.png",
     "bench cliffs|solve_cliffs --seed 1 --count 2 --solves-plot x.png",

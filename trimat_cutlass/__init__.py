@@ -1,6 +1,6 @@
 """Fast triangular matrix products, solves, Cholesky and causal attention for PyTorch on NVIDIA GPUs."""
 
-from . import optim
+from . import _distributed, optim  # noqa: F401
 from ._attention.ops import causal_attention, causal_probs, causal_softmax
 from ._products.ops import gemm, gemmt, herk, syrk, trmm
 from ._products.score_ops import causal_scores, trimat_forward

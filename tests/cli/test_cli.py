@@ -18,7 +18,7 @@ from trimat_cutlass._jit.spec import Card
 from trimat_cutlass.integrations.accelerate import _gate
 
 CHECKOUT = Path(__file__).parents[2]
-COMMANDS = ["trmm", "demo", "run", "bench", "emit", "precompile", "tune", "doctor", "clear-cache"]
+COMMANDS = ["trmm", "demo", "run", "bench", "sharded", "emit", "precompile", "tune", "doctor", "clear-cache"]
 ONE_PROGRAM = "precompile --arch sm_80 --kernel tri_naive --dtype float32"
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from .. import __version__
 from ..integrations.accelerate._switch import suspended
-from . import bench, clear_cache, demo, doctor, emit, precompile, run, trmm, tune
+from . import bench, clear_cache, demo, doctor, emit, precompile, run, sharded, trmm, tune
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
@@ -22,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (trmm, demo, run, bench, emit, precompile, tune, doctor, clear_cache):
+    for command in (trmm, demo, run, bench, sharded, emit, precompile, tune, doctor, clear_cache):
         command.register(subparsers)
     return parser
 

@@ -68,6 +68,13 @@ def muon_programs(card: Card) -> list[Program]:
     return [launch.program for plan in plans for launch in plan.launches]
 
 
+def sharded_programs(dtypes: Iterable[torch.dtype]) -> list[Program]:
+    """Those that only a factorization across ranks needs."""
+    from .._distributed.first_columns import program_for
+
+    return [program_for(torch.promote_types(dtype, torch.float32)) for dtype in dtypes]
+
+
 def launches(among: Iterable[Call], card: Card, kernel: str | None = None) -> dict[Program, Launch]:
     """Each program that `kernel`, or else default dispatch, needs, with its hungriest launch."""
     found: dict[Program, Launch] = {}

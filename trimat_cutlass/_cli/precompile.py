@@ -52,6 +52,11 @@ def _jobs(arguments: argparse.Namespace) -> list[Job]:
         ]
         if kernel is None and "float16" in arguments.dtype:
             found += [(program, card.arch) for card in cards for program in catalogue.muon_programs(card)]
+        if kernel is None:
+            dtypes = [options.DTYPES[name] for name in arguments.dtype]
+            found += [
+                (program, card.arch) for card in cards for program in catalogue.sharded_programs(dtypes)
+            ]
         if not found:
             raise ValueError(f"the kernel {kernel} serves none of these dtypes on these architectures")
         jobs += found
