@@ -159,10 +159,13 @@ def every_rank_refuses_a_kernel_that_one_cannot_run():
 
 
 @on_every_rank
-def a_shard_of_the_wrong_size_is_refused():
-    a = DTensor.from_local(torch.ones(1, 8), mesh_of(4), [S(0)], shape=torch.Size((8, 8)), stride=(8, 1))
-    with pytest.raises(ValueError, match=r"a has a shard of \(1, 8\) on rank \d; expected \(2, 8\)"):
+def every_rank_refuses_shards_that_are_cut_otherwise():
+    own = torch.ones(38, 38).tensor_split(4)[dist.get_rank()]
+    a = DTensor.from_local(own, mesh_of(4), [S(0)], shape=torch.Size((38, 38)), stride=(38, 1))
+    with pytest.raises(ValueError, match=r"a has a shard of \(9, 38\) on rank 2; expected \(10, 38\)"):
         tc.cholesky(a)
+    with pytest.raises(ValueError, match=r"a has shape \(36, 38\) on rank 2; expected \(40, 38\)"):
+        tc.syrk(DTensor.from_local(own, mesh_of(4), [S(0)]))
 
 
 def _likelihood(a, b):

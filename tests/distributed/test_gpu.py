@@ -26,9 +26,9 @@ def every_operation(mesh, dtype, dims):
     assert tc.cholesky_ex(spread(mesh, a, S(0))).info.to_local() == 556
 
 
-def over_gloo(dtype):
+def over_gloo(dtype, dims):
     torch.cuda.set_device(0)
-    every_operation(mesh_of(4, "cuda"), dtype, (0, 1))
+    every_operation(mesh_of(4, "cuda"), dtype, dims)
 
 
 def ignoring_tf32():
@@ -45,7 +45,9 @@ def over_nccl():
     if dist.get_rank() == 0:
         mesh = DeviceMesh.from_group(group, "cuda")
         every_operation(mesh, torch.float32, (0,))
+        check(mesh, tc.cholesky, [hidden(701, 701, dtype=torch.float32)], [S(0)], kernel="sm80")
         a = spread(mesh, hidden(701, 701, dtype=torch.float32), S(0))
+        tc.cholesky_inverse(tc.cholesky_ex(a).L)
         torch.cuda.set_sync_debug_mode("error")
         tc.cholesky_inverse(tc.cholesky_ex(a).L)
         torch.cuda.set_sync_debug_mode("default")
@@ -54,11 +56,11 @@ def over_nccl():
 
 @pytest.mark.gpu
 def test_values_jitter_and_memory(on_ranks, exhaustive):
-    others = [torch.float64, torch.bfloat16, torch.complex64]
-    for dtype in [torch.float32, *others * exhaustive]:
-        on_ranks(over_gloo, dtype)
+    on_ranks(over_nccl)  # first, so that one rank compiles what four would
+    on_ranks(over_gloo, torch.float32, (0,))
+    for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.complex64) if exhaustive else ():
+        on_ranks(over_gloo, dtype, (1,) if dtype is torch.float32 else (0, 1))
     on_ranks(ignoring_tf32)
-    on_ranks(over_nccl)
     on_ranks(factors_smooth_kernels, "cuda", 1500)
     for name in NAMES if exhaustive else NAMES[:1]:
         on_ranks(peaks, name, (0, 0), "cuda", 4, 4096)

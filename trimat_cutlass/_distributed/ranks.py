@@ -1,4 +1,4 @@
-"""The collectives that the schedules use. Each returns at once, with a function that waits for it."""
+"""The collectives that the schedules use. Those of tensors return at once, with a function that waits."""
 
 from __future__ import annotations
 
@@ -43,8 +43,9 @@ class Ranks:
         arguments = _real(received), _real(sent), list(taken), list(given), self.group
         return dist.all_to_all_single(*arguments, async_op=True).wait
 
-    def first(self, message: str | None) -> str | None:
-        """The message of the first rank that has one. It synchronises."""
-        messages: list[str | None] = [None] * self.size
-        dist.all_gather_object(messages, message, self.group)
-        return next(filter(None, messages), None)
+    def of_each(self, value: Any, like: Tensor) -> list[Any]:
+        """Every rank's Python value. It synchronises."""
+        values = [None] * self.size
+        with torch.cuda.device_of(like):  # where NCCL puts them
+            dist.all_gather_object(values, value, self.group)
+        return values

@@ -1,6 +1,7 @@
 """A whole schedule as one PyTorch op on local shards, so that torch.compile sees no collective."""
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,9 @@ _OPTIONS = (
     "str name, SymInt[] sizes, int[] dims, SymInt[] shape, SymInt[] flags, Scalar alpha, Scalar beta, "
     "ScalarType dtype, str? kernel, str group"
 )
+
+# For each process group, the calls on whose shapes its ranks have agreed.
+_AGREED: weakref.WeakKeyDictionary[Any, set[tuple[Any, ...]]] = weakref.WeakKeyDictionary()
 
 
 class Options(NamedTuple):
@@ -55,22 +59,39 @@ class Options(NamedTuple):
         return op.call(tensors[: len(op.tensors)], flags, scalars, None, self.dtype, self.kernel)
 
 
+def _check_shards(options: Options, call: Call, ranks: Ranks) -> None:
+    """DTensor takes a shard on trust. The first call with these shapes asks all ranks, so that all raise."""
+    named = zip(OPERATIONS[options.name].tensors, call.tensors, strict=True)
+    own = [(name, x.shape, x.local.shape[-2:], x.local_shape) for (name, _), x in named if x is not None]
+    agreed, key = _AGREED.setdefault(ranks.group, set()), (options.name, *options.sizes, *options.dims)
+    each = {ranks.rank: own} if key in agreed else dict(enumerate(ranks.of_each(own, call.tensors[0].local)))
+    first = next(iter(each.values()))
+    for rank, tensors in each.items():
+        for (name, shape, shard, wanted), (_, first_shape, *_) in zip(tensors, first, strict=True):
+            if shape != first_shape:
+                raise ValueError(
+                    f"{name} has shape {shape} on rank {rank}; expected {first_shape}, as on rank 0. "
+                    "Give DTensor.from_local the shape and the stride of the whole matrix"
+                )
+            if shard != wanted:
+                raise ValueError(
+                    f"{name} has a shard of {tuple(shard)} on rank {rank}; expected {wanted}, "
+                    f"as torch.chunk cuts a matrix of {shape}"
+                )
+    agreed.add(key)
+
+
 def _forward(first: Tensor, second: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor]:
     options = Options(*arguments)
     formula, ranks = FORMULAS[options.name], Ranks(group_named(options.group))
     call = options.call([options.matrix(i, x, ranks) for i, x in enumerate((first, second))])
     check_kernel_name(OPERATIONS[options.name], call)
-    for (name, _), x in zip(OPERATIONS[options.name].tensors, call.tensors, strict=True):
-        if x is not None and x.local.shape[-2:] != x.local_shape:
-            raise ValueError(
-                f"{name} has a shard of {tuple(x.local.shape[-2:])} on rank {ranks.rank}; expected "
-                f"{x.local_shape}, as torch.chunk cuts a matrix of {x.shape}"
-            )
+    _check_shards(options, call, ranks)
     result = first.new_empty(options.shape, dtype=working(options.dtype))
     steps = Steps(formula.solves, options.kernel)
     info = formula.forward(steps, call, options.matrix(2, result, ranks))
-    if steps.may_refuse and (refusal := ranks.first(steps.refusal)):
-        raise ValueError(f"{refusal} (in a step on one rank's blocks)")
+    if steps.may_refuse and (refusals := [*filter(None, ranks.of_each(steps.refusal, first))]):
+        raise ValueError(f"{refusals[0]} (in a step on one rank's blocks)")
     return result.to(options.dtype), _no_info(first, options) if info is None else info
 
 
