@@ -2,18 +2,17 @@
 
 import itertools
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import trimat_cutlass as tc
 from tests.support.solve_ops import PLAIN, cholesky, cholesky_inverse, cholesky_solve, trsm, trtri
-from tests.test_compile import faults
+from tests.test_compile import check_own_programs
 from trimat_cutlass._jit.spec import Card
 from trimat_cutlass._solves.cholesky_gradient import _cholesky_gradient
 
-F32, F64 = torch.float32, torch.float64
+F32, F64, C64, C128 = torch.float32, torch.float64, torch.complex64, torch.complex128
 
 
 def plan(op, batch, n, columns=1, dtype=F32, arch="sm_90", turned=(False, False), **options):
@@ -64,6 +63,13 @@ def plan(op, batch, n, columns=1, dtype=F32, arch="sm_90", turned=(False, False)
         (cholesky, (3, 4096), "sm80"),
         (cholesky, (8, 4096), "blocked"),
         (cholesky, (8, 4096, 1, F64), "sm80"),
+        (cholesky, (1, 4096, 1, C64), "sm80"),
+        (cholesky, (1, 8192, 1, C128), "blocked"),
+        (cholesky, (45_864, 16, 1, C64), "resident"),
+        (cholesky_solve, (45_864, 16, 1, C64), "batched"),
+        (trsm, (1, 4096, 4096, C64), "blocked"),
+        (trsm, (22_760, 21, 6, C128), "resident"),
+        (trsm, (605, 139, 9, C64), "batched"),
     ],
 )
 def test_the_default_kernel(op, sizes, kernel):
@@ -77,7 +83,7 @@ def test_a_shared_triangle_takes_a_batch_of_vectors_as_columns():
 
 @pytest.mark.sampled(at_most=2)
 @pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.__name__)
-@pytest.mark.parametrize("dtype", [F32, F64, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [F32, F64, torch.float16, C64, C128], ids=str)
 def test_the_workspace_is_at_most_the_result_and_64_mb(op, dtype):
     sizes = [(1, 4096), (1, 16384), (1, 16383), (1, 47000), (3, 9001), (512, 1001), (2**20, 17), (5000, 300)]
     widths = (1, 2, 129, 5001) if op in (trsm, cholesky_solve) else (None,)
@@ -87,7 +93,7 @@ def test_the_workspace_is_at_most_the_result_and_64_mb(op, dtype):
         assert work.workspace_bytes <= result_bytes + 64 * 2**20, (batch, n, columns, dtype, arch)
 
 
-@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize("dtype", [F32, F64, C64], ids=str)
 def test_a_gradient_has_no_more_workspace(dtype):
     for batch, n in [(1, 4096), (1, 16383), (3, 9001), (512, 1001), (2**20, 17), (50_000, 65), (5000, 301)]:
         work = plan(_cholesky_gradient, batch, n, dtype=dtype)._choice.plan
@@ -114,6 +120,20 @@ def test_every_program_compiles_within_the_card_s_limits_and_does_not_spill(capa
             work = plan(op, options.pop("batch", 1), n, dtype=dtype, arch=card.arch, **options)._choice.plan
             launches |= {x.program: x for x in work.launches if re.search("solve|move", x.program.entry)}
     assert len({program.entry for program in launches}) == 13
-    with ThreadPoolExecutor(2) as pool:
-        found = pool.map(lambda launch: faults(launch, card, tuned=capability == 90), launches.values())
-    assert not [fault for each in found for fault in each]
+    check_own_programs(launches.values(), card)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [C64, C128], ids=str)
+@pytest.mark.parametrize("capability", [80, 90])
+def test_a_complex_program_of_every_file_compiles_and_does_not_spill(capability, dtype):
+    card = Card.typical(capability)
+    calls = [(trsm, 999, 64, kernel) for kernel in ("sm80", "vector", "batched", "reference")]
+    calls += [(trsm, 16, 4096, kernel) for kernel in ("small", "resident", "strips")]
+    calls += [(cholesky, 16, 1, "small"), (cholesky, 16, 1, "resident"), (cholesky, 16384, 1, "blocked")]
+    calls += [(_cholesky_gradient, 32, 1, "small")]
+    plans = (plan(op, 1, n, columns, dtype, card.arch, kernel=kernel) for op, n, columns, kernel in calls)
+    launches = [x for each in plans for x in each._choice.plan.launches if "solve" in x.program.entry]
+    largest = {x.program.entry: x for x in sorted(launches, key=lambda x: x.shared_bytes)}
+    assert len(largest) == 12
+    check_own_programs(largest.values(), card)

@@ -47,8 +47,8 @@ BATCHES = [((), ()), ((2,), (2,)), ((), (2,)), ((2, 1), (3,))]
 def laid_out(x, layout, device, conjugated=False):
     """A copy within NaN, and all of its memory."""
     rows, cols = x.shape[-2:]
-    if conjugated:
-        view, memory = laid_out(x.conj(), layout, device)
+    if conjugated:  # Between devices, PyTorch copies a strided conjugated view wrongly.
+        view, memory = laid_out(x.conj_physical(), layout, device)
         return view.conj(), memory
     if layout == "columns":
         view, memory = laid_out(x.mT, "rows", device)
@@ -88,7 +88,7 @@ def check(op, kernel, n, dtype, device, rng, widths=None):
     if op in (trtri, cholesky):
         assert not (out.tril(-1) if options["upper"] else out.triu(1)).any(), case
     if op is cholesky_inverse:
-        assert_same(out, out.mH, case)
+        assert_same(out, out.cpu().mH, case)
 
 
 @pytest.mark.sampled("kernel", "op")

@@ -36,3 +36,21 @@ def test_a_call_agrees_with_scipy(theirs, ours):
     a, b = torch.randn(2, 6, 6, dtype=torch.float64)
     a = well_conditioned(6).tril() + a.triu(1)  # the wrong triangle would show
     assert_close(ours(a, b), torch.as_tensor(theirs(a.numpy(), b.numpy())))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            lambda a, b: blas.ztrsm(2j, a, b, lower=1, trans_a=2),
+            lambda a, b: tc.trsm(a.mH, b, upper=True, alpha=2j),
+        ),
+        (lambda a, b: lapack.ztrtri(a, lower=1)[0], lambda a, b: tc.trtri(a) + a.triu(1)),
+        (lambda a, b: lapack.zpotrf(a)[0], lambda a, b: tc.cholesky(a, upper=True)),
+        (lambda a, b: lapack.zpotrs(a, b)[0], lambda a, b: tc.cholesky_solve(b, a, upper=True)),
+        (lambda a, b: lapack.zpotri(a, lower=1)[0], lambda a, b: tc.cholesky_inverse(a).tril() + a.triu(1)),
+    ],
+)
+def test_a_complex_call_agrees_with_scipy(theirs, ours):
+    a, b = well_conditioned(6, dtype=torch.complex128), torch.randn(6, 6, dtype=torch.complex128)
+    assert_close(ours(a, b), torch.as_tensor(theirs(a.numpy(), b.numpy())))

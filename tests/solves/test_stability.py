@@ -5,6 +5,7 @@ import scipy.linalg
 import torch
 
 import trimat_cutlass as tc
+from tests.support import solve_ops
 from tests.support.solve_ops import (
     cholesky,
     cholesky_ex,
@@ -37,7 +38,7 @@ def matrices(n, dtype):
 
 
 def wide(x):
-    return torch.as_tensor(x).cpu().double()
+    return solve_ops.wide(torch.as_tensor(x).cpu())
 
 
 def column_residuals(a, x, b):
@@ -46,7 +47,7 @@ def column_residuals(a, x, b):
 
 
 def factor_residual(factor, a):
-    return (wide(factor) @ wide(factor).mT - wide(a)).abs().max() / a.abs().max()
+    return (wide(factor) @ wide(factor).mH - wide(a)).abs().max() / a.abs().max()
 
 
 def assert_as_stable(ours, lapack, dtype):

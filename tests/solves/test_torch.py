@@ -56,10 +56,10 @@ def make(op, columns, batches, options, device="cpu", dtype=torch.float64, n=3):
     return [x.to(device).requires_grad_() for x in tensors]
 
 
-def of_symmetric(function, op, options):
-    """A factorization's gradient is symmetric, so it is checked as a function of a symmetric matrix."""
+def of_hermitian(function, op, options):
+    """A factorization's gradient is Hermitian, so it is checked as a function of such a matrix."""
     bound = functools.partial(function, **options)
-    return (lambda a: bound((a + a.mT) / 2)) if op is cholesky else bound
+    return (lambda a: bound((a + a.mH) / 2)) if op is cholesky else bound
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def of_symmetric(function, op, options):
     [*CASES[:8], *(only_exhaustive(*x.values, id=x.id) for x in CASES[8:])],
 )
 def test_derivatives_of_two_orders_in_both_modes(op, columns, batches, options):
-    function, inputs = of_symmetric(op, op, options), make(op, columns, batches, options)
+    function, inputs = of_hermitian(op, op, options), make(op, columns, batches, options)
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=False)
     assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True)
 
@@ -78,7 +78,7 @@ def test_derivatives_of_two_orders_in_both_modes(op, columns, batches, options):
 def test_the_other_triangle_changes_no_result_and_no_gradient(target, op, columns, batches, options, dtype):
     inputs = make(op, columns, batches, options, dtype=dtype, n=19)
     wide = [x.detach().double().requires_grad_() for x in inputs]
-    expected = of_symmetric(PLAIN[op], op, options)(*wide)
+    expected = of_hermitian(PLAIN[op], op, options)(*wide)
     weights = torch.randn(expected.shape).to(dtype)
     masks, place = {k: v for k, v in options.items() if k in ("upper", "unitriangular")}, op is cholesky_solve
     inputs[place] = hidden(inputs[place], **masks)
@@ -155,7 +155,7 @@ def test_tf32_and_autocast_are_ignored_also_in_gradients(host_card, matmul, op, 
 @pytest.mark.sampled
 @one_each
 def test_compile_vmap_and_jacobians(target, op, columns, batches, options):
-    function, plain = (of_symmetric(f, op, options) for f in (op, PLAIN[op]))
+    function, plain = (of_hermitian(f, op, options) for f in (op, PLAIN[op]))
     inputs = make(op, columns, batches, options, target)
     torch.compiler.reset()
     result, expected = torch.compile(function, fullgraph=True, backend="aot_eager")(*inputs), plain(*inputs)
@@ -229,7 +229,7 @@ SQUARE, WIDE, INFO = torch.eye(3), torch.ones(3, 4), torch.zeros((), dtype=torch
         (lambda: trsm(SQUARE, WIDE, left=False), ValueError, "b has shape .* expected 3 columns"),
         (lambda: trsm(SQUARE, WIDE[0]), ValueError, "b has 4 entries; expected 3"),
         (lambda: trsm(SQUARE, WIDE.double()), TypeError, "b has dtype torch.float64; expected torch.float32"),
-        (lambda: trtri(SQUARE.cfloat()), TypeError, "a has dtype torch.complex64"),
+        (lambda: trsm(SQUARE, WIDE, alpha=1j), TypeError, "real unless the tensors are complex"),
         (lambda: trtri(SQUARE, kernel="sm90"), ValueError, "does not exist here"),
         (lambda: cholesky(WIDE[0]), ValueError, "a has shape .* expected 2 or more"),
         (lambda: cholesky(SQUARE, upper=1), TypeError, "upper has type int"),

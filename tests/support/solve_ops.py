@@ -95,9 +95,9 @@ def assert_close(actual, expected, case=""):
     """For well-conditioned problems: within 32 roundings of the largest entry, and the result's own one."""
     working = torch.finfo(torch.promote_types(actual.dtype, torch.float32)).eps
     rounding = torch.finfo(actual.dtype).eps / 2 * (actual.itemsize == 2)
-    expected = wide(expected.detach().cpu())
+    expected = wide(expected.detach().resolve_conj().cpu())
     torch.testing.assert_close(
-        wide(actual.detach().cpu()),
+        wide(actual.detach().resolve_conj().cpu()),
         expected,
         rtol=rounding,
         atol=32 * working * float(expected.abs().max()) if expected.numel() else 0,

@@ -110,6 +110,7 @@ ROWS = {
         Case("Z1", "cholesky_ex", "complex64", (1, 4096)),
         Case("Z2", "cholesky_ex", "complex128", (1, 4096)),
         Case("Z3", "trsm", "complex64", (1, 4096, 4096)),
+        Case("Z4", "cholesky_system", "complex64", (45864, 16, 1)),
         Case("Z5", "herk", "complex64", (1, 4096, 4096)),
         Case("Z6", "lu_factor_ex", "complex64", (1, 4096)),
     )

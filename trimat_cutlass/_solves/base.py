@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._plan.family import Family
+from .._products.base import WITH_COMPLEX
 from .._torch.checks import check_rank
 from .._torch.operation import Call, KernelOperation, Lowering, Shape
 from .problem import Form, describe_solve
@@ -20,6 +21,7 @@ class SolveOperation(KernelOperation):
     saves_result = True
     reads_layouts = False
     reads_conjugates = True
+    dtypes = WITH_COMPLEX
     sources: tuple[int, int] = (0, 1)  # the tensors of the call that a and b are views of
 
     @abc.abstractmethod

@@ -159,9 +159,15 @@ def of_factor(
         own, first, last = (x.double().where(x > 0, n + 1) for x in found)
         return own - own.clamp(first, last)
 
-    zeros = of_zeros(whole, upper)
+    def stray(factor: Tensor, info: Tensor) -> Tensor:
+        """The other triangle, and the imaginary part of the diagonal."""
+        others = triangle(factor, not upper, True)
+        if factor.is_complex():
+            others += torch.diag_embed(factor.diagonal(dim1=-2, dim2=-1).imag)
+        return others.where(info[..., None, None] == 0, 0)
+
     return [
         small(whole, allowance_for(n, a.dtype, dtype), residual),
-        zeros._replace(observe=lambda x, info: zeros.observe(x).where(info[..., None, None] == 0, 0)),
+        small(whole, 0, stray),
         small(diagonal[..., 0], 0, misplaced),
     ]

@@ -89,12 +89,13 @@ def _raise_for(factor: Tensor, info: Tensor) -> None:
 
 def _factor_in_place(call: Call) -> Tensor:
     """A copy waits in the host's memory, so that a failure loses nothing."""
-    kept = call.out.to("cpu", copy=True)
+    memory = call.out.conj() if call.out.is_conj() else call.out  # which PyTorch may miscopy between devices
+    kept = memory.to("cpu", copy=True)
     factor, info = apply_into(_CHOLESKY, call, _NAMES[:1])
     try:
         _raise_for(factor, info)
     except torch.linalg.LinAlgError:
-        factor.copy_(kept)
+        memory.copy_(kept)
         raise
     return factor
 

@@ -1,6 +1,6 @@
 """The heuristic that picks the kernel for a solve: a pure function of the problem and the card.
 
-The thresholds were timed on an H100.
+The thresholds were timed on an H100, and those of complex types on an H200.
 """
 
 import functools
@@ -18,6 +18,7 @@ from .kernels import batched, reference, resident, sm80, small, strips, vector, 
 from .kernels.recursive import Method
 from .problem import FACTORIZATION, SUBSTITUTION, Factorization, Solve, Substitution
 
+_F32, _F64, _C64, _C128 = torch.float32, torch.float64, torch.complex64, torch.complex128
 _SMALL_AREA = 512  # of x
 _MANY_MATRICES = 32  # for each SM
 _VECTOR_HANDOFF_BYTES = 2**25
@@ -31,14 +32,26 @@ _WORTH_RECURSING = {Factorization: 2**25, Substitution: 2**23}
 _LEAST_RECURSIVE = _LONGEST_STRIP = 512
 # A recursive factorization begins with a pass over its triangle. That pays from this order on, and from so
 # many times the work that halves are worth.
-_LEAST_BLOCKED_FACTOR, _BLOCKED_FACTOR_MARGINS = 2048, {torch.float32: 1.65, torch.float64: 1.125}
+_LEAST_BLOCKED_FACTOR, _BLOCKED_FACTOR_MARGINS = 2048, {_F32: 1.65, _F64: 1.125, _C64: 1.0, _C128: 1.125}
 # Systems. With fewer, the products between strips take longer than the strips save.
-_WORTH_STRIPS = {torch.float32: 2048, torch.float64: 256}
+_WORTH_STRIPS = {_F32: 2048, _F64: 256, _C64: 256, _C128: 2048}
 # Up to each order, the matrices for each SM from which `resident` factors them sooner than tiles do.
-_RESIDENT_MATRICES = {32: 2, 64: 3, 72: 0.45, 104: 0.9, 112: 4, 128: 16, 136: 1.5, 160: 6, math.inf: math.inf}
+_RESIDENT_MATRICES: dict[torch.dtype, dict[int, float]] = {
+    **{
+        dtype: {32: 2, 64: 3, 72: 0.45, 104: 0.9, 112: 4, 128: 16, 136: 1.5, 160: 6} for dtype in (_F32, _F64)
+    },
+    _C64: {64: 1.5, 104: 0.5, 160: 4},
+    _C128: {64: 1.5, 72: 0.5, 96: 1},
+}
 # The orders at which it solves sooner, from so many right-hand sides on.
-_RAGGED_ORDERS = {torch.float32: (range(49), range(65, 105)), torch.float64: (range(49), range(65, 81))}
+_RAGGED_ORDERS = {
+    _F32: (range(49), range(65, 105)),
+    _F64: (range(49), range(65, 81)),
+    _C64: (range(137),),
+    _C128: (range(53), range(65, 73)),
+}
 _RESIDENT_COLUMNS = 12
+_COMPLEX_RESIDENT_COLUMNS = (17, 5)  # at the orders that `small` takes, and beyond
 
 
 def _longest_strip(step: Substitution | Factorization) -> int:
@@ -61,15 +74,25 @@ def _suits_registers(step: Substitution, card: Card) -> bool:
     return n <= most and 1 < cols <= _SMALL_AREA // n
 
 
+def _is_tiny(step: Substitution | Factorization) -> bool:
+    if not step.x.dtype.is_complex:
+        return step.a.rows <= small.MOST_FACTORED
+    return step.a.rows <= (12 if isinstance(step, Factorization) else 8)
+
+
 def _suits_resident(step: Substitution | Factorization, card: Card) -> bool:
     """Its time follows the order, and not the number of tiles. But tiles have the shorter critical path."""
     n, matrices = step.a.rows, math.prod(step.batch) / card.sm_count
     if n > resident.most_order(step.x.dtype, card, isinstance(step, Factorization)):
         return False
     if isinstance(step, Factorization):
-        return matrices >= next(least for order, least in _RESIDENT_MATRICES.items() if n <= order)
+        bounds = _RESIDENT_MATRICES[step.x.dtype].items()
+        return matrices >= next((least for order, least in bounds if n <= order), math.inf)
     fills_card = matrices * ceil_div(step.x.cols, sm80.TILE) >= 1
-    is_ragged = any(n in orders for orders in _RAGGED_ORDERS[step.x.dtype.to_real()])
+    is_ragged = any(n in orders for orders in _RAGGED_ORDERS[step.x.dtype])
+    if step.x.dtype.is_complex:
+        is_wide = step.x.cols >= _COMPLEX_RESIDENT_COLUMNS[n > small.most_order(step.x.dtype)]
+        return is_wide and (n <= 32 or (is_ragged and fills_card))
     return step.x.cols >= _RESIDENT_COLUMNS and (_suits_registers(step, card) or (is_ragged and fills_card))
 
 
@@ -88,13 +111,13 @@ def _recurses(step: Substitution | Factorization, card: Card) -> bool:
     if _suits_strips(step, card):
         return False
     if isinstance(step, Substitution) and step.b:
-        has_many_systems = step.systems >= _WORTH_STRIPS[step.x.dtype.to_real()] and step.x.cols >= sm80.TILE
+        has_many_systems = step.systems >= _WORTH_STRIPS[step.x.dtype] and step.x.cols >= sm80.TILE
         if n > _longest_strip(step) and has_many_systems and strips.run_at_once(step, card):
             return True
         return step.x.cols >= _ENGINE_COLUMNS and step.systems * (n // 2) ** 2 >= _WORTH_AN_ENGINE
     least_work = _WORTH_RECURSING[type(step)] * (n + _LAUNCH_ENTRIES)
     if isinstance(step, Factorization) and step.before == 0:
-        margin = _BLOCKED_FACTOR_MARGINS[step.x.dtype.to_real()]
+        margin = _BLOCKED_FACTOR_MARGINS[step.x.dtype]
         return n >= _LEAST_BLOCKED_FACTOR and matrices * n**3 > margin * least_work
     return n >= _LEAST_RECURSIVE and matrices * n**3 > least_work
 
@@ -144,13 +167,15 @@ def _batched_limit(p: Solve | Substitution, card: Card) -> str | None:
 def _suits_batched(p: Solve | Substitution, card: Card) -> bool:
     """Only many matrices hide one warp's long critical path. 16 bits also save their float32 copies."""
     n, cols, itemsize = p.a.rows, p.x.cols, p.a.dtype.itemsize
-    matrices = math.prod(p.batch) / card.sm_count
+    matrices, is_complex = math.prod(p.batch) / card.sm_count, p.a.dtype.is_complex
     if itemsize == 2:
         return cols <= 32 and (n <= sm80.TILE or matrices >= 0.5)
     if n <= 32:
         if matrices < batched.FULL_CARD:
             return n > 4 and cols <= 16
-        return n >= 8 and cols <= (4 if n > 0.75 * batched.side_for(n, p.a.dtype) else 1)
+        return n >= 8 and cols <= (4 if is_complex or n > 0.75 * batched.side_for(n, p.a.dtype) else 1)
+    if is_complex:
+        return n <= 256 and cols <= (12 if n > sm80.TILE else 8) and matrices >= max(1, n / 128)
     most_columns = 16 if sm80.TILE < n <= 160 and itemsize == 4 else 8
     return n <= 256 and cols <= most_columns and matrices >= max(2, n / sm80.TILE)
 
@@ -161,7 +186,7 @@ def _cutlass_limit(p: Solve, card: Card) -> str | None:
     return "every matrix must have contiguous rows or contiguous columns"
 
 
-TYPES = dtype_traits(*HALF_TYPES, torch.float32, torch.float64, torch.complex64, torch.complex128)
+TYPES = dtype_traits(*HALF_TYPES, _F32, _F64, _C64, _C128)
 
 
 _METHODS = {
@@ -204,7 +229,7 @@ KERNELS = {
 
 def _best(step: Substitution | Factorization, card: Card) -> tuple[str, str]:
     """A kernel's name, and the reason."""
-    if step.a.rows <= small.MOST_FACTORED:
+    if _is_tiny(step):
         return "small", "triangles this small fit in registers"
     if _suits_resident(step, card):
         return "resident", "a triangle in shared memory costs only its own size, and waits for no other block"
@@ -217,7 +242,7 @@ def _best(step: Substitution | Factorization, card: Card) -> tuple[str, str]:
             return "vector", "so few right-hand sides are bound by the critical path of their entries"
         if is_for_strips:
             return "strips", "a block that solves its systems whole waits for no other"
-    elif step.x.dtype.to_real() == torch.float64 and math.prod(step.batch) > 1:
+    elif step.x.dtype.to_real() == _F64 and math.prod(step.batch) > 1:
         return (
             "sm80",
             "the float64 engines sum in one level, and would need more jitter than PyTorch's batches",

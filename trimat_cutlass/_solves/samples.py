@@ -189,17 +189,20 @@ def _cholesky_system(make: Maker, count: int, m: int, n: int) -> SolveSample:
 def _backward(build: Callable[..., Any], factor: int | None, make: Maker, *sizes: int) -> Sample:
     """With the gradients of all arguments. `factor` is the place of a Cholesky factor among them.
 
-    Some releases of PyTorch read all of that, and give it a gradient outside its triangle too.
+    Some releases of PyTorch read all of that, and give it a gradient outside its triangle too. Its gradient
+    of a complex factorization has a skew-Hermitian part, where ours has none.
     """
     sample, upper = build(make, *sizes), make.has("upper")
     args, gradient = sample.args, make("out", *sample.references[0].shape)
     if factor is not None and not gradient.is_meta:
         args[factor].copy_(triangle(args[factor], upper))
 
-    def of_argument(index: int, is_masked: bool) -> Reference:
+    def of_argument(index: int, is_ours: bool) -> Reference:
         def exact(given: Tensor, *wide: Tensor) -> tuple[Tensor, ...]:
             x, *grads = with_backward(sample.plain, wide, given)
-            whole = triangle(grads[index], upper) if is_masked else grads[index]
+            whole = triangle(grads[index], upper) if is_ours and index == factor else grads[index]
+            if is_ours and build is _cholesky:
+                whole = (whole + whole.mH) / 2
             if len(args) == 1 or index != (factor or 0):
                 return (whole,)
             # That of a triangle is a sum over its right-hand sides.
@@ -209,8 +212,7 @@ def _backward(build: Callable[..., Any], factor: int | None, make: Maker, *sizes
 
         return exact_reference(exact, (gradient, *args), tuple(args[index].shape))
 
-    theirs = [of_argument(index, False) for index in range(len(args))]
-    ours = [of_argument(index, True) if index == factor else x for index, x in enumerate(theirs)]
+    theirs, ours = ([of_argument(index, own) for index in range(len(args))] for own in (False, True))
     eager = partial(with_backward, _for_dtype(sample.plain, make.dtype), args, gradient)
     sample.eager = Contender(eager, (*sample.references, *theirs))
     sample.references, sample.gradient, sample.peers = (*sample.references, *ours), gradient, {}

@@ -36,6 +36,7 @@ QR = {
     "linalg.lstsq": "linalg_lstsq",
 }
 KERNELS = PRODUCTS | SOLVES | LU | QR
+WITH_COMPLEX = SOLVES
 OPS = [op for op in op_db if op.name in KERNELS and not op.variant_test_name]
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -66,8 +67,8 @@ def assert_same(got, want):
     else:
         # Sums cancel, so an entry's error scales with the largest entry.
         for x, y in zip(got, want, strict=True):
-            scale = y.abs().max().item() if y.numel() and y.is_floating_point() else 0
-            tolerance = scale * (2e-5 if y.dtype == torch.float32 else 1e-11)
+            scale = y.abs().max().item() if y.numel() and (y.is_floating_point() or y.is_complex()) else 0
+            tolerance = scale * (2e-5 if y.dtype.to_real() == torch.float32 else 1e-11)
             torch.testing.assert_close(x, y, rtol=0, atol=tolerance, check_stride=y.numel() > 0)
 
 
@@ -75,11 +76,20 @@ def dtypes(op):
     return [torch.float32, *[torch.float64] * (op.name not in PRODUCTS)]
 
 
+def complex_dtypes(op):
+    return [torch.complex64, torch.complex128] * (op.name in WITH_COMPLEX)
+
+
+def as_conjugated_view(x):
+    return x.conj_physical().conj() if isinstance(x, torch.Tensor) else x
+
+
 @every_op
 def test_samples(op, switched):
-    for dtype in dtypes(op):
+    for dtype in dtypes(op) + complex_dtypes(op):
         given = list(op.sample_inputs(switched.type, dtype))
         samples = [*given, *(sample.noncontiguous() for sample in given)]
+        samples += [sample.transform(as_conjugated_view) for sample in given * dtype.is_complex]
         plain = [outcome(op, sample) for sample in samples]
         for sample, want in zip(samples, plain, strict=True):
             with tc.accelerate() as handle:
@@ -132,7 +142,7 @@ def test_out(op, switched):
 @every_op
 def test_errors_and_other_dtypes(op, switched):
     samples = [error.sample_input for error in op.error_inputs(switched.type)] if op.error_inputs_func else []
-    for dtype in (torch.int32, torch.float16, torch.complex64):
+    for dtype in (torch.int32, torch.float16, *[torch.complex64] * (op.name not in WITH_COMPLEX)):
         samples += [
             sample.transform(lambda x, dtype=dtype: x.to(dtype) if isinstance(x, torch.Tensor) else x)
             for sample in list(op.sample_inputs(switched.type, torch.float32))[-2:]
@@ -154,9 +164,15 @@ def test_gradients_are_those_of_pytorch(op, switched):
         result = [x for x in outcome(op, sample) if x.requires_grad][-1]
         weights = torch.linspace(-1, 2, result.numel(), device=switched).view(result.shape)
         inputs = [x for x in tensors(sample) if x.requires_grad]
-        return torch.autograd.grad(result, inputs, weights.to(result.dtype), materialize_grads=True)
+        return torch.autograd.grad(
+            result,
+            inputs,
+            weights.to(result.dtype) * (1 + 2j if result.is_complex() else 1),
+            materialize_grads=True,
+        )
 
-    samples = op.sample_inputs(switched.type, dtypes(op)[-1], requires_grad=True)
+    kinds = dtypes(op)[-1:] + complex_dtypes(op)[-1:]
+    samples = [x for dtype in kinds for x in op.sample_inputs(switched.type, dtype, requires_grad=True)]
     pairs = [(x, gradients(x)) for x in samples if any(y.requires_grad for y in tensors(x))]
     with tc.accelerate() as handle:
         for sample, want in pairs:

@@ -29,8 +29,8 @@ _HANDOFF_PATHS = 1.0
 _MICROSECONDS = {
     torch.float32: (4.0, 1.5),
     torch.float64: (5.0, 2.2),
-    torch.complex64: (8.0, 3.0),
-    torch.complex128: (10.0, 4.0),
+    torch.complex64: (7.3, 5.0),
+    torch.complex128: (9.8, 5.8),
 }
 
 

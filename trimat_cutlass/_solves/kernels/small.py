@@ -23,7 +23,7 @@ def _order(n: int, orders: tuple[int, ...] = ORDERS) -> int:
 
 def most_order(dtype: torch.dtype) -> int:
     """Of a substitution."""
-    return {torch.complex64: 32, torch.complex128: 16}.get(dtype, ORDERS[-1])
+    return 16 if dtype.is_complex else ORDERS[-1]
 
 
 def most_gradient_order(dtype: torch.dtype) -> int:

@@ -49,6 +49,7 @@ def layout(x: Matrix, batch: tuple[int, ...], dtype: torch.dtype, card: Card) ->
         sequences = math.prod(batch) * ceil_div(x.cols, columns)
         step, square, solve = _MICROSECONDS[columns]
         busy = sequences / card.sm_count * chunks * ((chunks + 1) / 2 * square + solve)
+        busy *= dtype.itemsize / 6 if dtype.is_complex else 1  # more work for each byte, and fewer blocks
         # Every entry that one block hands to the next takes twice its own size.
         handoff_bytes = sequences * (steps - 1) * order * columns * 2 * dtype.itemsize
         return Layout(

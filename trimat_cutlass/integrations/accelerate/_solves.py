@@ -1,5 +1,6 @@
 """PyTorch's solves. Each function has its arguments, and gives its results or a reason."""
 
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ..._torch.compat import raise_unless_factored
 from ..._torch.operation import Call, KernelOperation
 from . import _report as why
 from . import _speed
-from ._plans import Rules, by_columns, checked, serve, serve_into
+from ._plans import Rules, by_columns, by_rows, checked, serve, serve_into
 from ._prefetch import after_solve
 
 
@@ -32,7 +33,14 @@ def linalg_cholesky_ex_out(a: Tensor, upper: bool = False, check_errors: bool = 
 def linalg_solve_triangular(
     a: Tensor, b: Tensor, upper: bool, left: bool = True, unitriangular: bool = False, out: Any = None
 ) -> Any:
-    return _solve(_TRSM, (a, b), (upper, left, unitriangular), (1.0,), out)
+    rules = _ROW_RULES if a.is_conj() and _is_adjoint_of_rows(a, b) else _RULES
+    return _solve(_TRSM, (a, b), (upper, left, unitriangular), (1.0,), out, rules)
+
+
+def _is_adjoint_of_rows(a: Tensor, b: Tensor) -> bool:
+    """Once it is broadcast. PyTorch then makes its result row-major, which spares it a copy of `a`."""
+    sizes = zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1)
+    return a.dim() >= 2 and a.mT.is_contiguous() and all(other in (1, own) for own, other in sizes)
 
 
 def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Any:
@@ -40,7 +48,7 @@ def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Any:
 
 
 def cholesky_inverse(factor: Tensor, upper: bool = False, out: Tensor | None = None) -> Any:
-    return _solve(_INVERSE, (factor,), (upper,), (), out)
+    return _solve(_INVERSE, (factor,), (upper,), (), out, _INVERSE_RULES)
 
 
 def cholesky(a: Tensor, upper: bool = False) -> Any:
@@ -76,10 +84,11 @@ def _solve(
     flags: tuple[bool, ...],
     scalars: Any = (),
     out: Any = None,
+    rules: Rules | None = None,
 ) -> Any:
     for x in tensors:
         if x.numel() >= _speed.LEAST_SOLVED_ENTRIES:
-            return serve(op, _INVERSE_RULES if op is _INVERSE else _RULES, tensors, flags, scalars, out)
+            return serve(op, rules or _RULES, tensors, flags, scalars, out)
     return why.SMALL
 
 
@@ -88,6 +97,7 @@ def _refusal(call: Call) -> str | None:
 
 
 _RULES = Rules(_refusal, by_columns, after_solve)
+_ROW_RULES = _RULES._replace(strides=by_rows)
 _INVERSE_RULES = _RULES._replace(pytorchs_bytes=lambda call: call.tensors[0].nbytes)
 
 
