@@ -7,6 +7,7 @@ from .._jit.spec import Card, Plan
 from .._plan.builder import Builder
 from .._plan.kernel import Candidate
 from .._products.dispatch import KERNELS, MODELED, PRODUCTS
+from .._products.kernels.split_k import splits_of
 from .._products.problem import Product
 
 _LONGEST_MICROSECONDS = 1500  # a longer call says no more, and takes the time of many short ones
@@ -21,8 +22,8 @@ def candidates(p: Product, card: Card) -> dict[str, tuple[str, Candidate]]:
         if kernel.candidates and kernel.refusal(p, card) is None:
             # One without features is made of other products, and takes its score from theirs.
             for x in (x for x in kernel.candidates(p, card, lambda: math.inf) if x.features):
-                main, last = x.features[0], x.features[-1]
-                found[main.row + f" / {last.splits}" * (last.splits > 1)] = kernel.name, x
+                splits = splits_of(x.features)
+                found[x.features[0].row + f" / {splits}" * (splits > 1)] = kernel.name, x
     return found
 
 

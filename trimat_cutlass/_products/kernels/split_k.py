@@ -3,7 +3,7 @@
 A second launch adds them up in a fixed order. An engine splits single tiles, and others the whole result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -104,6 +104,11 @@ def reduce(
 def _log_sharers(splits: int, of_tiles: bool) -> int:
     """Of the threads that add up one item. A warp must have the lanes of one fragment."""
     return 3 * (splits >= 32) if of_tiles else min(max(splits.bit_length() - 3, 0), 5)
+
+
+def splits_of(launches: Sequence[Features]) -> int:
+    """A candidate's splits are added up by its last launch, or within its first."""
+    return max(launches[0].splits, launches[-1].splits)
 
 
 def features(p: Product, card: Card, splits: int, count: int = 0) -> tuple[Features, ...]:
