@@ -13,8 +13,6 @@ import trimat_cutlass as tc
 from trimat_cutlass._distributed import exchange, layout
 
 R, S = Replicate(), Shard
-tc._solves.base.SolveOperation.dtypes = tc._products.base.WITH_COMPLEX  # TEMPORARY
-SOLVES = (tc.cholesky, tc.trsm, tc.cholesky_solve, tc.cholesky_inverse)
 
 
 @functools.cache
@@ -142,7 +140,7 @@ def poisoned():
     torch.use_deterministic_algorithms(False)
 
 
-def check(mesh, op, inputs, placements, call=None, **options):
+def check(mesh, op, inputs, placements, **options):
     """Compares the result and the gradients with the plain definition's in 64 bits, and gives the result."""
     case = op.__name__, mesh.shape, [(*x.shape, x.dtype) for x in inputs], placements, options
     lists = [each if isinstance(each, tuple) else (each,) for each in placements]
@@ -150,7 +148,7 @@ def check(mesh, op, inputs, placements, call=None, **options):
     whole = [widest(x).requires_grad_() for x in inputs]
     exact = PLAIN[op](*whole, **{k: v for k, v in options.items() if k not in ("kernel", "out_dtype")})
     with poisoned():
-        result = (call or op)(*sharded, **options)
+        result = op(*sharded, **options)
         grad = random(*exact.shape, dtype=result.dtype)
         gradients = torch.autograd.grad(result, sharded, spread(mesh, grad, *result.placements))
     assert_close(result, exact, case)
