@@ -36,7 +36,7 @@ QR = {
     "linalg.lstsq": "linalg_lstsq",
 }
 KERNELS = PRODUCTS | SOLVES | LU | QR
-WITH_COMPLEX = SOLVES
+WITH_COMPLEX = PRODUCTS | SOLVES
 OPS = [op for op in op_db if op.name in KERNELS and not op.variant_test_name]
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -77,7 +77,7 @@ def dtypes(op):
 
 
 def complex_dtypes(op):
-    return [torch.complex64, torch.complex128] * (op.name in WITH_COMPLEX)
+    return [dtype.to_complex() for dtype in dtypes(op)] * (op.name in WITH_COMPLEX)
 
 
 def as_conjugated_view(x):
@@ -88,6 +88,8 @@ def as_conjugated_view(x):
 def test_samples(op, switched):
     for dtype in dtypes(op) + complex_dtypes(op):
         given = list(op.sample_inputs(switched.type, dtype))
+        for sample in given:  # a product with a complex alpha or beta is passed on
+            sample.kwargs |= {name: x.real for name, x in sample.kwargs.items() if isinstance(x, complex)}
         samples = [*given, *(sample.noncontiguous() for sample in given)]
         samples += [sample.transform(as_conjugated_view) for sample in given * dtype.is_complex]
         plain = [outcome(op, sample) for sample in samples]
