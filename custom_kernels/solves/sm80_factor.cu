@@ -20,6 +20,17 @@ struct Place {
   }
 };
 
+// Of a tile whose lines are made of whole vectors. Nothing reads it again, so it need not stay in L2.
+template <class T>
+TRIMAT_INLINE void clear_lines(View<T> lines, int count, int length) {
+  constexpr int kVector = kVectorBytes / sizeof(T), kAcross = kTile / kVector;
+  constexpr int kAtOnce = Block<T>::kTileThreads / kAcross;
+  const int first = threadIdx.x / kAcross, along = threadIdx.x % kAcross * kVector;
+#pragma unroll
+  for (int line = 0; line < kTile; line += kAtOnce)
+    stream_if((first + line < count) & (along < length), &lines(first + line, 0) + along, uint4{});
+}
+
 extern "C" __global__ void __launch_bounds__(Block<Config::T>::kTileThreads, Config::kBlocksPerSM)
     trimat_solve_sm80_factor(const __grid_constant__ Factorization p) {
   using T = Config::T;
@@ -53,7 +64,16 @@ extern "C" __global__ void __launch_bounds__(Block<Config::T>::kTileThreads, Con
   if (left) tile.load_diagonals(a.from(top, top));  // whose job waits for this one before it stores
   const bool on_diagonal = top == left, is_last = !Config::kMultiTile || left + kTile >= p.n;
   const bool by_pairs = Config::kLeftRowMajor && has_vectors;
-  if (!on_diagonal) Tile{tile.cols, tile.rows}.store(l.from(left, top), by_pairs);
+  if (!on_diagonal) {
+    const View<T> above = l.from(left, top);
+    if (!has_vectors) {
+      Tile{tile.cols, tile.rows}.store(above, false);
+    } else if constexpr (Config::kLeftRowMajor) {
+      clear_lines(above, tile.cols, tile.rows);
+    } else {
+      clear_lines(above.transposed(), tile.rows, tile.cols);
+    }
+  }
 
   // The critical path runs through the diagonal and the tiles just below it, so these two are streamed.
   const auto slot = [&](int col) {
