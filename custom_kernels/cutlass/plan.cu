@@ -1,6 +1,7 @@
 // Runs the main loop and the epilogue of `Plan`, an emitted GEMM, TRMM or rank-k kernel, on one tile of a
 // Product. CUTLASS's own entry point has one batch stride, 65,535 batches, the main diagonal only, and short
 // tiles first.
+#include "arch/dependent_launch.cuh"
 #include "products/split_k.cuh"
 #include "tile/carry.cuh"
 
@@ -163,9 +164,9 @@ TRIMAT_INLINE void recompute(const SplitProduct& args, Tile tile) {
 
 // The plan's epilogue stores whole tiles, each once. It conjugates nothing, and that of a TRMM adds no c.
 TRIMAT_INLINE bool suits_epilogue(const Product& p, Tile tile) {
-  const Band off_diagonal = p.computed().band().narrowed(p.has(kHermitian));
+  if (p.has(kHermitian) && Band{0, 0}.touches(tile.top, tile.left, kTileRows, kTileCols)) return false;
   return !p.mirrors() && !(Config::kTriangular && p.c) && !p.has(kConjC) && !p.has(kConjD) &&
-         off_diagonal.covers(tile.top, tile.left, kTileRows, kTileCols);
+         p.computed().band().covers(tile.top, tile.left, kTileRows, kTileCols);
 }
 
 // Stores the tile without that epilogue.
@@ -287,6 +288,8 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPe
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Plan::SharedStorage*>(memory);
   const Tile tile = Tile::of_block(p, args.block());
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   if (kStoresElements && !p.computed().touches(tile.top, tile.left, kTileRows, kTileCols)) {
     if (p.fills) fill_tile(p, tile);
     return;

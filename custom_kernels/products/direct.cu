@@ -57,6 +57,17 @@ struct Lines {
 constexpr int kSlow = Config::kSlow, kFast = Config::kFast;
 using Sums = Sum[kSlow][kFast];
 
+// The same bits whichever factor comes first: both products of the imaginary part are rounded, and never
+// fused.
+template <class T>
+TRIMAT_INLINE T commuting_product(T x, T y) {
+  [[maybe_unused]] constexpr RealPart<T> kZero = 0;
+  if constexpr (kComplex<T>)
+    return {fma(x.re, y.re, -(x.im * y.im)), fma(x.re, y.im, kZero) + fma(x.im, y.re, kZero)};
+  else
+    return x * y;
+}
+
 template <bool kMasks>
 TRIMAT_INLINE void accumulate(Sums& sums, const Lines<kSlow>& slow, const Lines<kFast>& fast, int all_k) {
 #pragma unroll(kSlow* kFast == 1 ? 8 : sizeof(Sum) > 8 ? 2 : 4)
@@ -67,7 +78,8 @@ TRIMAT_INLINE void accumulate(Sums& sums, const Lines<kSlow>& slow, const Lines<
     for (int i = 0; i < kSlow * kFast; ++i) {
       // A term that does not count is left out, since either factor may be NaN.
       if (!kMasks || (slow.counts(i / kFast, k) && fast.counts(i % kFast, k)))
-        sums[i / kFast][i % kFast] = sums[i / kFast][i % kFast] + x[i / kFast] * y[i % kFast];
+        sums[i / kFast][i % kFast] =
+            sums[i / kFast][i % kFast] + commuting_product(x[i / kFast], y[i % kFast]);
     }
   }
 }
@@ -94,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(128)
 
   const Sum alpha = Matrix::scalar<Sum>(p.alpha, p.alpha_imag);
   const int slow_size = turned ? p.n : p.m, fast_size = turned ? p.m : p.n;
-  if (p.c || p.structure == kMirrored || (kComplex<In> && (p.mirrors() || p.conjugates >= kConjD))) {
+  if (p.c || p.structure == kMirrored || (kComplex<In> && p.has(kConjD))) {
 #pragma unroll
     for (int i = 0; i < kSlow * kFast; ++i) {
       const int s = slow.index(i / kFast), f = fast.index(i % kFast);
@@ -103,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(128)
     }
     return;
   }
-  // Nothing is mirrored here: both halves of a real a @ a.mT are the same products in the same order.
+  // Nothing is mirrored here: both halves of a @ a.mT or a @ a.mH are the same products in the same order.
   const int64 slow_stride = turned ? p.d_strides.col : p.d_strides.row,
               fast_stride = turned ? p.d_strides.row : p.d_strides.col;
   Out* d =
@@ -115,8 +127,10 @@ extern "C" __global__ void __launch_bounds__(128)
 #pragma unroll
     for (int j = 0; j < kFast; ++j) {
       const bool inside = p.structure != kResult || band.contains(slow.index(i), fast.index(j));
+      const bool is_real = p.has(kHermitian) && slow.index(i) == fast.index(j);
+      const Sum value = drop_imaginary(alpha * drop_imaginary(sums[i][j], is_real), is_real);
       if (slow.index(i) < slow_size && fast.index(j) < fast_size && (inside || p.fills))
-        d[j * fast.step * fast_stride] = inside ? convert<Out>(alpha * sums[i][j]) : fill;
+        d[j * fast.step * fast_stride] = inside ? convert<Out>(value) : fill;
     }
   }
 }

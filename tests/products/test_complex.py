@@ -1,5 +1,6 @@
 """What is special to complex products: `herk`, conjugated views, and the kernels that serve large ones."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 import trimat_cutlass as tc
-from tests.products.test_kernels import HOPPER, launch
+from tests.products.test_kernels import HOPPER, assert_all_right, cases_for, launch
 from tests.support import product_ops
 from tests.support.host_card import execute
 from tests.support.product_cases import DENSE, OPERAND, RESULT, SYMMETRIC, Case
@@ -16,6 +17,7 @@ from tests.support.product_ops import NAN, assert_same, make, wide
 from trimat_cutlass._plan.builder import Builder
 from trimat_cutlass._products import pieces
 from trimat_cutlass._products.dispatch import KERNELS, PRODUCTS
+from trimat_cutlass._products.kernels import cutlass
 from trimat_cutlass._products.problem import SPARE_BYTES
 from trimat_cutlass._torch import call_cache
 
@@ -105,6 +107,23 @@ def test_large_complex64_gets_the_real_engines_and_a_bounded_workspace(op):
     z = torch.empty(6000, 6000, dtype=C64, device="meta")
     found = explained(op, *[z.mH, z][: 1 if op in (tc.syrk, tc.herk) else 2])
     assert found.kernel == "as_real" and found._choice.plan.workspace_bytes <= SPARE_BYTES
+
+
+# Most cases of test_kernels.py are small, and get the smallest tile.
+LARGER_TILES = [(key, tile) for key, tiles in cutlass.TILES.items() for tile in tiles[:-1]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("key", "tile"), LARGER_TILES, ids=[f"{x[1]}-{y.block}" for x, y in LARGER_TILES])
+def test_each_tile_of_cutlass_matches_float64(exhaustive, monkeypatch, key, tile):
+    monkeypatch.setitem(cutlass.TILES, key, (tile,))
+    kernel, card = f"cutlass_sm{key[0]}", call_cache.card_of(torch.device("cuda", 0))
+    if card.capability < key[0]:
+        pytest.skip(f"{kernel} does not run on sm_{card.capability}")
+    # By default one plan, since each takes seconds to compile.
+    cases = [x for x in cases_for(kernel, key[1], card) if exhaustive or (x.hermitian and x.layouts == "rcr")]
+    assert len(cases) >= 8
+    assert_all_right(cases, "cuda", functools.partial(launch, kernel, card))
 
 
 @pytest.mark.gpu

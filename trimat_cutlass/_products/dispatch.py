@@ -56,7 +56,7 @@ MODELED = {
 _CUTLASS = ("cutlass_sm90", "cutlass_sm80")
 _BY_PROFILE = ", by this card's profile from `trimat tune`"
 
-_LONG_K, _VERY_LONG_K = 256, 2**14
+_LONG_K, _FEW_RUNS_K, _VERY_LONG_K = 256, 1024, 2**14
 _FEW_COLUMNS = 4
 _SMALL_RESULT, _SMALL_OPERAND = 32 * 32, 2**20  # elements
 _PANELS_SIDE, _PANELS_MULTIPLICATIONS = 2048, 2**36  # below these, their copies and launches cost too much
@@ -84,7 +84,9 @@ def _less_accurate(p: Product, card: Card) -> Collection[str]:
     if is_plain and (width == 1 or (width <= _FEW_COLUMNS and p.batch_count * p.m * p.k <= _SMALL_OPERAND)):
         return MODELED.keys() - {"dots", "vector"}
     if is_plain and p.m * p.n <= _SMALL_RESULT and p.k < _VERY_LONG_K:
-        return MODELED.keys() - {"dots", "vector", "sm80_strided"}
+        # CUTLASS's complex plans add up short runs, one after the other.
+        plans = _CUTLASS * (p.dtype.is_complex and p.k <= _FEW_RUNS_K)
+        return MODELED.keys() - {"dots", "vector", "sm80_strided", *plans}
     return ("sm80_small",)  # it adds up all of k in one run
 
 
@@ -101,14 +103,19 @@ def _not_worth_compiling(p: Product, card: Card) -> Collection[str]:
     return _CUTLASS if is_short and not (p.dtype.is_complex and p.k) else ()
 
 
+def _slow_rank_k(p: Product, card: Card) -> Collection[str]:
+    """The model has no timings of CUTLASS's float64 rank-k plans. They are a third slower than `sm90`."""
+    return _CUTLASS if p.triangular_result and not p.dtype.is_complex else ()
+
+
 def _for_other_cards(p: Product, card: Card) -> Collection[str]:
     """`simt` was never timed on its cards, so published rates give it priority there."""
     if card.rates.slow_tf32 and p.precision == "float32" and not p.sums:
         return "sm90", "sm90_fp16x3", "sm90_scores", "sm80"
-    if card.capability != 90 or p.dtype.is_complex:
+    if card.capability != 90 or p.dtype == torch.complex64:
         return ("simt",)
     return "simt", "cutlass_sm80", *["sm80"] * (p.dtype.itemsize < 8)  # Hopper's own are ahead
 
 
-_FILTERS = _less_accurate, _drifting, _not_worth_compiling, _for_other_cards
+_FILTERS = _less_accurate, _drifting, _not_worth_compiling, _slow_rank_k, _for_other_cards
 PRODUCTS = Family(KERNELS, _heuristic, _FILTERS, split)

@@ -1,20 +1,21 @@
 """`cutlass_sm80` and `cutlass_sm90`: which emitted GEMM, TRMM or rank-k plan serves a product."""
 
 import math
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
 from ..._jit.spec import Card, Launch
 from ..._plan.builder import Builder
-from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div, dtype_traits
+from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Candidate, Kernel, ceil_div, dtype_traits
 from ..._plan.matrix import VECTOR_BYTES
 from ..cost_model import Features
 from ..problem import CONJUGATION, Product, Structure
 from . import split_k
 from .arguments import product_values
 from .cutlass_emit import Instance, TileDescription, Triangle, emit
-from .modeled import single_kernel
+from .modeled import modeled_kernel, scored
 from .split_k import SplitArguments
 from .tiling import work_share
 from .traits import GENERAL_EPILOGUE
@@ -25,21 +26,29 @@ _SPLIT = 64  # of k: whole steps of every tile
 _LONG_SPLIT = 1024
 _FAVOR = 1.03  # a plan is preferred to an own kernel that is no more than so much faster
 
-# All fit the 99 KB of shared memory that the smallest cards have. Wider complex tiles spill registers.
-_HALF_TILE = TileDescription((128, 128, 64), (2, 2, 1), (16, 8, 16), stages=3)
-_TF32_TILE = TileDescription((128, 128, 16), (2, 2, 1), (16, 8, 8), stages=5)
-_LARGE_HOPPER_TILE = TileDescription((128, 128, 16), (4, 2, 1), (16, 8, 4), stages=3)
-_TILES = {
-    (80, torch.float16): _HALF_TILE,
-    (80, torch.bfloat16): _HALF_TILE,
-    (80, torch.float32): TileDescription((64, 64, 16), (2, 2, 1), (16, 8, 8), stages=4),
-    (80, torch.float64): TileDescription(
-        (64, 64, 16), (2, 2, 1), (8, 8, 4), stages=5
-    ),  # the classic instance
-    (80, torch.complex64): TileDescription((64, 32, 16), (2, 2, 1), (16, 8, 8), 4, 3),
-    (80, torch.complex128): TileDescription((64, 32, 8), (2, 2, 1), (8, 8, 4), stages=4),
-    (90, torch.float64): TileDescription((64, 64, 16), (2, 2, 1), (16, 8, 4), stages=4),
-    (90, torch.complex128): TileDescription((64, 32, 8), (2, 2, 1), (16, 8, 4), 4, 3),
+# All fit the 99 KB of shared memory that the smallest cards have. Wider complex64 tiles spill registers.
+_Tile = TileDescription
+_HALF_TILE = _Tile((128, 128, 64), (2, 2, 1), (16, 8, 16), stages=3)
+_TF32_TILE = _Tile((128, 128, 16), (2, 2, 1), (16, 8, 8), stages=5)
+_LARGE_HOPPER_TILE = _Tile((128, 128, 16), (4, 2, 1), (16, 8, 4), stages=3)
+TILES = {
+    (80, torch.float16): (_HALF_TILE,),
+    (80, torch.bfloat16): (_HALF_TILE,),
+    (80, torch.float32): (_Tile((64, 64, 16), (2, 2, 1), (16, 8, 8), stages=4),),
+    (80, torch.float64): (_Tile((64, 64, 16), (2, 2, 1), (8, 8, 4), stages=5),),  # the classic instance
+    (80, torch.complex64): (
+        _Tile((64, 32, 16), (2, 2, 1), (16, 8, 8), stages=4, blocks_per_sm=3),
+        _Tile((32, 32, 16), (2, 2, 1), (16, 8, 8), stages=4, blocks_per_sm=4),
+        _Tile((16, 32, 16), (1, 2, 1), (16, 8, 8), stages=4, blocks_per_sm=6),
+    ),
+    (80, torch.complex128): (_Tile((64, 32, 8), (2, 2, 1), (8, 8, 4), stages=4),),
+    (90, torch.float64): (_Tile((64, 64, 16), (2, 2, 1), (16, 8, 4), stages=4),),
+    (90, torch.complex128): (
+        _Tile((64, 64, 8), (2, 2, 1), (16, 8, 4), stages=3, blocks_per_sm=2),
+        _Tile((64, 32, 8), (2, 2, 1), (16, 8, 4), stages=4, blocks_per_sm=3),
+        _Tile((32, 32, 16), (2, 2, 1), (16, 8, 4), stages=3, blocks_per_sm=4),
+        _Tile((16, 16, 16), (1, 2, 1), (16, 8, 4), stages=4, blocks_per_sm=6),
+    ),
 }
 
 
@@ -50,15 +59,16 @@ def _blocks(p: Product, tile: TileDescription) -> int:
 
 def _busy_blocks(p: Product, tile: TileDescription) -> int:
     """About so many multiply. The others lie outside a triangular result."""
-    return math.ceil(_blocks(p, tile) * (work_share(p, tile.block[0]) if p.triangular_result else 1))
+    share = 0.5 + 0.5 / ceil_div(p.m, max(tile.block[:2])) if p.triangular_result else 1
+    return math.ceil(_blocks(p, tile) * share)
 
 
-def _tile(arch: int, p: Product, card: Card) -> TileDescription:
+def _tiles(arch: int, p: Product, card: Card) -> tuple[TileDescription, ...]:
     if p.tf32 and p.dtype == torch.float32:
-        return _TF32_TILE
+        return (_TF32_TILE,)
     # Large tiles pay once they fill the card twice, and waste little along the diagonal and the edges.
     large = min(p.m, p.n) >= 1024 and _busy_blocks(p, _LARGE_HOPPER_TILE) >= 2 * card.sm_count
-    return _LARGE_HOPPER_TILE if large and (arch, p.dtype) == (90, torch.float64) else _TILES[arch, p.dtype]
+    return (_LARGE_HOPPER_TILE,) if large and (arch, p.dtype) == (90, torch.float64) else TILES[arch, p.dtype]
 
 
 def _column_major(p: Product) -> tuple[bool, ...]:
@@ -86,25 +96,27 @@ def _limit(arch: int, p: Product, card: Card) -> str | None:
         return "every matrix must have contiguous rows or contiguous columns"
     if p.dtype in HALF_TYPES and not _whole_vectors(p):
         return "the rows or columns of 16-bit matrices must start and end on 16-byte boundaries"
-    if max(p.m, p.n, p.k) > _MAX_SIZE or _blocks(p, _tile(arch, p, card)) > MAX_BLOCKS:
+    if max(p.m, p.n, p.k) > _MAX_SIZE or _blocks(p, _tiles(arch, p, card)[-1]) > MAX_BLOCKS:
         return f"it takes sizes up to {_MAX_SIZE}, and up to {MAX_BLOCKS} tiles"
     return None
 
 
-def _splits(tile: TileDescription, p: Product, card: Card) -> tuple[int, int]:
-    """Their count and their length."""
+def _splits(tile: TileDescription, p: Product, card: Card) -> set[tuple[int, int]]:
+    """The ways to split k: a count and a length."""
     units, blocks, reach = card.sm_count, _busy_blocks(p, tile), split_k.reach(p)
     # With more waves, the last one counts for less.
     evening_out = min(6 * units // blocks, reach // _LONG_SPLIT)
-    return split_k.cut(p, max(2 * units // blocks, evening_out) if reach >= 4 * _SPLIT else 1, _SPLIT)
+    wanted = [max(2 * units // blocks, evening_out)]
+    if p.dtype.is_complex:  # which alone come here with small products
+        wanted += 1, tile.blocks_per_sm * units // blocks
+    return {split_k.cut(p, count if reach >= 4 * _SPLIT else 1, _SPLIT) for count in wanted}
 
 
-def _plan(arch: int, p: Product, builder: Builder) -> None:
-    card = builder.card
-    split_k.launch(p, builder, *_splits(_tile(arch, p, card), p, card), partial(_launch, arch, card))
+def _plan(arch: int, tile: TileDescription, split: tuple[int, int], p: Product, builder: Builder) -> None:
+    split_k.launch(p, builder, *split, partial(_launch, arch, tile))
 
 
-def _launch(arch: int, card: Card, p: Product, arguments: SplitArguments) -> Launch:
+def _launch(arch: int, tile: TileDescription, p: Product, arguments: SplitArguments) -> Launch:
     # Plans for 8- and 16-byte types load single elements.
     vectors = p.dtype.itemsize <= 4 and _whole_vectors(p)
     layouts = _column_major(p)
@@ -113,35 +125,51 @@ def _launch(arch: int, card: Card, p: Product, arguments: SplitArguments) -> Lau
         p.dtype,
         p.d.dtype,
         p.tf32,
-        _tile(arch, p, card),
+        tile,
         Triangle(p.upper, p.unit) if p.structure is Structure.OPERAND else None,
         layouts,
         alignment=VECTOR_BYTES // p.dtype.itemsize if vectors else 1,
         conjugates=p.a.conj != p.b.conj,
         rank_k=p.triangular_result and layouts[0] != layouts[1] and p.d.dtype == p.dtype,
     )
-    blocks = _blocks(p, instance.tile)
-    return Launch(
-        emit(instance), blocks, instance.threads, arguments, product_values(p), instance.shared_bytes
-    )
+    sizes, values = (_blocks(p, tile), instance.threads), product_values(p)
+    return Launch(emit(instance), *sizes, arguments, values, instance.shared_bytes, dependent_launch=True)
 
 
-def _features(arch: int, p: Product, card: Card) -> tuple[Features, ...]:
+def _features(name: str, tile: TileDescription, splits: int, length: int, p: Product, card: Card) -> Features:
     """Plans that differ only in layout or triangle share a row of coefficients."""
-    tile = _tile(arch, p, card)
-    (rows, cols, depth), (splits, length) = tile.block, _splits(tile, p, card)
+    rows, cols, depth = tile.block
     jobs, steps = ceil_div(_busy_blocks(p, tile) * splits, card.sm_count), ceil_div(length, depth)
-    row, share = f"cutlass_sm{arch} {rows}x{cols}", 1 if p.triangular_result else work_share(p, rows)
-    slowness = p.structure is Structure.OPERAND, p.dtype.itemsize == 4 and not _whole_vectors(p)
-    main = Features(row, p.traffic, steps, jobs, jobs * steps * share, *slowness, neighbors=min(jobs - 1, 1))
-    return main, *split_k.features(p, card, splits)
+    features = Features(
+        f"{name} {rows}x{cols}",
+        p.traffic,
+        steps,
+        jobs,
+        jobs * steps * (1 if p.triangular_result else work_share(p, rows)),
+        scattered_a=p.structure is Structure.OPERAND,
+        scattered_b=p.dtype.itemsize == 4 and not _whole_vectors(p),
+        masked=p.triangular_result * min(2 * rows / p.m, 1),
+        neighbors=min(jobs - 1, max(tile.blocks_per_sm - 1, 1)),
+    )
+    if not p.dtype.is_complex:  # real products come here only if they are large
+        return features
+    loaded = jobs * card.sm_count * (min(rows, p.m) + min(cols, p.n)) * length * p.dtype.itemsize / 1e6
+    return features._replace(results=min(p.m / rows, 1) * min(p.n / cols, 1), loaded=loaded)
+
+
+def _candidates(arch: int, p: Product, card: Card, to_beat: Callable[[], float]) -> Iterator[Candidate]:
+    name = f"cutlass_sm{arch}"
+    for tile in _tiles(arch, p, card):
+        for split in sorted(_splits(tile, p, card)):
+            launches = _features(name, tile, *split, p, card), *split_k.features(p, card, split[0])
+            found = scored(name, partial(_plan, arch, tile, split), p, card, *launches)
+            yield found._replace(score=found.score / _FAVOR)
 
 
 def _kernel(arch: int) -> Kernel[Product]:
-    types = dtype_traits(*(dtype for own_arch, dtype in _TILES if own_arch == arch))
+    types = dtype_traits(*(dtype for own_arch, dtype in TILES if own_arch == arch))
     traits = types | GENERAL_EPILOGUE | {CONJUGATION}
-    plan, limit, features = (partial(function, arch) for function in (_plan, _limit, _features))
-    return single_kernel(f"cutlass_sm{arch}", traits, plan, limit, features, _FAVOR)
+    return modeled_kernel(f"cutlass_sm{arch}", traits, partial(_candidates, arch), partial(_limit, arch))
 
 
 KERNELS = (_kernel(90), _kernel(80))

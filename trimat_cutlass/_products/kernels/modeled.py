@@ -25,15 +25,11 @@ def single_kernel(
     plan: Planner,
     limit: Limit,
     features: Callable[[Product, Card], Sequence[Features]],
-    favor: float = 1,
 ) -> Kernel[Product]:
-    """One that has a single configuration for each problem. It wins at up to `favor` times another's time."""
-
-    def candidates(p: Product, card: Card, to_beat: Callable[[], float]) -> list[Candidate]:
-        found = scored(name, plan, p, card, *features(p, card))
-        return [found._replace(score=found.score / favor)]
-
-    return Kernel(name, traits, plan, limit, candidates)
+    """One that has a single configuration for each problem."""
+    return Kernel(
+        name, traits, plan, limit, lambda p, card, _: [scored(name, plan, p, card, *features(p, card))]
+    )
 
 
 def modeled_kernel(
