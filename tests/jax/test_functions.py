@@ -54,7 +54,7 @@ def test_values_and_first_derivatives(place, case):
 
 
 @pytest.mark.exhaustive("cpu")
-@cases("herk-beta")
+@cases("cholesky-upper", "trtri-upper-unitriangular", "cholesky_solve-upper", "herk-beta")
 @on_cards
 def test_complex_second_derivatives(place, case):
     check_derivatives(case, "complex128", 2)

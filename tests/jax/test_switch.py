@@ -55,6 +55,24 @@ def test_values_and_derivatives_are_those_of_jax(place, at_any_size, name):
 
 @pytest.mark.exhaustive("cpu")
 @on_cards
+def test_complex_conventions_are_those_of_jax(place, at_any_size):
+    def program(a, b):
+        return [
+            PROGRAMS["symmetrized"](a, b),
+            PROGRAMS["unsymmetrized"](a, b),
+            _solve(conjugate_a=True)(a, b),
+        ]
+
+    a, b = (x + draw(x.shape, "complex128", 3) / 16 for x in (A, B))
+    function, operands = derivatives(lambda a, b: sum(program(a, b)), 1), ([a, b], [b, a])
+    exact = exactly(function, *operands)
+    with tj.accelerate():
+        assert "cholesky_ex" in requested(function, *operands)
+        assert_close(jax.jit(function)(*operands), exact, "complex128")
+
+
+@pytest.mark.exhaustive("cpu")
+@on_cards
 def test_what_does_not_gain_has_the_same_derivatives_by_jax(place, at_any_size, monkeypatch):
     monkeypatch.setattr(_speed, "gains", lambda request, is_differentiated: False)
     function, operands = derivatives(PROGRAMS["density"], 1), ([A, B], [B, A])

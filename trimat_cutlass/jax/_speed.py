@@ -22,7 +22,8 @@ def suits(card: Card, dtype_name: str) -> bool:
     dtype = getattr(torch, dtype_name, None)
     if card.capability < OLDEST_CAPABILITY or not card.rates.known or dtype not in _TRSM.dtypes:
         return False
-    return dtype.itemsize > 2 and _has_full_rate(card.rates, dtype)
+    is_timed = card.capability == 90 or not dtype.is_complex
+    return dtype.itemsize > 2 and is_timed and _has_full_rate(card.rates, dtype)
 
 
 def gains(request: Request, is_differentiated: bool) -> bool:
