@@ -152,7 +152,8 @@ def _product(seen, config, p=None, first_k=0, **mapped):
 
 def _engine(seen, config, workspace):
     args, mapped = seen.parameter(0, EngineArguments), {}
-    if parts := args.schedule.jobs - args.schedule.whole_tiles if args.schedule.splits > 1 else 0:
+    stores_sums = args.schedule.splits > 1 and not config.get("kSplitsInCluster")
+    if parts := (args.schedule.jobs - args.schedule.whole_tiles) * stores_sums:
         size = (
             parts
             * (config.get("kSide", 0) ** 2 or config["kTileM"] * config["kTileN"])
