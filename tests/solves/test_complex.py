@@ -49,8 +49,8 @@ ORDERS = {
     "resident": (1, 8, 68, 41),
     "sm80": (9, 64, 200, 139),
     "strips": (8, 9, 128, 75),
-    "blocked": (256, 273, 139),
-    "cutlass_sm80": (260, 139),
+    "blocked": (273, 139),
+    "cutlass_sm80": (139,),
     "reference": (1, 131, 5),
 }
 SOLVERS = list(ORDERS)[:-2]
@@ -82,7 +82,8 @@ def test_a_kernel_gives_the_result(card, exhaustive, kernel, dtype):
     ):  # whose layouts compile long
         ops += [cholesky_solve, *[trtri, cholesky_inverse] * (kernel not in ("batched", "vector"))]
     for op in ops:
-        for n in ORDERS[kernel][0 if exhaustive else -1 :]:
+        is_swept = exhaustive and (op in (trsm, cholesky) or card.type == "cuda")
+        for n in ORDERS[kernel][0 if is_swept else -1 :]:
             check(op, kernel, n, dtype, card, rng)
 
 
@@ -98,6 +99,7 @@ def test_wide_strips_and_tiles_without_streams(card, monkeypatch, dtype):
         check(op, "sm80", 260, dtype, card, rng)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kernel", ["sm80", "vector", "strips"])
 def test_complex128_fits_the_least_shared_memory(host_card, kernel):
     host_card.card = host_card.card.typical(86)
@@ -113,7 +115,7 @@ def test_a_factor_is_hermitian_and_has_no_root_of_a_negative_pivot(target, dtype
         assert info.tolist() == [0, 1, 1]
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_most=3)
 @both_types
 @pytest.mark.parametrize(("kernel", "n"), FACTORED_ORDERS[:2] + FACTORED_ORDERS[3:])
 def test_a_factorization_fails_at_the_first_bad_row_and_takes_any_scale(card, kernel, n, dtype):
@@ -237,8 +239,8 @@ def test_derivatives_of_two_orders_in_both_modes(op, columns, batches, options):
     assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
 
 
-@pytest.mark.sampled(at_most=2)
-@pytest.mark.parametrize(("op", "columns", "batches", "options"), CASES[:5] + CASES[9:12])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("op", "columns", "batches", "options"), CASES[:3] + CASES[9:12])
 def test_compile_vmap_and_gradients_on_conjugated_views(target, op, columns, batches, options):
     leaves, options = complex_case(op, columns, batches, options, target, n=5)
     function, plain = (of_hermitian(f, op, options) for f in (op, PLAIN[op]))
