@@ -155,3 +155,14 @@ def check(mesh, op, inputs, placements, **options):
     for found, expected in zip(gradients, torch.autograd.grad(exact, whole, widest(grad)), strict=True):
         assert_close(found, expected, ("gradient", *case), roundings=4)
     return result
+
+
+def every_solve(mesh, n, width):
+    a, b = hidden(n, n, dtype=torch.float32), random(n, width, dtype=torch.float32)
+    for op, inputs in (
+        (tc.cholesky, [a]),
+        (tc.cholesky_inverse, [a]),
+        (tc.trsm, [a, b]),
+        (tc.cholesky_solve, [b, a]),
+    ):
+        check(mesh, op, inputs, [S(0)] * len(inputs))

@@ -16,6 +16,7 @@ from tests.distributed.support import (
     S,
     assert_close,
     check,
+    every_solve,
     hidden,
     mesh_of,
     meshes,
@@ -128,6 +129,21 @@ def what_does_not_count_changes_nothing():
     assert_close(
         tc.herk(spread(line, b, S(0)), spread(line, noisy, S(0)), beta=2), PLAIN[tc.herk](b, a, beta=2)
     )
+
+
+@on_every_rank
+def only_the_triangle_of_a_factor_s_gradient_counts():
+    a, grad = spread(mesh_of(4), hidden(10, 10), S(0)).requires_grad_(), hidden(10, 10)
+    factor = tc.cholesky(a)
+    given = (spread(mesh_of(4), x, S(0)) for x in (grad, grad.tril()))
+    found = [torch.autograd.grad(factor, a, x, retain_graph=True)[0].to_local() for x in given]
+    assert torch.equal(*found)
+
+
+@on_every_rank
+def autocast_leaves_the_solves_alone():
+    with torch.autocast("cpu"):
+        every_solve(mesh_of(4), 7, 5)
 
 
 @on_every_rank

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh
 
 import trimat_cutlass as tc
-from tests.distributed.support import R, S, check, hidden, mesh_of, random, spread
+from tests.distributed.support import R, S, check, every_solve, hidden, mesh_of, random, spread
 from tests.distributed.test_bounds import NAMES, factors_smooth_kernels, peaks
 
 
@@ -33,9 +33,8 @@ def over_gloo(dtype, dims):
 
 def ignoring_tf32():
     before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
-    a, b = hidden(701, 701, dtype=torch.float32), random(701, 300, dtype=torch.float32)
-    check(mesh_of(4, "cuda"), tc.cholesky, [a], [S(0)])
-    check(mesh_of(4, "cuda"), tc.cholesky_solve, [b, a], [S(0), S(0)])
+    with torch.autocast("cuda"):
+        every_solve(mesh_of(4, "cuda"), 701, 300)
     torch.backends.cuda.matmul.fp32_precision = before
 
 

@@ -116,7 +116,8 @@ def cyclic(size: int, ranks: int) -> Split:
             if span:
                 blocks.append(Block(range(start, start + len(span)), rank))
                 start += len(span)
-    return Split(blocks, ranks)
+    shards = contiguous(size, ranks)
+    return shards if blocks == shards.blocks else Split(blocks, ranks)  # if so, nothing needs to move
 
 
 class Piece(NamedTuple):

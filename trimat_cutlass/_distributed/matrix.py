@@ -29,6 +29,8 @@ class Axis(NamedTuple):
 
     def place(self, rank: int, span: range) -> slice:
         """Where the rank keeps its indices within `span`."""
+        if self.split is WHOLE:
+            return slice(span.start - self.span.start, span.stop - self.span.start)
         first = self.split.count(rank, self.span.start)
         return slice(self.split.count(rank, span.start) - first, self.split.count(rank, span.stop) - first)
 

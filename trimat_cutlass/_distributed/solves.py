@@ -93,25 +93,23 @@ def factor(steps: Steps, x: Sharded) -> Tensor:
     After a failure NaN spreads, and every rank still takes every step.
     """
     n, ranks, blocks = x.shape[0], x.ranks, list(_panels(x))
-    info = x.local.new_full(x.batch, _NO_FAILURE, dtype=torch.int32)
+    failures = x.local.new_zeros((*x.batch, n + 1), dtype=torch.int32)  # each block's, at its first column
 
     def start(block: Block) -> Pending:
         k, below = block.span, x[range(block.span.stop, n), block.span]
         if block.owner == ranks.rank:
-            found = torch.zeros_like(info)
-            steps.factor(x.at(k, k), found)
-            torch.minimum(info, torch.where(found > 0, found + k.start, _NO_FAILURE), out=info)
+            steps.factor(x.at(k, k), failures[..., k.start])
         if below.rows.span:
             steps.solve(fetch(x[k, k])().local.conj(), below.local.mT, LOWER)
         return fetch(below)
 
     def subtract(k: range, panel: Sharded, cols: range) -> None:
-        own, rest = x[panel.rows.span, k], x[range(cols.start, n), cols]
-        if k.start == 0 and len(k) <= depth_for(x.local.dtype):
-            for rows, strip, part in staircase(rest, LOWER):
-                steps.subtract_in_order(own.at(rows, k), panel.mH.at(k, strip), rest.at(rows, strip), part)
-        else:
-            update(steps, own, panel.mH, rest, -1.0, LOWER)
+        for rows, strip, part in staircase(x[range(cols.start, n), cols], LOWER):
+            operands = x.at(rows, k), panel.at(strip, k).mH, x.at(rows, strip)
+            if k.start == 0 and len(k) <= depth_for(x.local.dtype):
+                steps.subtract_in_order(*operands, part)
+            else:
+                steps.add_product(*operands, -1.0, part)
 
     pending = start(blocks[0]) if blocks else None
     for (k, _), following in itertools.pairwise(blocks):
@@ -121,6 +119,8 @@ def factor(steps: Steps, x: Sharded) -> Tensor:
         pending = start(following)  # the look-ahead: this panel travels under the trailing update
         subtract(k, panel, range(following.span.stop, n))
         del panel
+    columns = torch.arange(n + 1, dtype=torch.int32, device=failures.device)
+    info = torch.where(failures > 0, failures + columns, _NO_FAILURE).amin(-1)
     if info.numel():
         ranks.all_reduce(info, "MIN")()
     return info.masked_fill_(info == _NO_FAILURE, 0)
