@@ -88,6 +88,17 @@ def test_a_failed_factor_is_nan_and_its_neighbours_are_not(place, dtype, upper):
     assert_close(found[::2], exact[::2], dtype)
 
 
+@pytest.mark.sampled(at_most=2)
+@pytest.mark.parametrize("left", [True, False])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_row_is_not_touched_by_what_it_does_not_see(place, left):
+    a, b = np.ones((4, 4)), np.ones((2, 4, 2))
+    b[0, 2, 0], b[1, 1, 1], a[3, 0] = np.nan, -np.inf, np.inf
+    exact = np.stack([(a[row, : row + 1, None] * b[:, : row + 1]).sum(1) for row in range(4)], 1)
+    found = tj.trmm(a, b) if left else tj.trmm(a.T, b.swapaxes(1, 2), upper=True, left=False).mT
+    np.testing.assert_array_equal(found, exact)
+
+
 def test_scaling_comes_before_rounding(place):
     a, b = np.full((1, 1), 256, "float16"), np.full((1, 4), 512, "float16")
     value, pull = jax.vjp(functools.partial(tj.trmm, alpha=2.0**-10), a, b)

@@ -141,7 +141,7 @@ def test_the_driver_describes_the_card_as_pytorch_does():
 
 
 _PROCESS = """
-import sys, jax, numpy as np, torch
+import faulthandler, gc, sys, jax, numpy as np, torch
 import trimat_cutlass.jax as tj
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -152,11 +152,19 @@ for scale in map(float, sys.argv[2:]):
     assert (solve(4 * np.eye(300, dtype="float32"), np.ones(300, "float32")) == scale / 2).all()
 assert not torch.cuda.is_initialized()
 print(sum(hits))
+
+# The handler needs the GIL, so no way of waiting may keep that, and Python must be able to end under it.
+faulthandler.dump_traceback_later(120, exit=True)
+busy = jax.jit(lambda a: jax.lax.fori_loop(0, 200, lambda _, x: tj.cholesky(x / 1000 + a), a))
+for wait in (jax.block_until_ready, np.asarray, lambda x: x.delete(), lambda x: gc.collect(), lambda x: None):
+    wait(busy(busy(jax.device_put(np.eye(300, dtype="float32")))))
 """
 
 
 @pytest.mark.gpu
-def test_the_persistent_cache_in_processes_where_pytorch_never_starts_cuda(tmp_path):
+def test_whole_processes(tmp_path):
+    """They share the persistent cache, PyTorch starts no CUDA in them, and they exit with calls in flight."""
+
     def hits(*scales):
         command = [sys.executable, "-c", _PROCESS, tmp_path, *scales]
         return int(subprocess.check_output(command, cwd=Path(__file__).parents[2]))

@@ -130,7 +130,6 @@ def test_an_operand_that_is_also_the_triangle_is_not_overwritten(place, monkeypa
 
 
 @pytest.mark.parametrize("way", ["shard_map", only_exhaustive("automatic"), only_exhaustive("explicit")])
-@on_cards
 def test_a_sharded_batch(place, way):
     """The right-hand side is shared, so its gradient is added up over the devices."""
     kind = jax.sharding.AxisType.Explicit if way == "explicit" else jax.sharding.AxisType.Auto

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ._lowering import BY_SWITCH
 from ._primitive import Primitive, Tangents, request_of, summed_axes, total
 from ._request import Request
 from ._views import LOWER, UPPER, Part, View, masked, mirrored
@@ -32,9 +33,35 @@ def accumulator(dtype: Any) -> Any:
     return dtype if dtype.itemsize > 2 else jnp.dtype(jnp.float32)
 
 
-def _matmul(a: Array, b: Array, alpha: Any) -> Array:
-    whole = jnp.matmul(a, b, precision=lax.Precision.HIGHEST, preferred_element_type=accumulator(a.dtype))
-    return whole if alpha == 1 else alpha * whole
+def matmul(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST, preferred_element_type=accumulator(a.dtype))
+
+
+def scaled(x: Array, alpha: Any) -> Array:
+    return x if alpha == 1 else alpha * x
+
+
+def _without_masked_terms(whole: Array, a: View, b: View) -> Array:
+    """Zero times NaN is NaN, so a product that has any is computed again, with those terms one by one."""
+
+    def again() -> Array:
+        x, y = a.dense().astype(whole.dtype), b.dense().astype(whole.dtype)
+        of_x, of_y = (masked(jnp.ones(v.shape[-2:], jnp.int8), v.part) != 0 for v in (a, b))
+        batch = range(whole.ndim - 2)
+        finite = jnp.isfinite(x).all((*batch, -2)) & jnp.isfinite(y).all((*batch, -1))
+        first = jnp.argsort(finite)
+
+        def add_term(index: Array, found: Array) -> Array:
+            k = first[index]
+            counts = jnp.expand_dims(of_x[:, k, None] & of_y[None, k], batch)
+            return found + jnp.where(counts, x[..., k, None] * y[..., None, k, :], 0)
+
+        kept = jnp.expand_dims(finite, range(whole.ndim - 1))
+        return lax.fori_loop(
+            0, (~finite).sum(), add_term, matmul(jnp.where(kept, x, 0), jnp.where(kept.mT, y, 0))
+        )
+
+    return lax.cond(jnp.isnan(whole).any(), again, lambda: whole)
 
 
 def _stacked(x: View, axes: tuple[int, ...]) -> View:
@@ -52,8 +79,12 @@ class _Product(Primitive):
     def matrix_shape(self, *views: View) -> tuple[int, ...]:
         return views[0].shape[-2], views[1].shape[-1]
 
-    def plain(self, a: View, b: View, *, of_result: Part | None, alpha: Any, dtype: Any, **_: Any) -> Array:
-        return masked(_matmul(a.dense(), b.dense(), alpha), of_result).astype(dtype)
+    def plain(self, a: View, b: View, *, of_result: Part | None, alpha: Any, kernel: Any, **_: Any) -> Array:
+        whole = matmul(a.dense(), b.dense())
+        # The formulas that the switch replaces spread NaN too, and `cond` would end XLA's CUDA graph.
+        if (a.part or b.part) and kernel not in BY_SWITCH and a.shape[-1]:
+            whole = _without_masked_terms(whole, a, b)
+        return masked(scaled(whole, alpha), of_result)
 
     def request(self, a: View, b: View, *, of_result: Part | None, alpha: Any, **_: Any) -> Request:
         if a.part and b.part:
@@ -100,9 +131,9 @@ class _Syrk(Primitive):
     def matrix_shape(self, *views: View) -> tuple[int, ...]:
         return views[0].shape[-2], views[0].shape[-2]
 
-    def plain(self, a: View, c: View | None = None, *, alpha: Any, beta: Any, dtype: Any, **_: Any) -> Array:
-        whole = _matmul(a.array, self._turned(a).dense(), alpha)
-        return mirrored(total(whole, c and beta * c.array.astype(whole.dtype)), self._hermitian).astype(dtype)
+    def plain(self, a: View, c: View | None = None, *, alpha: Any, beta: Any, **_: Any) -> Array:
+        whole = scaled(matmul(a.array, self._turned(a).dense()), alpha)
+        return mirrored(total(whole, c and beta * c.array.astype(whole.dtype)), self._hermitian)
 
     def request(self, *views: View, alpha: Any, beta: Any, **_: Any) -> Request:
         operands = dict(zip("ac", views, strict=False))
@@ -116,8 +147,8 @@ class _Syrk(Primitive):
             half = product(da, self._turned(views[0]), options["kernel"], None, options["alpha"], dtype)
             terms.append(half + self._turned(View(half)).dense())
         if dc:
-            scaled = options["beta"] * dc.array.astype(accumulator(dtype))
-            terms.append(mirrored(jnp.broadcast_to(scaled, result.shape), self._hermitian).astype(dtype))
+            addend = options["beta"] * dc.array.astype(accumulator(dtype))
+            terms.append(mirrored(jnp.broadcast_to(addend, result.shape), self._hermitian).astype(dtype))
         return jnp.broadcast_to(total(*terms), result.shape).astype(result.dtype)
 
 

@@ -10,8 +10,8 @@ from jax import Array
 
 from ._compat import CHOLESKY_MIRRORS_TANGENT, own_cholesky, own_triangular_solve
 from ._primitive import Primitive, Tangents, request_of, total
-from ._products import product
-from ._request import JAX, Request
+from ._products import matmul, product, scaled
+from ._request import Request
 from ._views import LOWER, View, adjoint, hermitian_part, masked, mirrored, with_half_diagonal
 
 
@@ -47,7 +47,7 @@ class _Trsm(_Solve):
     linear_in = (1,)
 
     def plain(self, a: View, b: View, *, left: bool, alpha: Any, **_: Any) -> Array:
-        return _own_solve(a, b.array if alpha == 1 else alpha * b.array, left)
+        return _own_solve(a, scaled(b.array, alpha), left)
 
     def request(self, a: Any, b: View, *, left: bool, alpha: Any, **_: Any) -> Request:
         flags = {"upper": a.part.upper, "unitriangular": a.part.unit}
@@ -57,7 +57,7 @@ class _Trsm(_Solve):
         (da, db), x = tangents, View(result)
         kernel, left, alpha = options["kernel"], options["left"], options["alpha"]
         moved = da and product(*((da, x) if left else (x, da)), kernel, alpha=-1.0)
-        given = db and (db.array if alpha == 1 else alpha * db.array)
+        given = db and scaled(db.array, alpha)
         return trsm(views[0], total(moved, given), kernel, left)
 
     def cotangent(self, views: Any, index: int, cotangent: Array, **options: Any) -> Array:
@@ -183,7 +183,7 @@ class _FactorGradient(_Solve):
     linear_in = (1,)
 
     def plain(self, factor: View, grad: View, **_: Any) -> Array:
-        half = mirrored(product(factor.H, grad._replace(part=LOWER), JAX, alpha=0.5), hermitian=True)
+        half = mirrored(matmul(factor.H.dense(), masked(grad.array, LOWER)) / 2, hermitian=True)
         return hermitian_part(_own_solve(factor, _own_solve(factor.H, half), left=False))
 
     def request(self, factor: View, grad: View, **_: Any) -> Request:
