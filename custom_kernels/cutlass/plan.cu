@@ -2,6 +2,7 @@
 // Product. CUTLASS's own entry point has one batch stride, 65,535 batches, the main diagonal only, and short
 // tiles first.
 #include "arch/dependent_launch.cuh"
+#include "products/schedule.cuh"
 #include "products/split_k.cuh"
 #include "tile/carry.cuh"
 
@@ -46,15 +47,31 @@ struct Tile {
   int top, left;
 
   // Bands of a few tile rows, the longest first. Going down a band before going across shares b in L2.
-  static TRIMAT_INLINE Tile of_block(const Product& p, uint32 block) {
+  // Idle blocks would leave the SMs unevenly loaded, so a smaller grid folds a triangular result: each of its
+  // first rows goes on with one of the last.
+  static TRIMAT_INLINE Tile of_block(const Product& p, uint32 block, uint32 blocks) {
     constexpr uint32 kBand = Config::kTriangular ? 4 : 8;
-    const uint32 down = ceil_div(p.m, kTileRows), across = ceil_div(p.n, kTileCols);
-    const uint32 columns = across * p.batch_count();
+    const uint32 rows = ceil_div(p.m, kTileRows);
+    const bool folds = kStoresElements && blocks < uint64(rows) * ceil_div(p.n, kTileCols) * p.batch_count();
+    const uint32 down = folds ? ceil_div(rows, 2u) : rows;
+    const uint32 columns = blocks / down, across = columns / p.batch_count();
     const uint32 first = block / columns / kBand * kBand, height = min(kBand, down - first);
     const uint32 in_band = block - first * columns;
     const uint32 rank = first + in_band % height, column = in_band / height;
     const uint32 row = Config::kTriangular && !Config::kUpper ? down - 1 - rank : rank;
-    return {BatchIndex::of(column / across, p.batch), int(row * kTileRows), int(column % across * kTileCols)};
+    const BatchIndex batch = BatchIndex::of(column / across, p.batch);
+    if (!folds) return {batch, int(row * kTileRows), int(column % across * kTileCols)};
+    const int partner = rows - 1 - row;
+    const Range own = in_triangle(p, row);
+    const int col = own.begin + column % across;
+    if (col < own.end) return {batch, int(row * kTileRows), col * kTileCols};
+    const int left = partner == row ? p.n : (in_triangle(p, partner).begin + col - own.end) * kTileCols;
+    return {batch, partner * kTileRows, left};
+  }
+
+  // The tiles of a row that reach into a triangular result.
+  static TRIMAT_INLINE Range in_triangle(const Product& p, int row) {
+    return reached_blocks<kTileCols>(p.result_band(), row * kTileRows, min((row + 1) * kTileRows, p.m), p.n);
   }
 };
 
@@ -287,7 +304,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPe
   const Product& p = args.product;
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Plan::SharedStorage*>(memory);
-  const Tile tile = Tile::of_block(p, args.block());
+  const Tile tile = Tile::of_block(p, args.block(), args.blocks());
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (kStoresElements && !p.computed().touches(tile.top, tile.left, kTileRows, kTileCols)) {

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import zip_longest
 
 import torch
 
@@ -24,6 +25,7 @@ from .traits import GENERAL_EPILOGUE
 _MAX_SIZE = 2**29
 _SPLIT = 64  # of k: whole steps of every tile
 _LONG_SPLIT = 1024
+_MOST_FOLDED_ROWS = 2**17  # more would take long to plan
 _FAVOR = 1.03  # a plan is preferred to an own kernel that is no more than so much faster
 
 # All fit the 99 KB of shared memory that the smallest cards have. Wider complex64 tiles spill registers.
@@ -61,6 +63,21 @@ def _busy_blocks(p: Product, tile: TileDescription) -> int:
     """About so many multiply. The others lie outside a triangular result."""
     share = 0.5 + 0.5 / ceil_div(p.m, max(tile.block[:2])) if p.triangular_result else 1
     return math.ceil(_blocks(p, tile) * share)
+
+
+def _launched_blocks(p: Product, tile: TileDescription) -> int:
+    """Fewer than all tell the kernel to fold the triangle. See Tile::of_block."""
+    (rows, cols, _), (low, high) = tile.block, p.band
+    if not p.triangular_result or p.fills or p.m > _MOST_FOLDED_ROWS:
+        return _blocks(p, tile)
+    reached = ((max(top + low, 0), min(top + rows, p.m) + high) for top in range(0, p.m, rows))
+    widths = [
+        ceil_div(min(end, p.n), cols) - begin // cols if begin < min(end, p.n) else 0
+        for begin, end in reached
+    ]
+    down = ceil_div(len(widths), 2)
+    across = max(1, *map(sum, zip_longest(widths[:down], widths[: down - 1 : -1], fillvalue=0)))
+    return min(p.batch_count * down * across, _blocks(p, tile))
 
 
 def _tiles(arch: int, p: Product, card: Card) -> tuple[TileDescription, ...]:
@@ -132,7 +149,7 @@ def _launch(arch: int, tile: TileDescription, p: Product, arguments: SplitArgume
         conjugates=p.a.conj != p.b.conj,
         rank_k=p.triangular_result and layouts[0] != layouts[1] and p.d.dtype == p.dtype,
     )
-    sizes, values = (_blocks(p, tile), instance.threads), product_values(p)
+    sizes, values = (_launched_blocks(p, tile), instance.threads), product_values(p)
     return Launch(emit(instance), *sizes, arguments, values, instance.shared_bytes, dependent_launch=True)
 
 
