@@ -27,7 +27,7 @@ def truth(x: Tensor) -> Tensor:
 
 def covariance(logs: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     length, height, _ = logs.exp()
-    squares = torch.cdist(rows, columns, compute_mode="donot_use_mm_for_euclid_dist").square_()
+    squares = (rows[:, :1] - columns[:, 0]).square_().add_((rows[:, 1:] - columns[:, 1]).square_())
     return height**2 * (squares * (-0.5 / length**2)).exp_()
 
 
