@@ -18,8 +18,14 @@ from trimat_cutlass.jax import _lowering
 
 
 def cases(*names):
+    """Without --exhaustive, the GPU runs only the last case of each function."""
     by_name = {str(case): case for case in CASES}
-    return pytest.mark.parametrize("case", [by_name[name] for name in names] or CASES, ids=str)
+    chosen = [by_name[name] for name in names] or CASES
+    last = {case.name: case for case in chosen}
+    marks = [[] if last[case.name] is case else [pytest.mark.exhaustive("gpu")] for case in chosen]
+    return pytest.mark.parametrize(
+        "case", [pytest.param(x, marks=y, id=str(x)) for x, y in zip(chosen, marks, strict=True)]
+    )
 
 
 def derivatives(function, order):
@@ -53,14 +59,14 @@ def test_values_and_first_derivatives(place, case):
     check_derivatives(case, "float32", 1)
 
 
-@pytest.mark.exhaustive("cpu")
+@pytest.mark.exhaustive
 @cases("cholesky-upper", "trtri-upper-unitriangular", "cholesky_solve-upper", "herk-beta")
 @on_cards
 def test_complex_second_derivatives(place, case):
     check_derivatives(case, "complex128", 2)
 
 
-@pytest.mark.exhaustive("cpu")
+@pytest.mark.exhaustive
 @cases("trsm-alpha", "trmm-diagonal-alpha")
 @on_cards
 def test_16_bits(place, case):

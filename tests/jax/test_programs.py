@@ -29,7 +29,7 @@ def test_a_row_is_checked_and_must_be_taken_over(xla_card, monkeypatch, request)
     assert failures("X2", 2, 7).startswith("wrong result")
 
 
-@pytest.mark.exhaustive("cpu")
+@pytest.mark.exhaustive
 @on_cards
 def test_the_numpyro_example(place, at_any_size, monkeypatch, capsys):
     """On the host it only checks the model's gradient. NUTS would take a minute there."""

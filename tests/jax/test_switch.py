@@ -71,7 +71,7 @@ def test_complex_conventions_are_those_of_jax(place, at_any_size):
         assert_close(jax.jit(function)(*operands), exact, "complex128")
 
 
-@pytest.mark.exhaustive("cpu")
+@pytest.mark.exhaustive
 @on_cards
 def test_what_does_not_gain_has_the_same_derivatives_by_jax(place, at_any_size, monkeypatch):
     monkeypatch.setattr(_speed, "gains", lambda request, is_differentiated: False)

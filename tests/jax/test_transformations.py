@@ -79,7 +79,7 @@ def test_a_shared_triangle_is_never_copied_for_the_batch(place):
     )
 
 
-@pytest.mark.exhaustive("cpu")
+@pytest.mark.exhaustive
 @on_cards
 def test_a_third_derivative(place):
     """Of the logarithm of the determinant of `a + t * s`."""
