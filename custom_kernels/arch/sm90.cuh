@@ -167,6 +167,18 @@ TRIMAT_INLINE void store_box(uint32 shared, const TensorMap& map, int along, int
       "r"(shared), "r"(along), "r"(line), "r"(batch.inner), "r"(batch.middle), "r"(batch.outer)
       : "memory");
 }
+// The same. If the box `streams`, L2 evicts it first.
+TRIMAT_INLINE void store_box(uint32 shared, const TensorMap& map, int along, int line, MapIndex batch,
+                             bool streams) {
+  constexpr uint64 kEvictFirst = 0x12f0ULL << 48,
+                   kEvictNormal = 0x1000ULL << 48;  // as createpolicy makes them
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%2, %3, %4, %5, %6}], [%1], %7;" ::"l"(&map),
+      "r"(shared), "r"(along), "r"(line), "r"(batch.inner), "r"(batch.middle), "r"(batch.outer),
+      "l"(streams ? kEvictFirst : kEvictNormal)
+      : "memory");
+}
 TRIMAT_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but this thread's last kPending groups of stores have read their shared memory.

@@ -220,7 +220,7 @@ inline void multicast_box(unsigned shared, const TensorMap& map, int along, int 
   host::multicast_box({&map, shared, {along, line, batch.inner, batch.middle, batch.outer}}, done.address,
                       ranks);
 }
-inline void store_box(unsigned shared, const TensorMap& map, int along, int line, BoxBatch batch) {
+inline void store_box(unsigned shared, const TensorMap& map, int along, int line, BoxBatch batch, bool = false) {
   host::store_box({&map, shared, {along, line, batch.inner, batch.middle, batch.outer}});
 }
 inline void commit_stores() { host::commit_stores(); }
