@@ -279,6 +279,13 @@ def test_conjugation_counts_under_a_dispatch_mode(target):
     assert_close(results[1], PLAIN[cholesky](a, upper=True))
 
 
+def test_a_complex_alpha_does_not_get_the_plan_of_a_real_one(card):
+    a, b = well_conditioned(139, dtype=C64), torch.randn(139, 3, dtype=C64)
+    expected = PLAIN[trsm](wide(a), wide(b))
+    for alpha in (2.0, 2j):
+        assert_close(trsm(a.to(card), b.to(card), alpha=alpha, kernel="blocked"), alpha * expected)
+
+
 def test_a_conjugated_view_is_read_in_place():
     a = torch.empty(999, 999, dtype=C64, device="meta")
     for op, count in ((trsm, 2), (cholesky, 1)):

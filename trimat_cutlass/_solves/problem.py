@@ -37,6 +37,7 @@ class Form(NamedTuple):
     upper: bool = False
     left: bool = True
     unit: bool = False
+    has_complex_alpha: bool = False
 
 
 class RawSolve(NamedTuple):
@@ -66,6 +67,7 @@ class Solve:
     unit: bool
     repeats: tuple[Repeat, ...]
     raw: RawSolve = field(repr=False)
+    alpha_imag: Value  # the call's, or a constant 0, which spares the updates a pass over b
 
     @property
     def traits(self) -> frozenset[str]:
@@ -94,7 +96,8 @@ class Substitution(NamedTuple):
     batch: tuple[int, ...]
     upper: bool = False
     unit: bool = False
-    alpha: Value = 1.0  # a real constant, or the call's own
+    alpha: Value = 1.0
+    alpha_imag: Value = 0.0
 
     @property
     def systems(self) -> int:
@@ -110,10 +113,6 @@ class Factorization(NamedTuple):
     info: Matrix
     batch: tuple[int, ...]
     before: int = 0  # the order of the part that earlier steps have factored
-
-
-def imaginary_part(scalar: Value) -> Value:
-    return f"{scalar}_imag" if isinstance(scalar, str) else 0.0
 
 
 def describe_solve(form: Form) -> Solve:
@@ -137,4 +136,5 @@ def describe_solve(form: Form) -> Solve:
     fitted, matrices, repeats = fit_batch(sizes, matrices)
     found = {x.slot: x for x in matrices}
     a, b, x, info = found["a"], found.get("b"), found["x"], found.get("info")
-    return Solve(kind, a, b, x, info, fitted, upper, form.unit, repeats, raw)
+    alpha_imag = "alpha_imag" if form.has_complex_alpha else 0.0
+    return Solve(kind, a, b, x, info, fitted, upper, form.unit, repeats, raw, alpha_imag)

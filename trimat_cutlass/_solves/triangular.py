@@ -97,14 +97,15 @@ class _Trsm(SolveOperation):
 
     def form(self, call: Call, *results: Any) -> Form:
         (a, b), flags, _, x, *_ = self.as_matrices(call._replace(out=results[0]))
-        return Form(Kind.TRIANGLE, a, b, x, None, *flags)
+        upper, left, unit = flags
+        return Form(Kind.TRIANGLE, a, b, x, None, upper, left, unit, isinstance(call.scalars.alpha, complex))
 
     def axes(self, call: Call) -> Sequence[Axes]:
         free = (None, "n") if call.flags.left else ("n", None)
         return ((None, None), free, free) if call.tensors[1].dim() > 1 else ((None, None), (None,), (None,))
 
     def compute(self, call: Call, *results: Tensor) -> None:
-        _, a, b, x, _, upper, left, unit = self.form(call, *results)
+        _, a, b, x, _, upper, left, unit, _ = self.form(call, *results)
         assert b is not None
         a, b = widened(a, x.dtype), call.scalars.alpha * widened(b, x.dtype)
         x.copy_(torch.linalg.solve_triangular(a, b, upper=upper, left=left, unitriangular=unit))

@@ -31,9 +31,8 @@ def _columns(step: Substitution, card: Card) -> int:
 def plan(p: Solve, builder: Builder) -> None:
     """It converts 16 bits by itself, and solves with a factor and its adjoint in one launch."""
     twice = p.kind is Kind.FACTORED
-    substitute(
-        Substitution(p.a, p.b, p.x, p.batch, p.upper, p.unit, 1.0 if twice else "alpha"), builder, twice
-    )
+    step = Substitution(p.a, p.b, p.x, p.batch, p.upper, p.unit, 1.0 if twice else "alpha", p.alpha_imag)
+    substitute(step, builder, twice)
 
 
 def substitute(step: Substitution, builder: Builder, twice: bool = False) -> None:

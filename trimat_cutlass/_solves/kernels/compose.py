@@ -14,13 +14,15 @@ SPARE_BYTES = 2**25
 def plan(method: Method, p: Solve, builder: Builder) -> None:
     a, b, x, batch = p.a, p.b, p.x, p.batch
     room = 0 if p.has_buffer else math.prod(batch) * x.rows * x.cols * x.dtype.itemsize // 2
+    if x.dtype.is_complex and not p.info and all(each.has_vector_lines for each in (a, b or x, x)):
+        room = 2 * room + SPARE_BYTES // 2  # The real forms are twice as large, and nothing needs aligning.
     # A factorization in place should take little beside its matrix, and give the same bits as any other.
     planner = Planner(method, builder, batch, SPARE_BYTES + room, 1 / 3 if p.info else 1)
 
     if p.info:
         planner.factor(Factorization(a, x, p.info, batch))
     elif p.kind is Kind.TRIANGLE:
-        planner.substitute(Substitution(a, b, x, batch, p.upper, p.unit, "alpha"))
+        planner.substitute(Substitution(a, b, x, batch, p.upper, p.unit, "alpha", p.alpha_imag))
     elif not b:
         inverse = working_buffer(builder, x, batch)
         planner.substitute(Substitution(a, None, inverse, batch))

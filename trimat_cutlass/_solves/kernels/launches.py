@@ -11,7 +11,7 @@ from ..._plan.matrix import BATCH_RANK, VECTOR_BYTES, Matrix
 from ..._plan.move import is_column_major, move
 from ..._plan.program import program
 from ..._plan.structs import cuda_struct
-from ..problem import Factorization, Substitution, imaginary_part
+from ..problem import Factorization, Substitution
 
 DATAFLOW_SHARED_BYTES = 16
 _CLEARED_ROW = 256  # words
@@ -59,8 +59,8 @@ def launch(
             conjugates = a.conj, bool(step.b and step.b.conj != a.conj), x.conj != a.conj
             arguments = _SubstitutionArguments(*[None] * 5, 0, 0, *strides, batch, *sizes, *conjugates)
             b = step.b and step.b.pointer(batch)
-            values = a.pointer(batch), b, x.pointer(batch, writes=True), signals, handoff, step.alpha
-            values += (imaginary_part(step.alpha),)
+            values = a.pointer(batch), b, x.pointer(batch, writes=True), signals, handoff
+            values += (step.alpha, step.alpha_imag)
         else:
             strides = map(Strides.of, (a, x, step.info))
             numbers = x.rows, step.before, _has_vectors(x), a.conj != x.conj

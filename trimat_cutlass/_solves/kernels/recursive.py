@@ -17,7 +17,7 @@ from ..._plan.matrix import Matrix
 from ..._plan.move import move
 from ..._products.dispatch import PRODUCTS
 from ..._products.problem import Product, Structure
-from ..problem import Factorization, Substitution, imaginary_part
+from ..problem import Factorization, Substitution
 from . import trailing_update, vector
 from .pieces import ALIGNMENT, Range, block, cuts, halves
 
@@ -61,9 +61,8 @@ class Planner:
         if b:
             known, rest = block(x, first), block(x, second)
             self.substitute(step._replace(a=block(a, first, first), b=block(b, first), x=known))
-            self.multiply(
-                Structure.DENSE, between, known, block(b, second), rest, -1.0, step.alpha, share=_LEVEL
-            )
+            update = between, known, block(b, second), rest, -1.0, step.alpha
+            self.multiply(Structure.DENSE, *update, share=_LEVEL, beta_imag=step.alpha_imag)
         else:
             # Multiplying by the other half's inverse would be as cheap as solving, but not backward stable.
             known, rest = block(x, first, first), block(x, second, first)
@@ -171,13 +170,16 @@ class Planner:
         b_upper: bool | None = None,
         two_levels: bool = False,
         share: float = 1,
+        beta_imag: Value = 0.0,
     ) -> None:
         if self.most_terms and a.cols > self.most_terms:
             for run in cuts(a.cols, self.most_terms, ALIGNMENT):
-                self.multiply(structure, block(a, None, run), block(b, run), c, d, alpha, beta)
-                c, beta = d, 1.0
+                self.multiply(
+                    structure, block(a, None, run), block(b, run), c, d, alpha, beta, beta_imag=beta_imag
+                )
+                c, beta, beta_imag = d, 1.0, 0.0
             return
-        scalars = alpha, 0.0, beta, imaginary_part(beta), 0.0
+        scalars = alpha, 0.0, beta, beta_imag, 0.0
         product = Product(
             structure, a, b, c, d, self.batch, upper, b_upper=b_upper, scalars=scalars, two_levels=two_levels
         )
