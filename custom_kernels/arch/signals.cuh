@@ -77,11 +77,12 @@ TRIMAT_INLINE void store_vector_relaxed_if(bool wanted, T* at, const T* x) {
   }
 }
 
-// One word or two, under a predicate. Words that are not wanted stay as they are.
+// One word or some pairs, under a predicate. Words that are not wanted stay as they are.
 template <int kCount>
 TRIMAT_INLINE void store_relaxed_if(bool wanted, uint64* at, const uint64 (&words)[kCount]) {
-  if constexpr (kCount == 2) {
-    store_two_relaxed_if(wanted, at, words[0], words[1]);
+  if constexpr (kCount % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) store_two_relaxed_if(wanted, at + i, words[i], words[i + 1]);
   } else {
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.relaxed.gpu.global.u64 [%1], %2;\n}" ::"r"(
                      int(wanted)),
@@ -90,10 +91,13 @@ TRIMAT_INLINE void store_relaxed_if(bool wanted, uint64* at, const uint64 (&word
 }
 template <int kCount>
 TRIMAT_INLINE void load_relaxed_if(bool wanted, const uint64* at, uint64 (&words)[kCount]) {
-  if constexpr (kCount == 2) {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%3];\n}"
-                 : "+l"(words[0]), "+l"(words[1])
-                 : "r"(int(wanted)), "l"(at));
+  if constexpr (kCount % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2)
+      asm volatile(
+          "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%3];\n}"
+          : "+l"(words[i]), "+l"(words[i + 1])
+          : "r"(int(wanted)), "l"(at + i));
   } else {
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p ld.relaxed.gpu.global.u64 %0, [%2];\n}"
                  : "+l"(words[0])

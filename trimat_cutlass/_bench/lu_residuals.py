@@ -5,22 +5,28 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._solves.base import in_double
 from .._solves.lu.bounds import multiplied
 from .._solves.lu.factors import lu_factor_ex
 from .._solves.lu.inverse import inv_ex
 from .._solves.lu.solves import solve_ex
 
 ORDER = 2048
-_EXPONENT = {torch.float32: 6, torch.float64: 14}  # of the largest condition number
+# Of the largest condition number.
+_EXPONENT = {torch.float32: 6, torch.float64: 14, torch.complex64: 6, torch.complex128: 14}
 
 
-def _matrices(device: torch.device, n: int, exponent: int) -> dict[str, Tensor]:
-    generator = torch.Generator(device).manual_seed(0)
-    normal = torch.randn(3, n, n, dtype=torch.float64, device=device, generator=generator)
+def _matrices(device: torch.device, n: int, dtype: torch.dtype) -> dict[str, Tensor]:
+    generator, exponent = torch.Generator(device).manual_seed(0), _EXPONENT[dtype]
+    wide = torch.promote_types(dtype, torch.float64)
+    normal = torch.randn(3, n, n, dtype=wide, device=device, generator=generator)
     left, right = (torch.linalg.qr(x).Q for x in normal[1:])
     steps = torch.linspace(0, 1, n, dtype=torch.float64, device=device)
     kernel = torch.exp(-50 * (steps[:, None] - steps).square())
     kernel.diagonal().add_(kernel.sum(-1).max() / 10**exponent)
+    if dtype.is_complex:
+        phases = normal[0, 0].sgn()
+        kernel = phases[:, None] * kernel * phases.conj()
     return {
         "normal entries": normal[0],
         "rows graded over 1e16": normal[0] * 10 ** (16 * steps[:, None] - 8),
@@ -31,8 +37,8 @@ def _matrices(device: torch.device, n: int, exponent: int) -> dict[str, Tensor]:
 
 def measure(device: torch.device, n: int = ORDER) -> Iterator[tuple[str, float, float]]:
     """In epsilons. The right-hand sides are the matrix's own columns, which would show an unstable method."""
-    for dtype, exponent in _EXPONENT.items():
-        for kind, wide in _matrices(device, n, exponent).items():
+    for dtype in _EXPONENT:
+        for kind, wide in _matrices(device, n, dtype).items():
             a, identity = wide.to(dtype), torch.eye(n, device=device)
             b = a[:, :: -(-n // 16)]
             pairs = {
@@ -51,5 +57,5 @@ def of_factors(a: Tensor, lu: Tensor, pivots: Tensor) -> float:
 
 def of_columns(a: Tensor, x: Tensor, b: Tensor) -> float:
     """That of the worst column."""
-    a, x = a.double(), x.double()
+    a, x = in_double(a), in_double(x)
     return float(((a @ x - b).abs().amax(0) / (a.abs() @ x.abs()).amax(0)).max())

@@ -157,7 +157,9 @@ class Columns {
       T l[kRows], u[kWidth];
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        const uint32 bits[2] = {uint32(words[r][0]), uint32(words[r][kWords - 1])};
+        uint32 bits[kWords];
+#pragma unroll
+        for (int i = 0; i < kWords; ++i) bits[i] = words[r][i];
         memcpy(&l[r], bits, sizeof(T));
       }
       fetch(words, j, 2), handed.advance();
@@ -271,7 +273,7 @@ class Columns {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) l[r] = a[r][0];
     divide_by_pivot(l, u[0]);
-    if (u[0] == 0 && !progress.failure) progress.failure = j + 1;
+    if (u[0] == T{} && !progress.failure) progress.failure = j + 1;
     interchange(k, pivot);
 #pragma unroll
     for (int i = kRows; i < kRows * kLive; ++i)

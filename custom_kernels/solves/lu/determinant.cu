@@ -1,5 +1,6 @@
 // The sign of a determinant and the logarithm of its magnitude, from LU factors. A few lanes share a matrix.
 #include "arch/dependent_launch.cuh"
+#include "solves/lu/polar.cuh"
 #include "solves/system.cuh"
 #include "tile/shuffle.cuh"
 
@@ -19,6 +20,7 @@ struct Determinant {
 extern "C" __global__ void __launch_bounds__(128)
     trimat_solve_lu_determinant(const __grid_constant__ Determinant p) {
   using T = Config::T;
+  using Sign = Either<kComplex<T>, Complex<double>, T>;
   wait_for_previous_kernel();
   const uint64 flat = (uint64(blockIdx.x) * blockDim.x + threadIdx.x) / p.lanes;
   const bool exists = flat < p.batch[0] * p.batch[1] * p.batch[2];
@@ -27,21 +29,22 @@ extern "C" __global__ void __launch_bounds__(128)
   const auto lu = View<const T>::of(p.lu, p.lu_strides, matrix);
   const auto pivots = View<const int>::of(p.pivots, p.pivots_strides, matrix);
 
-  T sign = 1;
+  Sign sign = convert<Sign>(1.0f);
   double logarithm = 0;  // whose terms may cancel
 #pragma unroll 4
   for (uint32 k = lane; k < p.n; k += p.lanes) {
     const T pivot = lu(k, k);
-    sign *= ((pivot > 0) - (pivot < 0)) * (pivots(0, k) == k + 1 ? 1 : -1);
-    logarithm += log(fabs(double(pivot)));
+    sign *= solves::sign_of(pivot) * (pivots(0, k) == k + 1 ? 1 : -1);
+    logarithm += solves::log_magnitude(pivot);
   }
   for (int distance = p.lanes / 2; distance > 0; distance /= 2) {
     sign *= from_partner_lane(sign, distance);
     logarithm += from_partner_lane(logarithm, distance);
   }
   if (!exists || lane) return;
-  static_cast<T*>(p.sign)[p.result_strides.start(matrix)] = sign == 0 ? 0 : sign;  // never -0
-  static_cast<T*>(p.logarithm)[p.result_strides.start(matrix)] = logarithm;
+  static_cast<T*>(p.sign)[p.result_strides.start(matrix)] =
+      sign == Sign{} ? T{} : convert<T>(sign);  // never -0
+  static_cast<RealPart<T>*>(p.logarithm)[p.result_strides.start(matrix)] = logarithm;
 }
 
 }  // namespace trimat

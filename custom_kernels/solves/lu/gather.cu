@@ -14,6 +14,7 @@ struct Gather {
   int64 permuted_stride;
   uint32 batch[3];
   int rows, cols;
+  int conjugates;
 };
 
 // Lanes write neighbours in a row, and each takes a run of rows.
@@ -41,7 +42,8 @@ extern "C" __global__ void __launch_bounds__(256) trimat_solve_lu_gather(const _
     load_if(sources[i] >= 0, from + i * p.from_strides.row + sources[i] * p.permuted_stride, values[i]);
   }
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) store_if(i < count, to + i * p.to_strides.row, values[i]);
+  for (int i = 0; i < kRun; ++i)
+    store_if(i < count, to + i * p.to_strides.row, conjugate(values[i], p.conjugates));
 }
 
 }  // namespace trimat

@@ -81,6 +81,17 @@ struct PanelJob {
       for (int row = threadIdx.x / kWidth; row < rows; row += blockDim.x / kWidth)
         sm80::copy_element_async(col < cols(), &at(row, col), &a(row, min(col, cols() - 1)));
     }
+    if (kComplex<T> && p.conj) conjugate_loaded();
+  }
+
+  // An asynchronous copy cannot do that on its way.
+  TRIMAT_INLINE void conjugate_loaded() const {
+    sm80::commit_copies(), sm80::wait_for_copies<0>();
+    __syncthreads();
+    for (int row = threadIdx.x; row < rows; row += blockDim.x) {
+#pragma unroll
+      for (int col = 0; col < kWidth; ++col) at(row, col) = conjugate(at(row, col));
+    }
   }
 
   // The first `count` columns of a row of the block go to this row of the matrix.

@@ -12,7 +12,10 @@ TRIMAT_INLINE int across_exchange(int place, int step, int partner) {
 // A caller's pivots may be anything. One that names no row turns its matrix's result into this.
 template <class T>
 TRIMAT_INLINE T not_a_number() {
-  return T(__uint_as_float(0x7fc00000));
+  if constexpr (kComplex<T>)
+    return {not_a_number<RealPart<T>>(), not_a_number<RealPart<T>>()};
+  else
+    return T(__uint_as_float(0x7fc00000));
 }
 
 }  // namespace trimat::solves

@@ -2,6 +2,7 @@
 #include "arch/dependent_launch.cuh"
 #include "arch/shared_memory.cuh"
 #include "solves/lu/elimination.cuh"
+#include "tile/shuffle.cuh"
 
 namespace trimat::solves::lu {
 
@@ -29,6 +30,8 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
   T a[kSide] = {};
 #pragma unroll
   for (int col = 0; col < kSide; ++col) load_if(has_row && col < p.cols, &given(lane, col), a[col]);
+#pragma unroll
+  for (int col = 0; col < kSide; ++col) a[col] = conjugate(a[col], p.conj);
 
   int place = lane, pivot = 0, failure = 0;
 #pragma unroll
@@ -40,12 +43,12 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
     place = lane == owner ? k : place == k ? row : place;
     if (lane == k) pivot = row + 1;
     T l[1] = {a[k]};
-    divide_by_pivot(l, __shfl_sync(kAllLanes, a[k], owner, kSide));
+    divide_by_pivot(l, from_lane(a[k], owner, kSide));
     if (best.magnitude == 0 && !failure) failure = k + 1;
     if (place > k) a[k] = l[0];
 #pragma unroll
     for (int col = k + 1; col < kSide; ++col) {
-      const T u = __shfl_sync(kAllLanes, a[col], owner, kSide);
+      const T u = from_lane(a[col], owner, kSide);
       if (place > k) a[col] = fma(-l[0], u, a[col]);
     }
   }

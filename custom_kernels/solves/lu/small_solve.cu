@@ -4,6 +4,7 @@
 #include "solves/divisor.cuh"
 #include "solves/lu/pivots.cuh"
 #include "solves/system.cuh"
+#include "tile/shuffle.cuh"
 
 namespace trimat {
 
@@ -16,6 +17,7 @@ struct FactoredSystems {
   uint32 batch[3];
   int n, columns;
   int transposed;  // then the upper triangle has the unit diagonal, and the exchanges come last
+  int conj_lu, conj_b;
 };
 
 extern "C" __global__ void __launch_bounds__(128)
@@ -34,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(128)
   const auto x = View<T>::of(p.x, p.x_strides, matrix);
 
   const int partner = has_row ? View<const int>::of(p.pivots, p.pivots_strides, matrix)(0, row) - 1u : row;
-  T factors[kOrder] = {}, diagonal = 1;
+  T factors[kOrder] = {}, diagonal = convert<T>(1.0f);
 #pragma unroll
   for (int k = 0; k < kOrder; ++k) load_if(has_row & (k < p.n), &lu(row, k), factors[k]);
   load_if(has_row, &lu(row, row), diagonal);
@@ -51,16 +53,20 @@ extern "C" __global__ void __launch_bounds__(128)
   T values[kColumns];
 #pragma unroll
   for (int j = 0; j < kColumns; ++j) {
-    values[j] = source == first + j;
+    values[j] = convert<T>(RealPart<T>(source == first + j));
     load_if(has_row & bool(p.b) & (j < p.columns - first), &b(source, first + j), values[j]);
   }
+
+  // With conjugated factors it solves for the conjugate of x.
+#pragma unroll
+  for (int j = 0; j < kColumns; ++j) values[j] = conjugate(values[j], p.conj_lu != p.conj_b);
 
   // A lane's entry is final once its turn comes, and it divides only then.
   const auto eliminate = [&](int k, bool divides, bool is_pending, const solves::Divisor<T>& divisor) {
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) {
       if (divides && row == k) values[j] = divisor.divide(values[j]);
-      const T known = __shfl_sync(kAllLanes, values[j], k, kOrder);
+      const T known = from_lane(values[j], k, kOrder);
       if (is_pending) values[j] = fma(-factors[k], known, values[j]);
     }
   };
@@ -74,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(128)
 
 #pragma unroll
   for (int j = 0; j < kColumns; ++j) {
-    const T value = is_valid ? values[j] : solves::not_a_number<T>();
+    const T value = is_valid ? conjugate(values[j], p.conj_lu) : solves::not_a_number<T>();
     store_if(has_row & (j < p.columns - first), &x(target, first + j), value);
   }
 }

@@ -41,7 +41,7 @@ struct Moves {
     T up[kColumns], down[kColumns];
 #pragma unroll
     for (int c = 0; c < kColumns; ++c)
-      up[c] = raises ? x(raised, c) : 0, down[c] = lowers ? x(lowered, c) : 0;
+      up[c] = raises ? x(raised, c) : T{}, down[c] = lowers ? x(lowered, c) : T{};
     __syncthreads();
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {

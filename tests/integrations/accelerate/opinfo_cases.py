@@ -36,7 +36,7 @@ QR = {
     "linalg.lstsq": "linalg_lstsq",
 }
 KERNELS = PRODUCTS | SOLVES | LU | QR
-WITH_COMPLEX = PRODUCTS | SOLVES
+WITH_COMPLEX = PRODUCTS | SOLVES | LU
 OPS = [op for op in op_db if op.name in KERNELS and not op.variant_test_name]
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -77,7 +77,8 @@ def dtypes(op):
 
 
 def complex_dtypes(op):
-    return [dtype.to_complex() for dtype in dtypes(op)] * (op.name in WITH_COMPLEX)
+    kinds = dtypes(op)[-1:] if op.name in LU else dtypes(op)  # LU has many samples
+    return [dtype.to_complex() for dtype in kinds] * (op.name in WITH_COMPLEX)
 
 
 def as_conjugated_view(x):
@@ -91,7 +92,8 @@ def test_samples(op, switched):
         for sample in given:  # a product with a complex alpha or beta is passed on
             sample.kwargs |= {name: x.real for name, x in sample.kwargs.items() if isinstance(x, complex)}
         samples = [*given, *(sample.noncontiguous() for sample in given)]
-        samples += [sample.transform(as_conjugated_view) for sample in given * dtype.is_complex]
+        if dtype.is_complex and op.name not in LU:  # for which PyTorch resolves such views first
+            samples += [sample.transform(as_conjugated_view) for sample in given]
         plain = [outcome(op, sample) for sample in samples]
         for sample, want in zip(samples, plain, strict=True):
             with tc.accelerate() as handle:

@@ -7,6 +7,7 @@ import torch
 from torch import linalg
 
 import trimat_cutlass as tc
+from tests.support.exhaustive import only_exhaustive
 from tests.support.switch import switch_on, take_small_calls
 from trimat_cutlass._jit.spec import Card
 from trimat_cutlass.integrations.accelerate import _lu, _plans, _report, _speed
@@ -21,9 +22,9 @@ def on_kernels(hopper, monkeypatch):
     return hopper
 
 
-def general(*shape, device):
+def general(*shape, device, dtype=torch.float32):
     """Its pivots are clear, and are not on the diagonal."""
-    return (torch.rand(shape) / shape[-1] + 2 * torch.eye(*shape[-2:])).roll(2, -2).to(device)
+    return (torch.rand(shape, dtype=dtype) / shape[-1] + 2 * torch.eye(*shape[-2:])).roll(2, -2).to(device)
 
 
 def by_rows(x):
@@ -52,9 +53,12 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("n", [7, pytest.param(150, marks=pytest.mark.exhaustive("cpu"))])
-def test_the_kernels_give_pytorchs_results_and_the_factors_that_its_gradients_read(n, on_kernels):
-    a, b = general(2, 3, n, n, device=on_kernels), torch.randn(2, 3, n, 5, device=on_kernels)
+@pytest.mark.parametrize(
+    ("n", "dtype"), [(7, torch.float32), (7, torch.complex64), only_exhaustive(150, torch.float32)], ids=str
+)
+def test_the_kernels_give_pytorchs_results_and_the_factors_that_its_gradients_read(n, dtype, on_kernels):
+    a = general(2, 3, n, n, device=on_kernels, dtype=dtype)
+    b = torch.randn(2, 3, n, 5, device=on_kernels, dtype=dtype)
     factors = linalg.lu_factor(a)
     for name, (taken, call) in CALLS.items():
         want = call(a / 2, factors, b)

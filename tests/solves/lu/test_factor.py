@@ -7,12 +7,13 @@ import scipy.linalg
 import torch
 
 import trimat_cutlass as tc
-from tests.test_compile import check
+from tests.support.lu_ops import wide_type, widened
+from tests.test_compile import check_own_programs
 from trimat_cutlass._jit.spec import Card, Pointer
 from trimat_cutlass._solves.lu.kernels import blocked, panel, swaps
 from trimat_cutlass._torch import call_cache
 
-F32, F64 = torch.float32, torch.float64
+F32, F64, C64, C128 = torch.float32, torch.float64, torch.complex64, torch.complex128
 # The dtype, the tile's place among its tiles, the blocks of a cluster, and whether jobs follow.
 LAYOUTS = [
     (dtype, index, chunks, follows)
@@ -44,12 +45,14 @@ def force(monkeypatch):
 def hard_batch(rows, cols, dtype):
     """Random; ties, in rows that earlier steps have moved; a zero column; and scales with no reciprocal."""
     generator = torch.Generator().manual_seed(rows * cols)
-    a = torch.randn(4, rows, cols, generator=generator, dtype=F64)
+    a = torch.randn(4, rows, cols, generator=generator, dtype=wide_type(dtype))
     pairs = torch.eye(rows, cols, dtype=F64)
     pairs[rows // 2 :] -= pairs[: rows - rows // 2].clone()
     a[1] = pairs[torch.randperm(rows, generator=generator)] + torch.eye(rows, cols).roll(5, 0).triu(rows // 2)
+    if dtype.is_complex:  # and between the real and the imaginary part
+        a[1, ::3] *= 1j
     a[2, :, min(rows, cols) * 3 // 4] = 0
-    a[3, :, ::7] *= 2.0 ** (-110 if dtype == F32 else -950)
+    a[3, :, ::7] *= 2.0 ** (-110 if dtype in (F32, C64) else -950)
     return a.to(dtype)
 
 
@@ -60,39 +63,47 @@ def assert_is_lapacks(a, device):
         torch.full((len(a), steps), -1, dtype=torch.int32, device=device),
         torch.full((len(a),), -1, dtype=torch.int32, device=device),
     )
+    getrf = scipy.linalg.lapack.zgetrf if a.is_complex() else scipy.linalg.lapack.dgetrf
     factors, pivots, infos = (x.cpu() for x in tc.lu_factor_ex(a.to(device), out=out))
-    for matrix, factor, pivot, info in zip(a.double(), factors, pivots, infos, strict=True):
-        _, want_pivots, want_info = scipy.linalg.lapack.dgetrf(matrix.numpy())
+    for matrix, factor, pivot, info in zip(widened(a), factors, pivots, infos, strict=True):
+        _, want_pivots, want_info = getrf(matrix.numpy())
         assert (pivot - 1).tolist() == want_pivots.tolist() and info == want_info
-        exchanges, lower, upper = torch.lu_unpack(factor.double(), pivot)
+        exchanges, lower, upper = torch.lu_unpack(widened(factor), pivot)
         bound = steps * torch.finfo(a.dtype).eps * (lower.abs() @ upper.abs())
         assert ((exchanges.mT @ matrix - lower @ upper).abs() <= bound).all()
 
 
-@pytest.mark.sampled(at_most=6)
+@pytest.mark.sampled(at_most=7)
 @pytest.mark.parametrize(("dtype", "index", "chunks", "follows"), LAYOUTS)
 def test_every_layout(card, force, dtype, index, chunks, follows):
     tile = panel._TILES[dtype][index]
-    force(lambda rows: panel.Layout(dtype, tile, rows, chunks, follows), _MOST_WHOLE={4: 0})
-    assert_is_lapacks(hard_batch(3 * 96 - 5 + 32 * tile.rows * (chunks == 1), 69, dtype), card)
+    force(lambda rows: panel.Layout(dtype, tile, rows, chunks, follows), _MOST_WHOLE={dtype: {4: 0}})
+    rows = 3 * 96 if chunks > 1 else min(3 * 96 + 32 * tile.rows, 256 * tile.rows)
+    assert_is_lapacks(hard_batch(rows - 5, 69, dtype), card)
 
 
 @pytest.mark.parametrize("shape", [(200, 150), (150, 203)])
 @pytest.mark.parametrize("is_tall", [False, True])
 def test_groups_of_panels(card, force, shape, is_tall):
     tile = panel._TILES[F64][0]
-    sizes = {"_WIDTH": 64, "_GROUP_WIDTH": 96, "_LEAST_GROUPED": 0, "_MOST_WHOLE": {4: 40}, "MOST_STEPS": 100}
-    force(lambda rows: None if is_tall else panel.Layout(F64, tile, rows, 1, True), **sizes)
+    sizes = {"_WIDTH": 64, "_GROUP_WIDTH": 96, "_LEAST_GROUPED": 0, "MOST_STEPS": 100}
+    force(
+        lambda rows: None if is_tall else panel.Layout(F64, tile, rows, 1, True),
+        _MOST_WHOLE={F64: {4: 40}},
+        **sizes,
+    )
     assert_is_lapacks(hard_batch(*shape, F64), card)
 
 
-def test_a_tall_panel_of_several_chunks(card, force):
+@pytest.mark.parametrize("dtype", [F32, C128], ids=str)
+def test_a_tall_panel_of_several_chunks(card, force, dtype):
     force(lambda rows: None)
-    assert_is_lapacks(hard_batch(600, 20, F32), card)
+    assert_is_lapacks(hard_batch(600, 20, dtype), card)
 
 
+@pytest.mark.sampled("capability")
 @pytest.mark.parametrize("capability", [80, 86, 90, 120])
-@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("dtype", [F32, F64, C64, C128], ids=str)
 def test_large_plans_are_valid(capability, dtype):
     for shape in [(1024, 1024), (4097, 4097), (3, 9000, 1500), (1100, 9000), (70, 600, 600), (40000, 300)]:
         a = torch.empty(shape, dtype=dtype, device="meta")
@@ -104,17 +115,21 @@ def test_large_plans_are_valid(capability, dtype):
 @pytest.mark.parametrize("capability", [80, 86])
 def test_the_programs_compile_for_ampere_and_fit_it(capability):
     card, found = Card.typical(capability), {}
-    for shape, dtype in itertools.product([(8, 8), (5000, 5000), (99, 99, 99)], (F32, F64)):
+    for shape, dtype in itertools.product([(8, 8), (5000, 5000), (99, 99, 99)], (F32, F64, C64, C128)):
         a = torch.empty(shape, dtype=dtype, device="meta")
         launches = tc.explain(tc.solve, a, a[..., :1], arch=card.arch)._choice.plan.launches
-        found |= {x.program: x for x in launches if "solve_lu" in x.program.entry}
-    assert {"small", "panel", "tall", "swaps"} <= {x.entry.rpartition("_")[2] for x in found}
-    check(found.values(), card, tuned=False)
+        for x in launches:
+            if "solve_lu" in x.program.entry:
+                found[(x.program.entry, dtype) if dtype.is_complex else x.program] = x
+    assert {"small", "panel", "tall", "swaps"} <= {x.program.entry.rpartition("_")[2] for x in found.values()}
+    check_own_programs(found.values(), card)
 
 
-@pytest.mark.parametrize("order", [4096, 4095, 6000])
-def test_a_product_beside_a_panel_touches_none_of_its_columns(order):
-    a = torch.empty(order, order, device="meta")
+@pytest.mark.parametrize(
+    ("order", "dtype"), [(4096, F32), (4095, F32), (6000, F32), (4096, C64), (4095, C64)]
+)
+def test_a_product_beside_a_panel_touches_none_of_its_columns(order, dtype):
+    a = torch.empty(order, order, dtype=dtype, device="meta")
     launches = tc.explain(tc.lu_factor_ex, a, arch="sm_90")._choice.plan.launches
     pairs = [pair for pair in itertools.pairwise(launches) if getattr(pair[1].arguments, "runs_beside", 0)]
     assert len(pairs) >= order // 512
@@ -127,7 +142,8 @@ def test_a_product_beside_a_panel_touches_none_of_its_columns(order):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((4200, 4300), F32), ((2, 2047, 2047), F64), ((17000, 300), F32)]
+    ("shape", "dtype"),
+    [((4200, 4300), F32), ((2, 2047, 2047), F64), ((17000, 300), F32), ((2500, 2500), C64)],
 )
 def test_look_ahead_gives_the_same_bits_every_time_and_in_a_graph(shape, dtype):
     a = torch.randn(shape, dtype=dtype, device="cuda")

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import trimat_cutlass as tc
+from tests.support.exhaustive import only_exhaustive
 from tests.support.lu_ops import FUNCTIONS, as_tuple, assert_close, kernels_for, name_of, operands, plain
 
-F32 = torch.float32
+F32, C64 = torch.float32, torch.complex64
 RAISING = [tc.lu_factor, tc.solve, tc.inv]
 
 
@@ -44,9 +45,9 @@ def test_a_singular_matrix_raises_without_a_right_hand_side(target):
 
 @pytest.mark.sampled(at_most=4)
 @pytest.mark.parametrize("op", [tc.lu_factor_ex, tc.solve_ex, tc.inv_ex, tc.slogdet], ids=name_of)
-@pytest.mark.parametrize("n", [7, 40, 152])
-def test_bad_matrices_leave_the_others_right(card, op, n):
-    tensors = operands(op, n, 3, ((7,), (7,)), F32, card)
+@pytest.mark.parametrize(("n", "dtype"), [(7, F32), (40, F32), (152, F32), only_exhaustive(40, C64)], ids=str)
+def test_bad_matrices_leave_the_others_right(card, op, n, dtype):
+    tensors = operands(op, n, 3, ((7,), (7,)), dtype, card)
     a, good = tensors[0], [0, 3, 6]
     a[1], a[2, :, n // 2], a[4, n // 2, 1], a[5, -1, -1] = torch.nan, 0, torch.inf, torch.nan
     expected = plain(op, *(x[good] for x in tensors))
@@ -61,9 +62,9 @@ def test_bad_matrices_leave_the_others_right(card, op, n):
         assert (report := tc.verify(op, *tensors, kernel=kernel)), report
 
 
-@pytest.mark.parametrize("n", [7, 40])
-def test_a_pivot_out_of_range_gives_nan(target, n):
-    lu, pivots, b = operands(tc.lu_solve, n, 3, ((6,), (6,)), F32, target)
+@pytest.mark.parametrize(("n", "dtype"), [(7, F32), (40, F32), (7, C64)], ids=str)
+def test_a_pivot_out_of_range_gives_nan(target, n, dtype):
+    lu, pivots, b = operands(tc.lu_solve, n, 3, ((6,), (6,)), dtype, target)
     pivots[1:5, 2] = torch.tensor([0, n + 1, -(2**31), 2**31 - 1])
     for adjoint in (False, True):
         expected = plain(tc.lu_solve, lu[::5], pivots[::5], b[::5], adjoint=adjoint)

@@ -8,12 +8,14 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import trimat_cutlass as tc
+from tests.support.exhaustive import only_exhaustive
 from tests.support.lu_ops import (
     ALL_FUNCTIONS,
     FUNCTIONS,
     KERNELS,
     as_tuple,
     assert_close,
+    is_inexact,
     name_of,
     operands,
     plain,
@@ -80,13 +82,15 @@ def test_every_kernel_can_be_explained(op):
 
 
 @every_operation
-def test_verify_finds_a_fault_in_any_result(op):
-    operation, call = bind(op, tuple(inputs(op)), {})
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_verify_finds_a_fault_in_any_result(op, dtype):
+    operation, call = bind(op, tuple(inputs(op, dtype=dtype)), {})
     results = as_tuple(call_cache.run(operation, call))
     assert compare(operation, call, lambda: results)[1]
     for index, fault in itertools.product(range(len(results)), (2**-10, torch.nan)):
         spoilt = [x.clone() for x in results]
-        spoilt[index][(1,) * spoilt[index].dim()] += fault if spoilt[index].is_floating_point() else 1
+        x = spoilt[index]
+        x[(1,) * x.dim()] += fault * (1j if x.is_complex() else 1) if is_inexact(x) else 1
         assert not compare(operation, call, spoilt.copy)[1], (index, fault)
 
 
@@ -97,14 +101,18 @@ def test_verify_refuses_factors_without_pivoting():
 
 
 @pytest.mark.sampled(at_most=2)
-@every_function
-def test_one_compiled_graph_serves_every_size_out_and_gradients(target, op):
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    [*((op, torch.float64) for op in ALL_FUNCTIONS), only_exhaustive(tc.slogdet, torch.complex128)],
+    ids=name_of,
+)
+def test_one_compiled_graph_serves_every_size_out_and_gradients(target, op, dtype):
     torch.compiler.reset()
     compiled = torch.compile(
         lambda *x, **out: op(*x, **out), fullgraph=True, dynamic=True, backend="aot_eager"
     )
     for stance, n in (("default", 5), ("fail_on_recompile", 7)):
-        tensors = inputs(op, target, n, torch.float64)
+        tensors = inputs(op, target, n, dtype)
         expected, leaf = plain(op, *tensors), tensors[0].clone().requires_grad_()
         out = poisoned(expected, target)
         with torch.compiler.set_stance(stance):
@@ -112,7 +120,8 @@ def test_one_compiled_graph_serves_every_size_out_and_gradients(target, op):
         for result in results:
             assert_close(result, expected)
         pair = (
-            as_tuple(x)[op is tc.slogdet].sin().sum() for x in (results[0], plain(op, leaf, *tensors[1:]))
+            as_tuple(x)[op is tc.slogdet].sin().sum().real
+            for x in (results[0], plain(op, leaf, *tensors[1:]))
         )
         torch.testing.assert_close(*(torch.autograd.grad(loss, leaf) for loss in pair))
 
@@ -182,8 +191,9 @@ def test_the_registered_op_passes_pytorch_s_checks(name, flags):
 
 
 @every_function
-def test_meta_and_fake_tensors_get_their_layouts(op):
-    real = inputs(op)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_meta_and_fake_tensors_get_their_layouts(op, dtype):
+    real = inputs(op, dtype=dtype)
     with FakeTensorMode() as mode:
         fake = op(*map(mode.from_tensor, real))
     layouts = [

@@ -7,24 +7,37 @@ import torch
 from torch.autograd import forward_ad
 
 import trimat_cutlass as tc
-from tests.support.lu_ops import FUNCTIONS, as_tuple, assert_close, name_of, operands, plain, shuffled
+from tests.support.lu_ops import (
+    FUNCTIONS,
+    as_tuple,
+    assert_close,
+    is_inexact,
+    name_of,
+    operands,
+    plain,
+    shuffled,
+)
 from trimat_cutlass._bench.case import matmul_precision
+
+C128 = torch.complex128
 
 
 def smooth(op, function, tensors, **options):
-    """`function` as one of the floating tensors, with the one result of `op` that has a gradient."""
+    """`function` as one of the floating tensors, with one result that holds all gradients of `op`."""
 
     def call(*floating):
         given = iter(floating)
-        results = function(*(next(given) if x.is_floating_point() else x for x in tensors), **options)
+        results = function(*(next(given) if is_inexact(x) else x for x in tensors), **options)
+        if op is tc.slogdet and results[0].is_complex():
+            return results[0] * results[1]
         return as_tuple(results)[op is tc.slogdet]
 
-    return call, [x.detach().requires_grad_() for x in tensors if x.is_floating_point()]
+    return call, [x.detach().requires_grad_() for x in tensors if is_inexact(x)]
 
 
-def case(op, name="", n=3, batches=((2,), (2,)), tensors=None, **options):
+def case(op, name="", n=3, batches=((2,), (2,)), tensors=None, dtype=torch.float64, **options):
     left = options.get("left", True)
-    make = tensors or (lambda: operands(op, n, 2, batches, left=left))
+    make = tensors or (lambda: operands(op, n, 2, batches, dtype, left=left))
     return pytest.param(op, make, options, id=f"{op.__name__} {name} {options or ''}".strip())
 
 
@@ -39,6 +52,13 @@ CASES = [
     case(tc.solve_ex, "broadcast", batches=((2, 1), (1, 2)), left=False),
     case(tc.solve, "one vector", tensors=lambda: [shuffled(2, 3, 3), torch.randn(3).double()]),
     case(tc.solve, "vectors", tensors=lambda: [shuffled(3, 3, 3), torch.randn(3, 3).double()]),
+    *(case(op, "complex", dtype=C128) for op in FUNCTIONS),
+    case(tc.lu_factor, "complex, tall", tensors=lambda: [shuffled(5, 3, dtype=C128)]),
+    case(tc.lu_factor, "complex, wide", tensors=lambda: [shuffled(3, 5, dtype=C128).conj()]),
+    case(tc.lu_solve, "complex", dtype=C128, left=False),
+    case(tc.lu_solve, "complex", batches=((), (2,)), dtype=C128, adjoint=True),
+    case(tc.lu_solve, "complex", dtype=C128, left=False, adjoint=True),
+    case(tc.solve_ex, "complex", batches=((), (2,)), dtype=C128, left=False),
 ]
 every_case = pytest.mark.parametrize(("op", "make", "options"), CASES)
 
@@ -52,7 +72,7 @@ def test_finite_differences(op, make, options):
 
 def gradients_and_tangent(function, leaves):
     result = function(*leaves)
-    gradients = torch.autograd.grad(result.sin().sum(), leaves)
+    gradients = torch.autograd.grad(result.sin().sum().real, leaves)
     with forward_ad.dual_level():
         moved = function(*(forward_ad.make_dual(x.detach(), x.detach().cos()) for x in leaves))
         return *gradients, forward_ad.unpack_dual(moved).tangent
@@ -64,6 +84,13 @@ def test_the_kernels_give_pytorchs_derivatives(card, op, make, options):
     ours, theirs = (smooth(op, each, tensors, **options) for each in (op, functools.partial(plain, op)))
     for got, want in zip(gradients_and_tangent(*ours), gradients_and_tangent(*theirs), strict=True):
         torch.testing.assert_close(got, want, rtol=1e-12, atol=1e-12, check_device=False)
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["sign", "logabsdet"])
+def test_either_result_of_a_complex_slogdet_has_a_gradient_by_itself(index):
+    a = shuffled(2, 3, 3, dtype=C128).requires_grad_()
+    assert torch.autograd.gradcheck(lambda x: tc.slogdet(x)[index], a, check_forward_ad=True, fast_mode=True)
+    assert not tc.slogdet(a.real).sign.requires_grad
 
 
 @pytest.mark.sampled(at_most=1)

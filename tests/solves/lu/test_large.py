@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import trimat_cutlass as tc
-from tests.support.lu_ops import FUNCTIONS, as_tuple, assert_close, name_of, operands
+from tests.support.lu_ops import FUNCTIONS, as_tuple, assert_close, name_of, operands, widened
 
-F32, F64 = torch.float32, torch.float64
+F32, F64, C64, C128 = torch.float32, torch.float64, torch.complex64, torch.complex128
 # The function, the order, the right-hand sides and the batch.
 SHARING = [(tc.solve_ex, 2100, 5, ()), (tc.inv_ex, 700, 0, ()), (tc.solve_ex, 300, 1, (40,))]
 
@@ -43,6 +43,11 @@ def test_the_workspace_is_at_most_the_result_and_64_mb(op, dtype, exhaustive):
             assert work.workspace_bytes <= allowed, (batch, n, columns, arch)
 
 
+def test_the_copies_for_look_ahead_leave_the_products_less_room():
+    a, b = (torch.empty(4400, cols, dtype=C64, device="meta") for cols in (4400, 550))
+    assert tc.explain(tc.solve, a, b, arch="sm_90")._choice.plan.workspace_bytes <= b.nbytes + 64 * 2**20
+
+
 def test_shared_factors_take_a_batch_as_more_columns():
     a, b = torch.empty(512, 512, device="meta"), torch.empty(640, 512, 1, device="meta")
     for adjoint in (False, True):
@@ -63,12 +68,14 @@ def test_shared_factors_take_a_batch_as_more_columns():
         (tc.inv, 64, 0, (1024,), F32, {}),
         (tc.inv, 20, 0, (70_000,), F64, {}),
         (tc.slogdet, 3000, 0, (2,), F32, {}),
+        (tc.inv, 2500, 0, (), C64, {}),
+        (tc.solve, 1300, 3, (), C128, {"left": False}),
     ],
     ids=name_of,
 )
 def test_large_calls(op, n, columns, batch, dtype, options):
     tensors = on_card(op, n, columns, batch, dtype, options.get("left", True))
-    wide = [x.double() if x.is_floating_point() else x for x in tensors]
+    wide = map(widened, tensors)
     got, want = op(*tensors, **options), getattr(torch.linalg, op.__name__)(*wide, **options)
     # Both sides round in float64, and the error of a long sum grows with its root.
     for own, exact in zip(as_tuple(got), as_tuple(want), strict=True):

@@ -1,5 +1,7 @@
 """Against SciPy's LAPACK: the same pivots where they are clear, and at most four times its residuals."""
 
+import itertools
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -7,11 +9,12 @@ import torch
 from scipy.linalg import lapack
 
 import trimat_cutlass as tc
-from tests.support.lu_ops import assert_close, kernels_for, shuffled
+from tests.support.exhaustive import only_exhaustive
+from tests.support.lu_ops import assert_close, kernels_for, shuffled, widened
 from tests.support.solve_ops import rbf_matrix
 from trimat_cutlass._bench import lu_residuals
 
-F32, F64 = torch.float32, torch.float64
+F32, F64, C64, C128 = torch.float32, torch.float64, torch.complex64, torch.complex128
 GPU_ORDERS = (30, 60, 200, 1024)
 
 
@@ -27,7 +30,7 @@ def getrf(a):
 
 def factor_residuals(a, lu, pivots):
     """That of the whole matrix, and of the worst row against its own size."""
-    rows, lu, k = a.double().numpy().copy(), lu.cpu().double().numpy(), min(a.shape)
+    rows, lu, k = widened(a).numpy().copy(), widened(lu.cpu()).numpy(), min(a.shape)
     for step, row in enumerate(pivots.tolist()):
         rows[[step, row - 1]] = rows[[row - 1, step]]
     lower, upper = np.tril(lu[:, :k], -1) + np.eye(len(lu), k), np.triu(lu[:k])
@@ -36,7 +39,7 @@ def factor_residuals(a, lu, pivots):
 
 
 def worst_column(a, x, b):
-    a, x = a.double(), torch.as_tensor(x).cpu().double()
+    a, x = widened(a), widened(torch.as_tensor(x).cpu())
     return float(((a @ x - b).abs().amax(0) / (a.abs() @ x.abs()).amax(0)).max())
 
 
@@ -68,12 +71,29 @@ KINDS = {
 }
 
 
+def of_kind(kind, n, dtype):
+    """A complex one has its rows and columns turned, which keeps the singular values."""
+    a = KINDS[kind](n, 6 if dtype in (F32, C64) else 14)
+    if dtype.is_complex:
+        turns = torch.randn(2, n, dtype=C128).sgn()
+        a = torch.complex(a, normal(n, n)) if kind == "normal" else turns[0, :, None] * a * turns[1]
+    return a.to(dtype)
+
+
 @pytest.mark.sampled(at_most=3)
-@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        *itertools.product(KINDS, (F32, F64)),
+        only_exhaustive("normal", C64),
+        only_exhaustive("tiny", C64),
+        only_exhaustive("ill-conditioned", C128),
+    ],
+    ids=str,
+)
 def test_factors_solutions_and_inverses(card, kind, dtype):
-    for n in orders(card):
-        a = KINDS[kind](n, 6 if dtype == F32 else 14).to(dtype)
+    for n in orders(card)[: 3 if dtype.is_complex else None]:
+        a = of_kind(kind, n, dtype)
         b, identity = torch.cat([a[:, :: n // 3], a @ normal(n, 2).to(dtype)], 1), torch.eye(n, dtype=dtype)
         lu, pivots, _ = getrf(a)
         theirs = [scipy.linalg.lu_solve((lu.numpy(), pivots.numpy() - 1), x.numpy()) for x in (b, identity)]

@@ -1,4 +1,4 @@
-"""Every function on every kernel, against PyTorch in float64."""
+"""Every function on every kernel, against PyTorch in double precision."""
 
 import itertools
 
@@ -11,6 +11,7 @@ from tests.support.lu_ops import (
     FUNCTIONS,
     as_tuple,
     assert_close,
+    is_inexact,
     kernels_for,
     name_of,
     operands,
@@ -21,13 +22,16 @@ from tests.support.lu_ops import (
 from trimat_cutlass._solves.lu.base import LUOperation
 from trimat_cutlass._solves.lu.permutation import _exchange_rows
 
-F32, F64 = torch.float32, torch.float64
+F32, F64, C64, C128 = torch.float32, torch.float64, torch.complex64, torch.complex128
 
 
 def check(op, tensors, kernels=None, **options):
     """Into poisoned results."""
     expected = plain(op, *tensors, **options)
-    like = [x.to(tensors[0].dtype) if x.is_floating_point() else x for x in as_tuple(expected)]
+    dtype = tensors[0].dtype
+    like = [
+        x.to(dtype if x.is_complex() else dtype.to_real()) if is_inexact(x) else x for x in as_tuple(expected)
+    ]
     for kernel in kernels or kernels_for(op, *tensors, **options):
         case = op.__name__, [tuple(x.shape) for x in tensors], options, kernel
         assert_close(op(*tensors, **options, kernel=kernel), expected, case)
@@ -43,10 +47,17 @@ def test_every_kernel(card, op, n, dtype):
     check(op, operands(op, n, 5, ((2,), (2,)), dtype, card))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.sampled("op")
 @pytest.mark.parametrize("op", FUNCTIONS, ids=name_of)
-def test_cutlass_plans_in_float64(card, op):
-    check(op, operands(op, 131, 5, dtype=F64, device=card), ["cutlass_sm80"])
+@pytest.mark.parametrize("n", [7, 45])
+def test_every_kernel_in_complex128(card, op, n):
+    check(op, operands(op, n, 5, ((2,), (2,)), C128, card))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("op", "dtype"), [*((op, F64) for op in FUNCTIONS), (tc.inv, C64)], ids=name_of)
+def test_cutlass_plans_in_other_dtypes(card, op, dtype):
+    check(op, operands(op, 131, 5, dtype=dtype, device=card), ["cutlass_sm80"])
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 4), (3, 20), (70, 33), (1, 5), (5, 1)])

@@ -10,17 +10,18 @@ from torch import Tensor
 from ..._plan.family import Family
 from ..._torch.checks import lesser
 from ..._torch.operation import Call, KernelOperation, Lowering, Output, Shape
-from .problem import Form, LUProblem, describe
+from .problem import DTYPES, Form, LUProblem, describe
 
 _SPARE_BYTES = 44 * 2**20  # With what a factorization holds around a step, the workspace stays within 64 MB.
 
 
 class LUOperation(KernelOperation):
-    dtypes = (torch.float32, torch.float64)
+    dtypes = DTYPES
     operands = 1
     autocasts = False
     saves_result = True
     reads_layouts = False
+    reads_conjugates = True
     slots: tuple[str, ...]  # of the call's tensors, and then of its results
 
     @abc.abstractmethod

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._torch.operation import Expectation
+from ..base import in_double
 from ..bounds import all_finite, allowance_for, floored_size, small
 from .pivots import are_valid, exchanged
 
@@ -23,8 +24,8 @@ def _triangles(lu: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def multiplied(lu: Tensor, pivots: Tensor) -> Tensor:
-    """`P @ L @ U`, in float64."""
-    return exchanged(torch.matmul(*_triangles(lu.double())), pivots, undo=True)
+    """`P @ L @ U`, in double precision."""
+    return exchanged(torch.matmul(*_triangles(in_double(lu))), pivots, undo=True)
 
 
 def terms(lu: Tensor, pivots: Tensor) -> Tensor:
@@ -34,24 +35,43 @@ def terms(lu: Tensor, pivots: Tensor) -> Tensor:
 
 
 def _overflows(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return ~(x * _HEADROOM).to(dtype).isfinite()
+    return ~(x * _HEADROOM).to(dtype.to_real()).isfinite()
+
+
+def _magnitude(x: Tensor) -> Tensor:
+    """By which LAPACK chooses pivots."""
+    return x.real.abs() + x.imag.abs() if x.is_complex() else x.abs()
+
+
+def _directions(lu: Tensor) -> Tensor:
+    """The signs of the pivots. `sgn` fails for complex numbers at either end of their range."""
+    diagonal = in_double(lu.diagonal(dim1=-2, dim2=-1))
+    if not lu.is_complex():
+        return diagonal.sgn()
+    return torch.polar((diagonal != 0).double(), diagonal.angle())
 
 
 def of_factors(a: Tensor, exact: Callable[[Tensor], tuple[Tensor, ...]]) -> list[Expectation]:
-    """They observe `(LU, pivots)`, and `info` if it follows. `exact` factors float64 matrices."""
-    dtype, (rows, cols), a = a.dtype, a.shape[-2:], a.to(torch.float64, copy=True)
+    """They observe `(LU, pivots)`, and `info` if it follows. `exact` factors in double precision."""
+    dtype, (rows, cols), a = a.dtype, a.shape[-2:], in_double(a.clone())
     steps, is_finite = torch.arange(1, min(rows, cols) + 1, device=a.device), all_finite(a)
 
     def residual(lu: Tensor, pivots: Tensor, *_: Tensor) -> Tensor:
-        error = (multiplied(lu, pivots) - a) / terms(lu, pivots)
+        error = (multiplied(lu, pivots) - a).abs() / terms(lu, pivots)
         if (overflowed := is_finite & ~all_finite(lu)).any():
             had_to = _overflows(terms(*exact(a)[:2]), dtype).any((-2, -1), keepdim=True)
             error = error.masked_fill(overflowed & had_to, 0)
         return error.where(is_finite, all_finite(lu).double())  # NaN and Inf must not get lost
 
     def excess(lu: Tensor, *_: Tensor) -> Tensor:
-        """Of the multipliers over 1."""
-        return (lu.tril(-1).abs() - 1).clamp_min(0).where(all_finite(lu), 0)
+        """Of each entry's magnitude over its pivot's, when that was chosen."""
+        below, directions = in_double(lu[..., : len(steps)]).tril(-1), _directions(lu)[..., None, :]
+        directions = directions.where(directions != 0, 1)
+        return (
+            (_magnitude(below * directions) / _magnitude(directions) - 1)
+            .clamp_min(0)
+            .where(all_finite(lu), 0)
+        )
 
     def misplaced(lu: Tensor, pivots: Tensor, info: Tensor | None = None) -> Tensor:
         """The pivots that are out of range, and how far `info` is from the first zero on the diagonal."""
@@ -61,7 +81,7 @@ def of_factors(a: Tensor, exact: Callable[[Tensor], tuple[Tensor, ...]]) -> list
 
     return [
         small(a, allowance_for(len(steps), dtype, dtype), residual),
-        small(a, 4 * torch.finfo(dtype).eps, excess),
+        small(a[..., : len(steps)], (8 if dtype.is_complex else 4) * torch.finfo(dtype).eps, excess),
         small(a[..., 0, 0], 0, misplaced),
     ]
 
@@ -74,7 +94,7 @@ def system_residual(
     def in_column(marked: Tensor) -> Tensor:
         return marked.any(-2, keepdim=True)
 
-    error = (matrix @ x.double() - b) / (size @ floored_size(x)).amax(-2, keepdim=True)
+    error = (matrix @ in_double(x) - b).abs() / (size @ floored_size(x)).amax(-2, keepdim=True)
     has_none, is_lost = is_singular | ~all_finite(size) | in_column(~b.isfinite()), in_column(~x.isfinite())
     if (is_lost & ~has_none).any():
         found = exact().abs()
@@ -95,7 +115,7 @@ def has_zero_pivot(lu: Tensor, pivots: Tensor) -> Tensor:
 
 def of_inverse(a: Tensor, exact: Callable[[Tensor], Tensor]) -> list[Expectation]:
     """They observe `(inverse, info)`. The call keeps its factors to itself, so PyTorch's give the sizes."""
-    dtype, n, a = a.dtype, a.shape[-1], a.to(torch.float64, copy=True)
+    dtype, n, a = a.dtype, a.shape[-1], in_double(a.clone())
     lu, pivots, _ = torch.linalg.lu_factor_ex(a)
     size, identity = terms(lu.to(dtype), pivots), torch.eye(n, dtype=a.dtype, device=a.device)
 
@@ -118,16 +138,21 @@ def of_determinant(like: Tensor) -> list[Expectation]:
 
     def wrong_sign(sign: Tensor, logarithm: Tensor, lu: Tensor, pivots: Tensor) -> Tensor:
         exchanges = (pivots != torch.arange(1, lu.shape[-1] + 1, device=lu.device)).sum(-1)
-        return sign - (1 - exchanges % 2 * 2) * lu.diagonal(dim1=-2, dim2=-1).double().sgn().prod(-1)
+        exact = (1 - exchanges % 2 * 2) * _directions(lu).prod(-1)
+        # A complex number that is not finite has no direction.
+        return (sign - exact).where(all_finite(lu)[..., 0, 0] | (not lu.is_complex()), 0)
 
     def error(sign: Tensor, logarithm: Tensor, lu: Tensor, pivots: Tensor) -> Tensor:
-        parts = lu.diagonal(dim1=-2, dim2=-1).double().abs().log()
+        diagonal = in_double(lu.diagonal(dim1=-2, dim2=-1))
+        parts = diagonal.log().real if lu.is_complex() else diagonal.abs().log()
         total = parts.sum(-1)
         agrees = (logarithm == total) | (logarithm.isnan() & total.isnan())
-        return ((logarithm - total) / parts.abs().sum(-1)).masked_fill(agrees, 0)
+        # The modulus of a complex pivot is rounded, which shows where its logarithm is near zero.
+        size = (parts.abs() + lu.is_complex()).sum(-1)
+        return ((logarithm - total) / size).masked_fill(agrees, 0)
 
     allowance, batch = allowance_for(like.shape[-1], like.dtype, like.dtype), like.new_empty(like.shape[:-2])
-    return [small(batch, 0, wrong_sign), small(batch, allowance, error)]
+    return [small(batch, allowance * like.is_complex(), wrong_sign), small(batch, allowance, error)]
 
 
 def observing(claims: list[Expectation], *places: int) -> list[Expectation]:

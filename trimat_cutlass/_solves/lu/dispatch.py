@@ -3,16 +3,14 @@
 import functools
 from collections.abc import Iterator
 
-import torch
-
 from ..._jit.spec import Card
 from ..._plan.family import Family
 from ..._plan.kernel import Kernel, dtype_traits
 from ..._plan.raw_layout import raw_layout_limit
 from .kernels import compose, factor, reference, small_solve
-from .problem import Kind, LUProblem, halves_of_batch
+from .problem import DTYPES, Kind, LUProblem, halves_of_batch
 
-TYPES = dtype_traits(torch.float32, torch.float64)
+TYPES = dtype_traits(*DTYPES)
 
 
 def _limit(name: str, p: LUProblem, card: Card) -> str | None:

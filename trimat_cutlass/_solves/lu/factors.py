@@ -39,7 +39,7 @@ def lu_factor_ex(
     """`lu_factor` without the synchronisation: it reports a zero pivot, and does not raise.
 
     Args:
-        a: `(..., M, N)`, float32 or float64.
+        a: `(..., M, N)`, float32, float64, complex64 or complex128.
         out: `(LU, pivots, info)` to fill. If `LU` is `a` and column-major, the matrix is factored in place.
     Returns: `(LU, pivots, info)`. `info` is int32 `(...)`: 0, or the place of the first zero pivot, from 1.
         The factorization of such a matrix is still finished.
@@ -58,7 +58,7 @@ def lu_factor(a: Tensor, *, out: tuple[Tensor, Tensor] | None = None, kernel: st
     """Factors `a = P @ L @ U` with partial pivoting. It synchronises.
 
     Args:
-        a: `(..., M, N)`, float32 or float64.
+        a: `(..., M, N)`, float32, float64, complex64 or complex128.
         out: a pair `(LU, pivots)` to fill. It is untouched if this raises.
     Returns: `(LU, pivots)`. `LU` is column-major `(..., M, N)`: `U`, and below it `L` without its diagonal of
         ones. `pivots` is int32 `(..., min(M, N))`: step `k` exchanged rows `k` and `pivots[k] - 1`.

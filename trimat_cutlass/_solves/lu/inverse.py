@@ -29,7 +29,7 @@ def inv_ex(a: Tensor, *, out: tuple[Tensor, Tensor] | None = None, kernel: str |
     """`inv` without the synchronisation: it reports a singular matrix, and does not raise.
 
     Args:
-        a: `(..., N, N)`, float32 or float64.
+        a: `(..., N, N)`, float32, float64, complex64 or complex128.
         out: a pair `(inverse, info)` to fill.
     Returns: `(inverse, info)`. `info` is as in `lu_factor_ex`. Where it is not 0, the inverse is undefined.
     Example:
@@ -46,7 +46,7 @@ def inv(a: Tensor, *, out: Tensor | None = None, kernel: str | None = None) -> T
     """The inverse, by LU with partial pivoting. It synchronises.
 
     Args:
-        a: `(..., N, N)`, float32 or float64.
+        a: `(..., N, N)`, float32, float64, complex64 or complex128.
         out: it may overlap `a`, and is untouched if this raises.
     Returns: column-major `(..., N, N)`.
     Raises:

@@ -10,7 +10,7 @@ from ..._torch.checks import broadcast
 from ..._torch.entry import apply
 from ..._torch.operation import Axes, Call, Expectation, Output, Shape
 from ..._torch.registration import register
-from ..base import Gradients
+from ..base import Gradients, in_double
 from .base import LUOperation
 from .pivots import exchanged
 from .problem import Form, Kind
@@ -45,8 +45,8 @@ class _Exchange(LUOperation):
         results[0].copy_(exchanged(call.tensors[0], call.tensors[1], call.flags.undo))
 
     def expected(self, call: Call, reference: Callable[[Call], Any]) -> list[Expectation]:
-        exact = exchanged(call.tensors[0].double(), call.tensors[1], call.flags.undo)
-        return [Expectation(exact, torch.zeros_like(exact))]
+        exact = exchanged(in_double(call.tensors[0]), call.tensors[1], call.flags.undo)
+        return [Expectation(exact, torch.zeros_like(exact.real))]
 
     def saves(self, needed: Sequence[bool]) -> Sequence[bool]:
         return False, True

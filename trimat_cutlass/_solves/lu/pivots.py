@@ -11,6 +11,12 @@ def are_valid(pivots: Tensor, rows: int) -> Tensor:
     return ((pivots >= 1) & (pivots <= rows)).all(-1)[..., None, None]
 
 
+def signed_diagonal(lu: Tensor, pivots: Tensor) -> Tensor:
+    """That of `U`, negated where a step exchanged rows. Its product is the determinant."""
+    diagonal, steps = lu.diagonal(dim1=-2, dim2=-1), torch.arange(1, lu.shape[-1] + 1, device=lu.device)
+    return diagonal.where(pivots == steps, -diagonal)
+
+
 def exchanged(x: Tensor, pivots: Tensor, undo: bool = False) -> Tensor:
     """`P.mT @ x`, or `P @ x` with `undo=True`. Pivots that are not valid give NaN."""
     rows, steps = x.shape[-2], pivots.shape[-1]

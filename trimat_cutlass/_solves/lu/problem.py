@@ -15,6 +15,8 @@ from ..._plan.kernel import dtype_traits
 from ..._plan.matrix import Matrix, batch_halves, fit_batch
 from ..._plan.raw_layout import RawTensor
 
+DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
 
 class Kind(enum.Enum):
     FACTORS = enum.auto()  # a = P @ L @ U
@@ -45,7 +47,7 @@ class RawCall(NamedTuple):
 class Elimination(NamedTuple):
     """a = P @ L @ U, by partial pivoting, in one dtype. No size is 0."""
 
-    a: Matrix  # m x n, with any strides
+    a: Matrix  # m x n, with any strides. It may be conjugated.
     lu: Matrix  # column-major, with any column stride. It may be `a`.
     pivots: Matrix  # int32, 1 x min(m, n), contiguous, counted from 1
     info: Matrix  # int32, 1 x 1
@@ -53,7 +55,10 @@ class Elimination(NamedTuple):
 
 
 class Systems(NamedTuple):
-    """a @ x = b, or a.mT @ x = b, given the factors of a. `b` is None for the identity, and is not `x`."""
+    """a @ x = b, or a.mT @ x = b, given the factors of a. `b` is None for the identity, and is not `x`.
+
+    `lu` and `b` may be conjugated.
+    """
 
     lu: Matrix
     pivots: Matrix
@@ -120,6 +125,9 @@ def describe(form: Form) -> LUProblem:
     matrices = [Matrix.of(slot, x) for slot, x in expanded.items()]
     if not form.left:
         matrices = [x.transposed if x.slot in ("b", "x") else x for x in matrices]
+    if form.adjoint:  # the conjugates of a matrix's factors are the factors of its conjugate
+        matrices = [x.conjugated if x.slot == "lu" else x for x in matrices]
     fitted, matrices, repeats = fit_batch(batch, matrices)
     found, raw = {x.slot: x for x in matrices}, RawCall(own, whole, form.left, form.adjoint)
-    return LUProblem(form.kind, result.dtype, found, fitted, form.adjoint == form.left, repeats, raw)
+    dtype = tensors.get("lu", result).dtype
+    return LUProblem(form.kind, dtype, found, fitted, form.adjoint == form.left, repeats, raw)

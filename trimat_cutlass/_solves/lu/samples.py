@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._products.samples import OF_TRMM, batch_of
 from ..._torch.sample import Contender, Flag, Maker, Recipe, Reference, Sample, Slices
+from ..base import in_double
 from ..samples import (
     LARGEST,
     MATRICES,
@@ -23,6 +24,7 @@ from .bounds import multiplied
 from .determinant import slogdet
 from .factors import lu_factor_ex
 from .inverse import inv
+from .problem import DTYPES
 from .solves import lu_solve, solve
 
 _FLAGS = {**OF_TRMM, "adjoint": Flag("adjoint", "adjoint=True")}
@@ -42,7 +44,7 @@ def _shuffled(make: Maker, count: int, n: int) -> Tensor:
     """Well conditioned, so that solutions can be compared. Nearly every step exchanges two distant rows."""
     a = dominant_square(make, count, n)
     if not a.is_meta:
-        order = make("b", *batch_of(count), n, 1).argsort(dim=-2)
+        order = make("b", *batch_of(count), n, 1).real.argsort(dim=-2)
         a.copy_(a.gather(-2, order.expand_as(a)))
     return a
 
@@ -58,7 +60,7 @@ def _sample(
     plain = partial(getattr(torch.linalg, function.__name__), **keywords)
 
     def wide(*given: Tensor) -> Tensor:
-        return plain(*(y if x.is_floating_point() else x for x, y in zip(args, given, strict=True)))
+        return plain(*(x if x.dtype is torch.int32 else y for x, y in zip(args, given, strict=True)))
 
     exact = exact_reference(wide, args, tuple(args[-1].shape))
     eager, kind = (
@@ -77,7 +79,8 @@ def _lu_factor(make: Maker, count: int, n: int) -> Sample:
     a, plain = make("a", *batch_of(count), n, n), torch.linalg.lu_factor_ex
 
     def slices() -> Slices:
-        yield slice(None), a.double(), a.new_full((), 1 + n / 16)  # The entries of U grow as the root of n.
+        spread = a.real.new_full((), 1 + n / 16)  # The entries of U grow as the root of n.
+        yield slice(None), in_double(a), spread
 
     exact = Reference(tuple(a.shape), slices)
     eager = Contender(partial(plain, a), (exact,), lambda lu, pivots, info: (multiplied(lu, pivots),))
@@ -102,8 +105,8 @@ def _lu_solve(make: Maker, count: int, m: int, n: int) -> SolveSample:
     b = make("b", *batch_of(count), *((n, m) if make.has("right") else (m, n)))
     pivots = lu.new_empty(lu.shape[:-1], dtype=torch.int32)
     if not lu.is_meta:
-        steps, fractions = torch.arange(m, device=lu.device), make("b", *lu.shape[:-1], 1)[..., 0].erf().abs()
-        pivots.copy_((steps + 1 + fractions * (m - steps)).clamp(max=m))
+        steps, normal = torch.arange(m, device=lu.device), make("b", *lu.shape[:-1], 1)[..., 0].real
+        pivots.copy_((steps + 1 + normal.erf().abs() * (m - steps)).clamp(max=m))
     keywords = {"left": not make.has("right"), "adjoint": make.has("adjoint")}
     return _sample(make, lu_solve, (lu, pivots, b), keywords, (b.numel() * m, lu.numel() + 2 * b.numel()))
 
@@ -126,8 +129,8 @@ def _slogdet(make: Maker, count: int, n: int) -> Sample:
 def _recipe(name: str, build: Callable[..., Sample], size_names: str, *flags: str) -> Recipe:
     rank, own = len(size_names.split(",")), {flag: _FLAGS[flag] for flag in flags}
     spread = partial(spread_over, SYSTEMS if rank == 3 else MATRICES, flags)
-    typical, dtypes = (1, 4096, 16)[:rank], (torch.float32, torch.float64)
-    return Recipe(name, build, size_names, typical, own, ("eager",), LARGEST[:rank], spread, dtypes, False)
+    typical = (1, 4096, 16)[:rank]
+    return Recipe(name, build, size_names, typical, own, ("eager",), LARGEST[:rank], spread, DTYPES, False)
 
 
 RECIPES = (

@@ -14,7 +14,7 @@ from ..._torch.entry import apply, is_distributed
 from ..._torch.operation import Axes, Call, Expectation, Output, Shape
 from ..._torch.registration import OPERATIONS, register
 from ..._torch.several import apply_into
-from ..base import Gradients, check_square
+from ..base import Gradients, check_square, in_double
 from ..exact import WHOLE, product, product_like
 from ..failure import raise_if_failed
 from . import bounds
@@ -44,8 +44,8 @@ def lu_solve(
     """Solves `a @ x = b`, given `LU, pivots = lu_factor(a)`. With `adjoint=True`, `a.mH` takes `a`'s place.
 
     Args:
-        LU, pivots: `(..., N, N)`, float32 or float64, and int32 `(..., N)`. A zero on the diagonal gives Inf
-            or NaN, and a pivot outside 1 to `N` gives NaN.
+        LU, pivots: `(..., N, N)`, real or complex, and int32 `(..., N)`. A zero on the diagonal gives Inf or
+            NaN, and a pivot outside 1 to `N` gives NaN.
         b: right-hand sides `(..., N, R)`, or `(..., R, N)` with `left=False`, which solves `x @ a = b`.
     Returns: `x`, shaped like `b` with the broadcast batch.
     Example:
@@ -90,7 +90,7 @@ def solve(
     """Solves `a @ x = b` by LU with partial pivoting, or `x @ a = b` with `left=False`. It synchronises.
 
     Args:
-        a: `(..., N, N)`, float32 or float64.
+        a: `(..., N, N)`, float32, float64, complex64 or complex128.
         b: right-hand sides `(..., N, R)`, or `(..., R, N)` with `left=False`. As in PyTorch, it holds vectors
             if its shape is `(N,)` or `a.shape[:-1]`, and then `left` must be true.
         out: it may overlap an input, and is untouched if this raises.
@@ -184,7 +184,7 @@ class _LuSolve(LUOperation):
         matrix, size = (_columns(f(lu, pivots), left != adjoint) for f in (bounds.multiplied, bounds.terms))
 
         def exact() -> Tensor:
-            return _columns(reference(call._replace(tensors=(lu.double(), pivots, b.double()))), left)
+            return _columns(reference(call._replace(tensors=(in_double(lu), pivots, in_double(b)))), left)
 
         def residual(x: Tensor) -> Tensor:
             given, solved, is_singular = (
@@ -275,7 +275,7 @@ class _Solve(LUOperation):
 
     def expected(self, call: Call, reference: Callable[[Call], Any]) -> list[Expectation]:
         left, dtype, matrices = call.flags.left, call.dtype, self.as_matrices(call._replace(out=None))
-        a, b = (x.to(torch.float64, copy=True) for x in matrices.tensors)
+        a, b = (in_double(x.clone()) for x in matrices.tensors)
         shape = _solution_shape("a", a, a.shape[:-2], b, left)
 
         def exact() -> Tensor:

@@ -15,6 +15,7 @@ from ..._products.ops import _GEMM
 from ..._solves.lu.determinant import _SLOGDET
 from ..._solves.lu.factors import _LU_FACTOR
 from ..._solves.lu.inverse import _INV
+from ..._solves.lu.pivots import signed_diagonal
 from ..._solves.lu.solves import _LU_SOLVE, _SOLVE
 from ..._torch.bypass import BYPASS
 from ..._torch.compat import slogdet_with_factors
@@ -76,7 +77,7 @@ def linalg_inv_ex(a: Tensor, check_errors: bool = False, **outs: Tensor) -> Any:
 def linalg_slogdet(a: Tensor) -> Any:
     if a.numel() < _speed.LEAST_LU_ENTRIES:
         return why.SMALL
-    is_turned = a.dim() > 1 and a.is_contiguous() and _factors_the_transpose()
+    is_turned = a.dim() > 1 and a.is_contiguous() and _factors_the_transpose(a.is_complex())
     return serve(_SLOGDET, _DETERMINANT_RULES, (a.mT if is_turned else a,), (), (), None)
 
 
@@ -85,14 +86,16 @@ def linalg_det(a: Tensor) -> Any:
     if isinstance(results, str):
         return results
     sign, _, lu, pivots = results
+    if a.is_complex():
+        return signed_diagonal(lu, pivots).prod(-1), lu, pivots
     return lu.diagonal(0, -2, -1).prod(-1).copysign_(sign), lu, pivots
 
 
 @functools.cache
-def _factors_the_transpose() -> bool:
+def _factors_the_transpose(is_complex: bool) -> bool:
     """Whether this release's determinants do so for a contiguous matrix, which their gradients rely on."""
     with BYPASS:
-        upper = torch.ones(2, 2, dtype=torch.float32, device="cpu").triu()
+        upper = torch.ones(2, 2, dtype=torch.complex64 if is_complex else torch.float32, device="cpu").triu()
         _, _, lu, _ = slogdet_with_factors(upper)
         return not lu[0, 1].item()
 

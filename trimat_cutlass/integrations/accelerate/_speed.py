@@ -14,6 +14,7 @@ from ..._torch.call_cache import card_of, tf32_allowed
 from . import _report as why
 
 _SOLVE_TYPES = (torch.float32, torch.float64)
+_COMPLEX_TYPES = (torch.complex64, torch.complex128)
 
 # Products are counted in multiply-adds, as if dense.
 LEAST_PRODUCT = 2**30
@@ -135,7 +136,7 @@ def of_attention(q: Tensor, v: Tensor) -> str | None:
 
 def of_solve(a: Tensor) -> str | None:
     """Of one that has LEAST_SOLVED_ENTRIES in an operand."""
-    if a.dtype in (torch.complex64, torch.complex128):
+    if a.dtype in _COMPLEX_TYPES:
         return _of_hopper(a)
     return _of_card(a, _has_full_rate) if a.dtype in _SOLVE_TYPES else why.DTYPE
 
@@ -153,9 +154,9 @@ def is_small_lu_step(name: str, a: Tensor, solved: int = 0) -> bool:
 
 def of_lu(a: Tensor) -> str | None:
     """Of a call that has LEAST_LU_ENTRIES in an operand."""
-    return _of_hopper(a) if a.dtype in _SOLVE_TYPES else why.DTYPE
+    return _of_hopper(a) if a.dtype in _SOLVE_TYPES + _COMPLEX_TYPES else why.DTYPE
 
 
 def of_qr(a: Tensor) -> str | None:
     """It gains at any size, since PyTorch's smallest calls take 40 to 160 µs of the host's time."""
-    return of_lu(a)
+    return why.DTYPE if a.is_complex() else of_lu(a)

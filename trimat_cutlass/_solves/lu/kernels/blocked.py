@@ -12,6 +12,7 @@ from ...._plan.kernel import ceil_div
 from ...._plan.matrix import Matrix
 from ...._plan.move import move
 from ...._plan.pack import pack
+from ...._products.kernels.as_real import expand, real_view
 from ...._products.problem import Structure
 from ...kernels.launches import zeros
 from ...kernels.pieces import ALIGNMENT, Range, block
@@ -22,14 +23,24 @@ from . import panel, swaps, tall
 
 _WIDTH = 256
 # The order that one launch finishes, for up to so many matrices. More are better served by tensor cores.
-_MOST_WHOLE = {8: swaps.MOST_STEPS, 64: 512, math.inf: 256}
+_MOST_WHOLE = {
+    torch.float32: {8: swaps.MOST_STEPS, 64: 512, math.inf: 256},
+    torch.float64: {8: swaps.MOST_STEPS, 64: 512, math.inf: 256},
+    torch.complex64: {2: swaps.MOST_STEPS, 16: 512, 64: 256, math.inf: 192},
+    torch.complex128: {8: 512, 64: 256, math.inf: 128},
+}
 # Interchanges cost up to a pass over the matrix. From this height on, they wait for several panels.
 _LEAST_GROUPED, _GROUP_WIDTH = 4097, swaps.MOST_STEPS
 _SHARE = 0.5  # of the call's time, the most that updates take outside the panels' shadow
 _PANEL_SMS = 48  # while a product runs beside it
 _LEAST_JOBS = 6  # of each matrix on those, or they fall behind with the columns before their own
-# What an SM multiplies and adds while a panel eliminates one column.
-_HIDDEN_WORK = {torch.float32: 450_000, torch.float64: 280_000}
+# The real multiply-adds of an SM while a panel eliminates one column.
+_HIDDEN_WORK = {
+    torch.float32: 450_000,
+    torch.float64: 280_000,
+    torch.complex64: 560_000,
+    torch.complex128: 360_000,
+}
 
 
 class _Panel(NamedTuple):
@@ -65,7 +76,8 @@ def factor(step: Elimination, planner: Planner, clusters: bool) -> None:
 def _panels(
     step: Elimination, rows: int, cols: int, card: Card, clusters: bool, is_group: bool = False
 ) -> Iterator[_Panel]:
-    most_whole = next(order for most, order in _MOST_WHOLE.items() if math.prod(step.batch) <= most)
+    orders = _MOST_WHOLE[step.lu.dtype]
+    most_whole = next(order for most, order in orders.items() if math.prod(step.batch) <= most)
     start = 0
     while start < min(rows, cols):
         height, remaining = rows - start, cols - start
@@ -96,16 +108,31 @@ class _Update:
     def remaining(self) -> int:
         return self.rest.cols - self.done
 
+    def copy_operands(self) -> None:
+        """So that no run needs copies of its own. A complex product becomes a real one."""
+        builder, batch = self.planner.builder, self.planner.batch
+        if self.rest.dtype.is_complex:
+            self.multipliers = expand(builder, self.multipliers.transposed, batch).transposed
+            self.u, self.rest = (real_view(x.transposed).transposed for x in (self.u, self.rest))
+        operands = pack(builder, (self.multipliers, self.u.transposed), batch)
+        self.multipliers, self.u = operands[0], operands[1].transposed
+
+    @property
+    def copied_bytes(self) -> int:
+        rest, is_packed = self.rest, not self.rest.has_vector_lines
+        lines = rest.rows * (2 if rest.dtype.is_complex else is_packed) + rest.cols * is_packed
+        return math.prod(self.planner.batch) * lines * self.u.rows * rest.dtype.itemsize
+
     def advance(self, count: int) -> None:
         if count:
             cols, self.done = Range(self.done, count), self.done + count
             u, part = block(self.u, None, cols), block(self.rest, None, cols)
             self.planner.multiply(Structure.DENSE, self.multipliers, u, part, part, -1.0, 1.0, share=_SHARE)
 
-    def advance_beside(self, panel_cols: int, taken_sms: int) -> None:
+    def advance_beside(self, factored: Matrix, taken_sms: int) -> None:
         """For about as long as that panel takes."""
         builder = self.planner.builder
-        work = _HIDDEN_WORK[self.u.dtype] * panel_cols * (builder.card.sm_count - taken_sms)
+        work = _HIDDEN_WORK[factored.dtype] * factored.cols * (builder.card.sm_count - taken_sms)
         for_each_column = math.prod(self.planner.batch) * self.rest.rows * self.u.rows
         count = ALIGNMENT * ceil_div(work, ALIGNMENT * for_each_column)
         with builder.beside_last(taken_sms):
@@ -141,26 +168,25 @@ class _Schedule:
         if not self._looks_ahead(update, following):
             update.advance(update.remaining)
             return self._factor(step, before, following)
-        # A product that began with copies of its own would wait for the panel.
-        operands = pack(self.planner.builder, (update.multipliers, update.u.transposed), step.batch)
-        update.multipliers, update.u = operands[0], operands[1].transposed
+        builder, copied_bytes = self.planner.builder, update.copied_bytes
+        update.copy_operands()  # a product that began with copies would wait for the panel
+        builder.step_bytes -= copied_bytes
         update.advance(following.cols.size)
         self.waiting = update
         self._factor(step, before, following)
-        return update.advance(update.remaining)
+        update.advance(update.remaining)
+        builder.step_bytes += copied_bytes
+        return None
 
     def _looks_ahead(self, update: _Update, following: _Panel) -> bool:
         builder, layout = self.planner.builder, following.launched()[-1].layout
         if not layout or self._has_waiting or self.planner.method.product_kernel:
             return False
-        matrices, (u, rest) = math.prod(self.planner.batch), (update.u, update.rest)
-        copied = (
-            0 if rest.has_vector_lines else matrices * u.rows * (rest.rows + rest.cols) * u.dtype.itemsize
-        )
+        matrices = math.prod(self.planner.batch)
         has_room = (
             matrices * layout.chunks * _LEAST_JOBS <= _PANEL_SMS and builder.card.sm_count >= 2 * _PANEL_SMS
         )
-        return builder.card.capability == 90 and has_room and copied <= builder.step_bytes
+        return builder.card.capability == 90 and has_room and update.copied_bytes <= builder.step_bytes
 
     @property
     def _has_waiting(self) -> bool:
@@ -181,4 +207,4 @@ class _Schedule:
                 own, builder, part.layout, before + start, next(self.signals), self.handoff, most
             )
             if self.waiting and self.waiting.remaining:
-                self.waiting.advance_beside(width, taken)
+                self.waiting.advance_beside(lu, taken)

@@ -28,7 +28,7 @@ def elimination_launch(
 ) -> Launch:
     a, lu, pivots, info, batch = step
     strides = map(Strides.of, (a, lu, pivots, info))
-    arguments = _Arguments(*[None] * 6, *strides, batch, lu.rows, lu.cols, **numbers)
+    arguments = _Arguments(*[None] * 6, *strides, batch, lu.rows, lu.cols, conj=a.conj, **numbers)
     results = (x.pointer(batch, writes=True) for x in (lu, pivots, info))
     values = a.pointer(batch), *results, signals, handoff
     return Launch(code, blocks, threads, arguments, values, shared_bytes, dependent_launch=True)

@@ -31,6 +31,8 @@ class Tile(NamedTuple):
 _TILES = {
     torch.float32: (Tile(2, 16, 2), Tile(4, 16), Tile(8, 8), Tile(16, 8, can_follow=False)),
     torch.float64: (Tile(2, 16), Tile(4, 8), Tile(8, 8, can_follow=False)),
+    torch.complex64: (Tile(1, 16, 2), Tile(2, 16), Tile(4, 8), Tile(8, 8, can_follow=False)),
+    torch.complex128: (Tile(1, 8, 2), Tile(2, 8), Tile(4, 8, can_follow=False)),
 }
 
 
@@ -54,7 +56,8 @@ class Layout(NamedTuple):
     @property
     def followed_columns(self) -> int:
         """As many as are made while a job applies the ones before in a block. A cluster makes them slower."""
-        return self.follows * (32 if self.chunks == 1 else 16)
+        most = 32 * self.tile.rows - self.tile.cols  # Their rows and its own must lie in the first warp.
+        return self.follows * min(32 if self.chunks == 1 else 16, most)
 
     @property
     def blocks_per_sm(self) -> int:

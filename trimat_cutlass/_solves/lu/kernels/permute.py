@@ -30,7 +30,8 @@ def rows(
             matrices = [x.transposed for x in matrices]
         height, width = matrices[-1].rows, matrices[-1].cols
         strides = map(Strides.of, matrices)
-        arguments = _GatherArguments(*[None] * 3, *strides, source.row_stride, batch, height, width)
+        numbers = source.row_stride, batch, height, width, source.conj != target.conj
+        arguments = _GatherArguments(*[None] * 3, *strides, *numbers)
         label, file = dtype_name(target.dtype), "solves/lu/gather.cu"
         code = program("solve_lu_gather", file, label, _GatherArguments, T=target.dtype, kRun=_RUN)
         blocks = ceil_div(math.prod(batch) * ceil_div(height, _RUN) * width, _THREADS)

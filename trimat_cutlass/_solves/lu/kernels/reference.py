@@ -62,9 +62,11 @@ def _launch(
     count, (rows, cols) = result.batch_count, result.shape[-2:]
     code = program("solve_lu_reference", "solves/lu/reference.cu", dtype_name(dtype), _Arguments, T=dtype)
     layouts = (RawLayout.of(tensors.get(slot)) for slot in _SLOTS)
-    arguments = _Arguments(*[None] * 8, *layouts, stage, left, adjoint)
+    conjugates = (slot in tensors and tensors[slot].conj for slot in ("a", "lu", "b"))
+    arguments = _Arguments(*[None] * 8, *layouts, stage, left, adjoint, *conjugates)
     blocks = count if stage is _Stage.FACTORS else ceil_div(count * (cols if left else rows), _THREADS)
+    wide_bytes = torch.promote_types(dtype, torch.float64).itemsize
     with builder:
-        wide = builder.buffer("wide", 8 * count * rows * cols)._replace(writes=True)
+        wide = builder.buffer("wide", wide_bytes * count * rows * cols)._replace(writes=True)
         values = (*map(pointers.get, LUProblem.POINTERS), wide)
         builder.launch(Launch(code, min(blocks, MAX_BLOCKS), _THREADS, arguments, values, 4 * _THREADS))

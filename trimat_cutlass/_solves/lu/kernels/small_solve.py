@@ -23,7 +23,8 @@ def plan(step: Systems, builder: Builder) -> None:
     label, file = f"{dtype_name(x.dtype)} up to {order} by {columns}", "solves/lu/small_solve.cu"
     code = program("solve_lu_small_solve", file, label, _Arguments, T=x.dtype, kOrder=order, kColumns=columns)
     strides = map(Strides.of, (lu.transposed if transposed else lu, pivots, b, x))
-    arguments = _Arguments(*[None] * 4, *strides, batch, x.rows, x.cols, transposed)
+    conjugates = lu.conj, bool(b and b.conj)
+    arguments = _Arguments(*[None] * 4, *strides, batch, x.rows, x.cols, transposed, *conjugates)
     values = lu.pointer(batch), pivots.pointer(batch), b and b.pointer(batch), x.pointer(batch, writes=True)
     blocks = ceil_div(math.prod(batch) * ceil_div(x.cols, columns) * order, _THREADS)
     builder.launch(Launch(code, blocks, _THREADS, arguments, values, dependent_launch=True))

@@ -10,7 +10,8 @@ from ...kernels.pieces import Range
 from ..problem import Elimination
 
 MOST_STEPS = 1024  # a thread for each
-_COLUMNS = 8  # in a turn, unless they are staged. It divides the columns of every job.
+# In a turn, unless they are staged. They divide the columns of every job, and fit a thread's registers.
+_COLUMNS = {4: 8, 8: 8, 16: 4}  # by the bytes of an element
 _DENSE_BYTES = 128  # of a column, for each step. With no more, most of it would be touched anyway.
 _THREADS_PER_SM = 2048
 _Arguments = cuda_struct("solves/lu/swaps.cu", "Swaps")
@@ -28,7 +29,7 @@ def apply(step: Elimination, builder: Builder, before: int, panel: Range, job_co
     staged_bytes = table_bytes + column_bytes
     is_dense = x.rows > MOST_STEPS and column_bytes <= _DENSE_BYTES * steps
     is_staged = is_dense and staged_bytes <= builder.card.shared_bytes
-    columns, shared_bytes = (1, staged_bytes) if is_staged else (_COLUMNS, table_bytes)
+    columns, shared_bytes = (1, staged_bytes) if is_staged else (_COLUMNS[x.dtype.itemsize], table_bytes)
 
     runs = ceil_div(lu.cols, columns)
     per_sm = min(_THREADS_PER_SM // threads, builder.card.shared_bytes // shared_bytes, 32)
