@@ -42,9 +42,10 @@ TRIMAT_INLINE void decompose_panel(uint32 panel, uint32 low_panel) {
 // A warp's 16 rows of a block of a.
 template <class Tile, bool kUnbiased>
 struct DecomposedRows {
-  static constexpr int kSteps = Tile::kSteps;
+  static constexpr int kSteps = Tile::kSteps, kAdded = kUnbiased ? kSteps / 2 : kSteps;
   uint32 high[kSteps][4], low[kSteps][4];
 
+  DecomposedRows() = default;
   TRIMAT_INLINE DecomposedRows(Tile a, int row) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -55,6 +56,19 @@ struct DecomposedRows {
     }
   }
 
+  // Starts the block's product, over kUnscale. With kUnbiased it lacks the second half of the high pieces'.
+  template <int kCount>
+  TRIMAT_INLINE void issue(float (&product)[kCount], uint32 high_tile, uint32 low_tile) const {
+    const auto b_high = SharedOperand<true>::at(high_tile), b_low = SharedOperand<true>::at(low_tile);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      wgmma<float>(product, low[step], b_high.step(step), step > 0);
+      wgmma<float>(product, high[step], b_low.step(step), true);
+    }
+#pragma unroll
+    for (int step = 0; step < kAdded; ++step) wgmma<float>(product, high[step], b_high.step(step), true);
+  }
+
   // Tensor cores truncate as they accumulate, so they get one block at a time, small terms first, and the
   // blocks are added in ordinary float32. That leaves a sum of one sign too small by about an epsilon, which
   // only a short sum is accurate enough to show. With kUnbiased, the second half of the block is subtracted
@@ -62,8 +76,6 @@ struct DecomposedRows {
   // `release` is called once b has been read.
   template <int kCount, class Release>
   TRIMAT_INLINE void add_to(float (&sums)[kCount], uint32 high_tile, uint32 low_tile, Release release) const {
-    constexpr int kAdded = kUnbiased ? kSteps / 2 : kSteps;
-    const auto b_high = SharedOperand<true>::at(high_tile), b_low = SharedOperand<true>::at(low_tile);
     float product[kCount];
     const auto add_product = [&](float weight, bool is_last) {
       commit_wgmma();
@@ -74,20 +86,14 @@ struct DecomposedRows {
       for (int i = 0; i < kCount; ++i) sums[i] = fmaf(product[i], weight * kUnscale, sums[i]);
     };
     begin_wgmma();
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      wgmma<float>(product, low[step], b_high.step(step), step > 0);
-      wgmma<float>(product, high[step], b_low.step(step), true);
-    }
-#pragma unroll
-    for (int step = 0; step < kAdded; ++step) wgmma<float>(product, high[step], b_high.step(step), true);
+    issue(product, high_tile, low_tile);
     add_product(kUnbiased ? 2 : 1, !kUnbiased);
     if constexpr (kUnbiased) {  // first + second = 2 * first - (first - second)
       pin(sums);
       begin_wgmma();
 #pragma unroll
       for (int step = kAdded; step < kSteps; ++step)
-        wgmma<float, -1>(product, high[step], b_high.step(step), true);
+        wgmma<float, -1>(product, high[step], SharedOperand<true>::at(high_tile).step(step), true);
       add_product(-1, true);
     }
   }

@@ -63,6 +63,7 @@ def random_pair(draw, m, n, k):
         pytest.param(trmm, MATRICES + VECTORS + NARROW, None, id="trmm"),
         pytest.param(scores, MATRICES, None, id="scores"),
         pytest.param(short_scores, MATRICES[:2], "sm90_scores", id="short scores"),
+        pytest.param(short_scores, MATRICES[:2], "sm90_short_k", id="short_k"),
         pytest.param(syrk, MATRICES, None, id="syrk"),
         pytest.param(gemm, MATRICES + VECTORS, "tiled", id="tiled"),
         pytest.param(gemm, MATRICES + NARROW, "sm80", id="sm80"),

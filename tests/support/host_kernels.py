@@ -165,7 +165,7 @@ def _engine(seen, config, workspace):
     if "sm90" in seen.program.entry:
         a, b = (_mapped(seen, index, config["In"]) for index in (1, 2))
         mapped = {"a": a if config["kAKMajor"] else a.mT, "b": b.mT if config["kBKMajor"] else b}
-        if "sm90_engine" in seen.program.text and args.output.vectors:
+        if re.search("sm90_engine|sm90_short_k", seen.program.text) and args.output.vectors:
             lines = _mapped(seen, 3, config["Out"])
             mapped["d"] = lines.mT if args.output.transposed else lines
     _product(seen, config, args.product, **mapped)
@@ -394,7 +394,7 @@ def run_on_host(seen, workspace):
         return run_threads(seen)
     if "fp16x3" in name:  # as if the guard had refused: the stand-in of the fallback stores the result
         return None
-    if name in ("sm90", "sm80", "sm90_scores", "sm80_small", "sm80_strided"):
+    if name in ("sm90", "sm80", "sm90_scores", "sm90_short_k", "sm80_small", "sm80_strided"):
         return _engine(seen, config, workspace)
     own = {
         "pack": _pack,

@@ -34,6 +34,12 @@ def product_calls(dtype):
             yield tc.syrk, (b.mT,), {}
 
 
+def short_sum_calls(dtype):
+    q, k = random(dtype, 2, 259, 40), random(dtype, 2, 264, 40)
+    yield tc.causal_scores, (q, k), {}
+    yield tc.causal_scores, (q, k), {"fill": None, "out": random(dtype, 2, 259, 264)}
+
+
 def few_row_calls(dtype):
     for rows, k in ((3, 5), (8, 601), (2, 1700)):
         yield tc.gemm, (random(dtype, 2, rows, k), random(dtype, 2, k, 72)), {}
@@ -148,6 +154,7 @@ FAMILIES = {
     "sm90_tf32": (tf32_calls, (F32,), ("sm90_256x256", "sm90_64x64")),
     "sm90_float64": (product_calls, (F64,), ("sm90_128x128", "sm90_32x32")),
     "sm90_scores": (product_calls, (BF16, F32), ("sm90_scores",)),
+    "sm90_short_k": (short_sum_calls, (BF16, F32), ("sm90_short_k",)),
     "sm90_fp16x3": (product_calls, (F32,), ("sm90_fp16x3",)),
     "sm90_large_forms": (large_form_calls, (BF16,), ("sm90_64x64", "sm90_scores", "sm80_small")),
     "sm80": (product_calls, (BF16, F32, F64), ("sm80_64x64", "sm80_small")),
@@ -170,7 +177,7 @@ FAMILIES = {
 
 # The sanitizer is slow to start, so quick families share a process. One that changes a setting is last.
 _TOGETHER = (
-    ("muon_sm90", "sm90_fp16x3", "sm90_scores", "sm90_large_forms"),
+    ("muon_sm90", "sm90_fp16x3", "sm90_scores", "sm90_short_k", "sm90_large_forms"),
     ("sm90_float64", "cutlass_sm90", "sm90_tf32"),
     ("sm80", "few_rows", "steps", "simt"),
     ("no_copy", "cutlass_sm80", "as_real"),

@@ -16,6 +16,7 @@ from .kernels import (
     panels,
     plain,
     scores,
+    short_k,
     simt,
     sm80,
     sm90,
@@ -30,7 +31,21 @@ from .pieces import split
 from .problem import Product
 from .profiles import profile_of
 
-_MODULES = (sm90, fp16x3, scores, symmetric, sm80, small, strided, vector, few_rows, dots, direct, simt)
+_MODULES = (
+    sm90,
+    fp16x3,
+    scores,
+    short_k,
+    symmetric,
+    sm80,
+    small,
+    strided,
+    vector,
+    few_rows,
+    dots,
+    direct,
+    simt,
+)
 KERNELS = {
     x.name: x for module in (*_MODULES, panels, cutlass, as_real, trimat_steps, plain) for x in module.KERNELS
 }
@@ -111,7 +126,7 @@ def _slow_rank_k(p: Product, card: Card) -> Collection[str]:
 def _for_other_cards(p: Product, card: Card) -> Collection[str]:
     """`simt` was never timed on its cards, so published rates give it priority there."""
     if card.rates.slow_tf32 and p.precision == "float32" and not p.sums:
-        return "sm90", "sm90_fp16x3", "sm90_scores", "sm80"
+        return "sm90", "sm90_fp16x3", "sm90_scores", "sm90_short_k", "sm80"
     if card.capability != 90 or p.dtype == torch.complex64:
         return ("simt",)
     return "simt", "cutlass_sm80", *["sm80"] * (p.dtype.itemsize < 8)  # Hopper's own are ahead
