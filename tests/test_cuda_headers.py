@@ -31,6 +31,7 @@ struct ProductConfig {
   using Out = float;
   static constexpr bool kAKMajor = true, kBKMajor = true, k3xTF32 = false, kTrimsA = false;
   static constexpr bool kTriangularB = false, kSums = false;
+  static constexpr bool kIsLone = false, kPacksDiagonal = false, kSplitsInCluster = false;
   static constexpr int kTileM = 64, kTileN = 64, kCluster = 1, kConsumers = 1, kStages = 2, kThreads = 256;
   static constexpr int kStagingBytes = 16384, kSharedBytes = 65536, kMostTrimmedBlocks = 8;
 };

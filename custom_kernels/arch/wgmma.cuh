@@ -54,13 +54,15 @@ TRIMAT_INLINE void pin(uint32 (&x)[kCount]) {
 #define TRIMAT_FIRST_60 TRIMAT_FIRST_30 TRIMAT_TEN(3) TRIMAT_TEN(4) TRIMAT_TEN(5)
 #define TRIMAT_FIRST_120 \
   TRIMAT_FIRST_60 TRIMAT_TEN(6) TRIMAT_TEN(7) TRIMAT_TEN(8) TRIMAT_TEN(9) TRIMAT_TEN(10) TRIMAT_TEN(11)
+#define TRIMAT_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define TRIMAT_NAMES_32 TRIMAT_FIRST_10 ",%10,%11,%12,%13,%14,%15"
 #define TRIMAT_NAMES_64 TRIMAT_FIRST_30 ",%30,%31"
 #define TRIMAT_NAMES_128 TRIMAT_FIRST_60 ",%60,%61,%62,%63"
 #define TRIMAT_NAMES_192 TRIMAT_FIRST_60 TRIMAT_TEN(6) TRIMAT_TEN(7) TRIMAT_TEN(8) ",%90,%91,%92,%93,%94,%95"
 #define TRIMAT_NAMES_256 TRIMAT_FIRST_120 ",%120,%121,%122,%123,%124,%125,%126,%127"
 #define TRIMAT_D_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define TRIMAT_D_32(i) TRIMAT_D_8(i), TRIMAT_D_8(i + 4), TRIMAT_D_8(i + 8), TRIMAT_D_8(i + 12)
+#define TRIMAT_D_16(i) TRIMAT_D_8(i), TRIMAT_D_8(i + 4)
+#define TRIMAT_D_32(i) TRIMAT_D_16(i), TRIMAT_D_16(i + 8)
 #define TRIMAT_D_64(i) TRIMAT_D_32(i), TRIMAT_D_32(i + 16)
 #define TRIMAT_D_128(i) TRIMAT_D_64(i), TRIMAT_D_64(i + 32)
 #define TRIMAT_D_192(i) TRIMAT_D_128(i), TRIMAT_D_64(i + 64)
@@ -97,6 +99,7 @@ TRIMAT_INLINE void pin(uint32 (&x)[kCount]) {
                        "n"(int(!kB)), "n"(kSign))                                                         \
   }
 
+TRIMAT_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15)
 TRIMAT_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22, 23)
 TRIMAT_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38, 39)
 TRIMAT_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70, 71)

@@ -7,9 +7,10 @@ namespace trimat {
 
 struct Job {
   BatchIndex batch;
-  int row, col;  // of the tile's first element
-  int partial;   // which partial sum it makes, or -1 if it covers all of k
-  bool narrow;   // half as wide as a tile, on the diagonal of a symmetric result: its b is its a
+  int row, col;   // of the tile's first element
+  int partial;    // which partial sum it makes, or -1 if it covers all of k
+  bool narrow;    // half as wide as a tile, on the diagonal of a symmetric result: its b is its a
+  int guest = 0;  // the part of the diagonal that it takes over: see Schedule::packed and cyclic
 };
 
 // The blocks of k that rows [first, end) of a band reach.
@@ -126,6 +127,32 @@ struct Schedule {
         index < below ? in_triangle(index / 2, band) : Tile{rest / rows, rest % rows, rest % rows};
     const uint32 row = 2 * at.row + (index < below ? index % 2 : !narrow);
     return {BatchIndex::of(at.matrix, p.batch), int(row * kTileM), int(2 * at.col * kTileM), -1, narrow};
+  }
+
+  // Square tiles of a symmetric result. One on the diagonal has three quarters to compute, and needs no b. So
+  // every fourth is the guest of the three before it: their `col` is its place, and `guest` says which of its
+  // quarters they compute, from 1 to 3, or is 4 for none. `per_matrix` counts the tiles below the diagonal.
+  template <int kSide>
+  TRIMAT_INLINE Job packed(const Product& p, uint32 index) const {
+    const uint32 all = per_matrix + rows - rows / 4, matrix = index / all, rest = index % all;
+    if (rest < per_matrix) return job_at<kSide, kSide>(p, in_triangle(matrix * per_matrix + rest, band), -1);
+    const uint32 first = (rest - per_matrix) / 3 * 4, place = (rest - per_matrix) % 3;
+    const bool has_guest = first + 3 < rows;
+    Job job = job_at<kSide, kSide>(p, {matrix, first + place, first + (has_guest ? 3 : place)}, -1);
+    job.guest = has_guest ? 1 + place : 4;
+    return job;
+  }
+
+  // The same with no job on the diagonal. Row r has the tiles of columns r + 1, r + 2 and so on, around the
+  // edge, until each pair has met. The first kSlices of them each take a slice of the row's tile on the
+  // diagonal.
+  template <int kSide, int kSlices>
+  TRIMAT_INLINE Job cyclic(const Product& p, uint32 index) const {
+    const uint32 rest = index % per_matrix, row = rest % rows, distance = rest / rows + 1;
+    const uint32 col = row + distance - (row + distance >= rows) * rows;
+    Job job = job_at<kSide, kSide>(p, {index / per_matrix, row, col}, -1);
+    job.guest = distance <= kSlices ? distance : 0;
+    return job;
   }
 
   template <int kTileM, int kTileN, int kBlockK, bool kTriangularB, bool kSums>

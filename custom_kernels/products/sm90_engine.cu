@@ -1,6 +1,8 @@
 // The Hopper engine for 16-bit types, TF32 and float32: each consumer multiplies 64 rows by wgmma.
 // For 3xTF32, one more warpgroup decomposes b on its way.
 #include "products/recompute.cuh"
+#include "products/sm90_cluster_sum.cuh"
+#include "products/sm90_lone_consumer.cuh"
 #include "products/sm90_pipeline.cuh"
 #include "products/sm90_store.cuh"
 #include "tile/tf32x3.cuh"
@@ -122,8 +124,17 @@ struct Consumer {
   TRIMAT_INLINE void multiply(float (&sums)[kCount], const Strip& strip, Range blocks) {
     const Range unmasked = unmasked_blocks<kBlockK>(p, strip.row, 64);
     uint32 previous = 0;
+    int block = blocks.begin;
+    if constexpr (Pipeline::kIsLone) {  // up to the first block that needs a mask
+      const StagedOperand<Pipeline, Config::kAKMajor> a(pipeline.a_of(0));
+      const StagedOperand<Pipeline, Config::kBKMajor> b(pipeline.b_of(0));
+      block = unmasked.has(block) ? min(unmasked.end, blocks.end) : block;
+      previous = multiply_alone(pipeline, at, block - blocks.begin, [&](uint32 stage, int step, bool adds) {
+        wgmma<In>(sums, a.at(stage, step), b.at(stage, step), adds);
+      });
+    }
 #pragma unroll 1
-    for (int block = blocks.begin; block < blocks.end; ++block, at.advance()) {
+    for (; block < blocks.end; ++block, at.advance()) {
       const auto a = SharedOperand<Config::kAKMajor>::at(next_a(strip.row, block, unmasked).address);
       wait_for_b();
       const auto b = SharedOperand<Config::kBKMajor>::at(
@@ -238,7 +249,10 @@ TRIMAT_INLINE void consume(const EngineArguments& args, Pipeline pipeline, const
       recompute_suspects<In, Config::kTriangularB, kBlockK, Config::kSums, kTileM>(
           slab, p, strip.batch, strip.row + 16 * warp, strip.col, strip.share.blocks, parked);
     }
-    if (strip.ways >= 0) {
+    if constexpr (Config::kSplitsInCluster) {
+      ClusterSum<Pipeline>{args, pipeline}.run(slab, 4 * index + warp, strip.batch, strip.row + 16 * warp,
+                                               strip.col);
+    } else if (strip.ways >= 0) {
       writer.write(sums, strip.ways, strip.batch, strip.row, strip.col);
     } else {
       PartialTiles<float, kTileM, kTileN>::store(sums, args, ~strip.ways, strip.row + 16 * warp, strip.col);

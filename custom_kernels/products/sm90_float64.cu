@@ -3,6 +3,7 @@
 // another's products.
 #include "products/epilogue.cuh"
 #include "products/recompute.cuh"
+#include "products/sm90_cluster_sum.cuh"
 #include "products/sm90_pipeline.cuh"
 
 namespace trimat::sm90 {
@@ -90,9 +91,9 @@ struct Fragments {
 struct Consumer {
   const Product& p;
   Pipeline pipeline;
-  int top, left;  // of this warp, within the block's tile
+  int left;  // of this warp, within the block's tile
   Pipeline::Position at;
-  LaneA first_a = LaneA::at(pipeline.a_of(0), top), a;
+  LaneA first_a, a;
   LaneB first_b = LaneB::at(pipeline.b_of(0), left), b;
 
   TRIMAT_INLINE bool next_has_arrived() const {
@@ -131,31 +132,41 @@ struct Consumer {
     for (int slab = 0; slab < kSlabs; ++slab) fragments.add_slab(sums, slab);
   }
 
-  // A block that meets the diagonal. The mask selects, because the other triangle may hold NaN.
+  // A block that meets the diagonal. Slabs beyond it are skipped, and only those that it cuts are masked.
+  // The mask selects, because the other triangle may hold NaN.
   TRIMAT_INLINE void multiply_masked(Sums& sums, int row, int col, int k) {
+    constexpr int kOfB = kWarpN / 8;
+    double y[kTurns][kOfB][kDepth];
     wait();
-#pragma unroll 1
-    for (int turn = 0; turn < kTurns; ++turn) {
-      Fragments fragments;
-      fragments.load(a, b, turn);
 #pragma unroll
-      for (int i = 0; Config::kTriangularB && i < kWarpN / 8 * kDepth; ++i) {
-        const int own_col = col + i / kDepth * 8 + threadIdx.x % 32 / 4,
-                  own_k = k + lane_k(turn * kDepth + i % kDepth);
-        if (!p.b_band.contains(own_col, own_k)) fragments.b[i / kDepth][i % kDepth] = 0;
+    for (int i = 0; i < kTurns * kOfB; ++i) {
+      const int turn = i / kOfB, j = i % kOfB;
+      b.load<1>(y[turn][j], 8 * j, turn);
+#pragma unroll
+      for (int step = 0; Config::kTriangularB && step < kDepth; ++step) {
+        if (!p.b_band.contains<int>(col + 8 * j + threadIdx.x % 32 / 4, k + lane_k(turn * kDepth + step)))
+          y[turn][j][step] = 0;
       }
+    }
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const int corner = k - row - 16 * slab;  // column - row
-        if (!p.a_band_in_place().touches(0, corner, 16, 16)) continue;
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const Band& band = p.a_band_in_place();
+      const int corner = k - row - 16 * slab;  // column - row
+      if (!band.touches(0, corner, 16, 16)) continue;
+      double x[kTurns][2 * kDepth];
 #pragma unroll
-        for (int i = 0; i < 2 * kDepth; ++i) {
-          const int offset = corner + lane_k(turn * kDepth + i / 2) - i % 2 * 8 - threadIdx.x % 32 / 4;
-          double& x = fragments.a[slab][i];
-          x = p.unit && offset == 0 ? 1 : p.a_band_in_place().contains(0, offset) ? x : 0;
+      for (int turn = 0; turn < kTurns; ++turn) a.load<2>(x[turn], 16 * slab, turn);
+      if (!band.narrowed(p.unit).covers(0, corner, 16, 16)) {
+#pragma unroll
+        for (int i = 0; i < kTurns * 2 * kDepth; ++i) {
+          const int offset = corner + lane_k(i / 2) - i % 2 * 8 - threadIdx.x % 32 / 4;
+          double& entry = x[i / (2 * kDepth)][i % (2 * kDepth)];
+          entry = p.unit && offset == 0 ? 1 : band.contains(0, offset) ? entry : 0;
         }
-        fragments.add_slab(sums, slab);
       }
+#pragma unroll
+      for (int i = 0; i < kTurns * kOfB; ++i)
+        mma(sums[slab] + 4 * (i % kOfB), x[i / kOfB], y[i / kOfB][i % kOfB]);
     }
     release();
   }
@@ -218,15 +229,18 @@ TRIMAT_INLINE void consume(const EngineArguments& args, Pipeline pipeline, int w
   };
   const Product& p = args.product;
   // Warps w and w + 4 share a tensor core. Of a triangle, one gets long rows where the other has short ones.
+  // They change places from one job to the next, or the second would fill the ring and wait for the first.
   constexpr int kAcross = kTileN / kWarpN;
   const int place = warp < 4 ? warp : 4 * Config::kConsumers + 3 - warp;
-  Consumer consumer{p, pipeline, place / kAcross * kWarpM, place % kAcross * kWarpN};
+  Consumer consumer{p, pipeline, place % kAcross * kWarpN};
   const auto plan = [&](const Job& job, Range all) {
-    const int row = Pipeline::block_row(job) + consumer.top, col = job.col + consumer.left;
+    const int top = place / kAcross * kWarpM ^ threadIdx.x % 2 * (kTileM - kWarpM);  // a lane plans a job
+    const int row = Pipeline::block_row(job) + top, col = job.col + consumer.left;
     return Task{job.batch, row, col, job.partial, Pipeline::Share::of(p, all, row, col, kWarpM, kWarpN)};
   };
   Pipeline::for_each_job(args, plan, [&](const Task& task) {
     Sums sums = {};
+    consumer.first_a = LaneA::at(pipeline.a_of(0), task.row % kTileM);
     pipeline.skip(consumer.at, task.share.skipped_before);
     if constexpr (Config::kLongSum) {
       consumer.multiply_in_runs(sums, task.row, task.col, task.share.blocks);
@@ -239,7 +253,9 @@ TRIMAT_INLINE void consume(const EngineArguments& args, Pipeline pipeline, int w
       recompute_suspects<In, Config::kTriangularB, kBlockK>(sums, p, task.batch, task.row, task.col,
                                                             task.share.blocks, parked);
     }
-    if (task.partial < 0 && is_plain(args, task.row, task.col)) {
+    if constexpr (Config::kSplitsInCluster) {
+      ClusterSum<Pipeline>{args, pipeline}.run(sums, warp, task.batch, task.row, task.col);
+    } else if (task.partial < 0 && is_plain(args, task.row, task.col)) {
       store_plain(sums, p, task.batch, task.row, task.col);
     } else if (task.partial >= 0 || p.computed().touches(task.row, task.col, kWarpM, kWarpN)) {
       store_warp_tile<In, Out, kTileM, kTileN>(sums, args, task.batch, task.partial, task.row, task.col);

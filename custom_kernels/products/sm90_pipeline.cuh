@@ -28,6 +28,10 @@ struct ProductPipeline {
       kTileN == 2 * kTileM && Config::kAKMajor == Config::kBKMajor && !kTrimsA && !kTriangularB && !kSums;
   static constexpr int kDecomposingWarps = kTileN / 32, kSpareWarps = 3;
   static constexpr bool kPreparesB = k3xTF32 || (kTriangularB && sizeof(In) < 8);
+  // One consumer of a small tile has the SM, and the time of a block is that of the loops' own instructions.
+  // So one lane runs the producer's, and the consumer's is that of sm90_lone_consumer.cuh.
+  static constexpr bool kIsLone = Config::kIsLone && !kPreparesB && !kTrimsA && !kSums;
+  static constexpr int kDiagonalSlices = 4;
   static constexpr int kABytes = kBlockM * kLineBytes, kBBytes = kTileN * kLineBytes;
   static constexpr int kStageBytes = kABytes + kBBytes * (k3xTF32 ? 2 : 1);
   static constexpr int kStagingBytes = Config::kStagingBytes;
@@ -37,7 +41,7 @@ struct ProductPipeline {
   using Stages = Ring<kStages, kStageBytes, kCluster>;
   using Position = typename Stages::Position;
   static constexpr int kBarriers = Stages::kBytes + kConsumers * kStagingBytes;
-  static_assert(kBarriers + Stages::kBarrierBytes <= Config::kSharedBytes);
+  static_assert(kBarriers + Stages::kBarrierBytes + 8 <= Config::kSharedBytes);
 
   uint32 shared;
 
@@ -46,6 +50,7 @@ struct ProductPipeline {
   TRIMAT_INLINE uint32 b_of(uint32 stage) const { return a_of(stage) + kABytes; }
   TRIMAT_INLINE uint32 b_low_of(uint32 stage) const { return b_of(stage) + kBBytes; }
   TRIMAT_INLINE uint32 staging(int consumer) const { return a_of(kStages) + consumer * kStagingBytes; }
+  TRIMAT_INLINE Barrier sums_arrived() const { return {shared + kBarriers + Stages::kBarrierBytes}; }
 
   // Lets blocks pass that only other rows of the tile need.
   TRIMAT_INLINE void skip(Position& at, int blocks) const {
@@ -59,6 +64,13 @@ struct ProductPipeline {
 
   static TRIMAT_INLINE uint32 cluster_rank() { return blockIdx.x % kCluster; }
   static TRIMAT_INLINE int block_row(const Job& job) { return job.row + cluster_rank() * kBlockM; }
+
+  static TRIMAT_INLINE Job job_of(const Schedule& schedule, const Product& p, uint32 index) {
+    if constexpr (Config::kPacksDiagonal && kIsLone)
+      return schedule.cyclic<kTileM, kDiagonalSlices>(p, index);
+    if constexpr (Config::kPacksDiagonal) return schedule.packed<kTileM>(p, index);
+    return schedule.job<kTileM, kTileN, kTriangularB>(p, index);
+  }
 
   static TRIMAT_INLINE Range blocks_of(const EngineArguments& args, const Job& job) {
     return args.schedule.blocks<kTileM, kTileN, kBlockK, kTriangularB, kSums>(args.product, job);
@@ -94,8 +106,7 @@ struct ProductPipeline {
     for (uint32 wave = 0; wave * workers < schedule.jobs; wave += 32) {
       const uint32 index = Schedule::job_index(wave + threadIdx.x % 32, worker, workers);
       const int count = __popc(__ballot_sync(kAllLanes, index < schedule.jobs));
-      const Job job =
-          opaque(schedule).job<kTileM, kTileN, kTriangularB>(args.product, min(index, schedule.jobs - 1));
+      const Job job = job_of(opaque(schedule), args.product, min(index, schedule.jobs - 1));
       const Task ahead = plan(job, blocks_of(args, job));
       if (!args.runs_beside) wait_for_previous_kernel();
 #pragma unroll 1
@@ -198,7 +209,7 @@ struct ProductPipeline {
     for (int wave = 0, left = args.early_blocks; left > 0; ++wave) {
       const uint32 index = Schedule::job_index(wave, blockIdx.x / kCluster, gridDim.x / kCluster);
       if (index >= schedule.jobs) return;
-      const Job job = schedule.job<kTileM, kTileN, kTriangularB>(args.product, index);
+      const Job job = job_of(schedule, args.product, index);
       const Loads loads = Loads::of(args.product, job, blocks_of(args, job));
       const int end = min(loads.blocks.end, loads.blocks.begin + left);
       left -= max(end - loads.blocks.begin, 1);
@@ -219,6 +230,7 @@ struct ProductPipeline {
     for_each_job(
         args, [&](const Job& job, Range blocks) { return Loads::of(p, job, blocks); },
         [&](const Loads& loads) {
+          if (kIsLone && !elect_one()) return;
 #pragma unroll 1
           for (int block = loads.blocks.begin; block < loads.blocks.end; ++block, at.advance()) {
             const Barrier loaded = ring().loaded(at.stage);
@@ -242,7 +254,7 @@ struct ProductPipeline {
               a_batch.inner = p.a_strides.batch[2] ? place.matrix : 0;
               b_batch.inner = p.b_strides.batch[2] ? place.matrix : 0;
             }
-            if (!elect_one()) continue;
+            if (!kIsLone && !elect_one()) continue;
             loaded.arrive_expecting(bytes);
             loads.for_each_box_of_a(place.block, [&](int offset, int along, int line) {
               if (args.streams_a) {
@@ -274,6 +286,7 @@ struct ProductPipeline {
     let_next_kernel_start();
     if (threadIdx.x < kStages) {
       pipeline.ring().init(threadIdx.x, k3xTF32 ? kDecomposingWarps : kSpareWarps, 4 * kConsumers);
+      if (Config::kSplitsInCluster && threadIdx.x == 0) pipeline.sums_arrived().init(4 * kConsumers);
       publish_barrier_inits();
     } else if (threadIdx.x == 32) {
       prefetch(a), prefetch(b);

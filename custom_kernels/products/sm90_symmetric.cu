@@ -2,8 +2,9 @@
 // that make d symmetric. Its lower triangle is computed and stored to both sides.
 //
 // Beyond the engine, it takes the addend from the blocks of a as they pass through shared memory, and each
-// consumer multiplies only up to the diagonal, which saves power where the card runs at its limit.
-#include "arch/wgmma.cuh"
+// consumer multiplies only up to the diagonal, which saves power where the card runs at its limit. With
+// kPacksDiagonal it saves jobs too: see Schedule::packed and Schedule::cyclic.
+#include "products/sm90_lone_consumer.cuh"
 #include "products/sm90_pipeline.cuh"
 #include "tile/box_writer.cuh"
 
@@ -27,6 +28,7 @@ struct SymmetricArguments {
 struct Strip {
   MapIndex batch;
   int row, col, squares;
+  int guest, guest_corner;  // as `guest` and `col` of Schedule::packed
 };
 
 struct Consumer {
@@ -46,9 +48,74 @@ struct Consumer {
       run<kCount - 1>(strip);
     } else {
       float sums[kCount * kPerSquare] = {};
-      multiply(sums, strip.col / kSide);
+      multiply(sums, strip.col / kSide, strip.guest ? pipeline.a_of(0) : pipeline.b_of(0));
       write(sums, strip);
     }
+  }
+
+  // The first quarter of a tile on the diagonal, and a quarter of its guest, which came in place of b.
+  TRIMAT_INLINE void run_with_guest(const Strip& strip) {
+    const int down = strip.guest > 1 ? kSide : 0, across = strip.guest > 2 ? kSide : 0;
+    float own[kPerSquare] = {}, guest[kPerSquare] = {};
+    uint32 previous = 0;
+#pragma unroll 1
+    for (int block = 0; block < blocks(); ++block, at.advance()) {
+      using Operand = SharedOperand<Config::kAKMajor>;
+      const auto a = Operand::at(pipeline.a_of(at.stage)),
+                 rows = Operand::at(pipeline.b_of(at.stage) + down * kLineBytes),
+                 cols = Operand::at(pipeline.b_of(at.stage) + across * kLineBytes);
+      pipeline.ring().wait_until_loaded(at);
+      begin_wgmma();
+#pragma unroll
+      for (int step = 0; step < TileA::kSteps; ++step) {
+        wgmma<In>(own, a.step(step), a.step(step), true);
+        wgmma<In>(guest, rows.step(step), cols.step(step), true);
+      }
+      commit_wgmma();
+      wait_for_wgmma<1>();
+      if (block > 0) pipeline.ring().release(previous);
+      previous = at.stage;
+    }
+    wait_for_wgmma<0>();
+    pin(own), pin(guest);
+    pipeline.ring().release(previous);
+    write(own, strip);
+    write(guest, {strip.batch, strip.guest_corner + down, strip.guest_corner + across});
+  }
+
+  // A tile off the diagonal, and with kHosts some columns of the one on it, which are the tile's own rows of
+  // a.
+  template <bool kHosts>
+  TRIMAT_INLINE void run_alone(const Strip& strip) {
+    constexpr int kCols = kSide / Pipeline::kDiagonalSlices;
+    const int left = (strip.guest - 1) * kCols;
+    const StagedOperand<Pipeline, Config::kAKMajor> a(pipeline.a_of(0)), b(pipeline.b_of(0)),
+        some_of_a(pipeline.a_of(0) + left * (Config::kAKMajor ? kLineBytes : sizeof(In)));
+    float sums[kPerSquare], slice[kCols / 2];
+    const uint32 last = multiply_alone(pipeline, at, blocks(), [&](uint32 stage, int step, bool adds) {
+      wgmma<In>(sums, a.at(stage, step), b.at(stage, step), adds);
+      if constexpr (kHosts) wgmma<In>(slice, a.at(stage, step), some_of_a.at(stage, step), adds);
+    });
+    wait_for_wgmma<0>();
+    pin(sums);
+    if constexpr (kHosts) pin(slice);
+    pipeline.ring().release(last);
+    write(sums, strip);
+    if constexpr (kHosts) write_slice(slice, strip.batch, strip.row + 16 * boxes.warp, strip.row + left);
+  }
+
+  template <int kCount>
+  TRIMAT_INLINE void write_slice(float (&sums)[kCount], MapIndex batch, int top, int left) const {
+    const Product& p = args.engine.product;
+    const float alpha = p.alpha;
+    In* d = static_cast<In*>(p.d) + p.d_strides.start({batch.outer, batch.middle, batch.inner});
+    for_each_in_slab<kCount>(top, left, [&](int i, int row, int col) {
+      sums[i] *= alpha;
+      if (row == col) sums[i] += args.diagonal;
+      if (i % 2)
+        store_if(row < p.m && col < p.n, d + row * p.d_strides.row + col - 1,
+                 pack_pair<In>(sums[i - 1], sums[i]));
+    });
   }
 
   TRIMAT_INLINE TileA own_rows(uint32 stage) const {
@@ -56,14 +123,14 @@ struct Consumer {
   }
 
   template <int kAll>
-  TRIMAT_INLINE void multiply(float (&sums)[kAll], int first_square) {
+  TRIMAT_INLINE void multiply(float (&sums)[kAll], int first_square, uint32 first_b) {
     int block = 0;
     uint32 previous = 0;
     const auto multiply_until = [&](int end) {
 #pragma unroll 1
       do {
         const auto a = SharedOperand<Config::kAKMajor>::at(own_rows(at.stage).address);
-        const auto b = SharedOperand<Config::kBKMajor>::at(pipeline.b_of(at.stage));
+        const auto b = SharedOperand<Config::kBKMajor>::at(first_b + at.stage * Pipeline::kStageBytes);
         pipeline.ring().wait_until_loaded(at);
         begin_wgmma();
 #pragma unroll
@@ -112,7 +179,7 @@ struct Consumer {
       float x[kPerSquare];
       take_scaled(x, sums, square, alpha);
       if (square + 1 == kAll / kPerSquare && col == strip.row) {
-        stage_mirrored(x);
+        stage_diagonal(x);
       } else {
         boxes.stage_transposed(x);
         boxes.send<true>(strip.batch, col, strip.row);
@@ -122,7 +189,14 @@ struct Consumer {
     }
   }
 
-  TRIMAT_INLINE void stage_mirrored(const float (&x)[kPerSquare]) const {
+  TRIMAT_INLINE void stage_diagonal(float (&x)[kPerSquare]) const {
+    // Where b is a.mT, both halves are the same products in the same order.
+    if constexpr (Config::kPacksDiagonal) {
+      for_each_in_slab<kPerSquare>(16 * boxes.warp, 0, [&](int i, int row, int col) {
+        if (row == col) x[i] += args.diagonal;
+      });
+      return boxes.stage(x, threadIdx.x % 32);
+    }
     for_each_in_slab<kPerSquare>(16 * boxes.warp, 0, [&](int i, int row, int col) {
       const In value = convert<In>(row == col ? x[i] + args.diagonal : x[i]);
       store_shared_if(col <= row, boxes.chunk_address() + HopperSwizzle::offset(row, 2 * col), value);
@@ -136,11 +210,19 @@ TRIMAT_INLINE void consume(const SymmetricArguments& args, Pipeline pipeline, co
   const Product& p = args.engine.product;
   const auto plan = [&](const Job& job, Range) {
     const int row = Pipeline::block_row(job) + kSide * index;
-    const int squares = row < p.m ? min((row - job.col) / kSide + 1, kSquares) : 0;
-    return Strip{map_index(job.batch, p.d_strides), row, job.col, squares};
+    const int col = job.guest && !Pipeline::kIsLone ? job.row : job.col;
+    const int squares = row < p.m ? min((row - col) / kSide + 1, kSquares) : 0;
+    return Strip{map_index(job.batch, p.d_strides), row, col, squares, job.guest, job.col};
   };
   Consumer consumer{args, pipeline, index, {d, pipeline.staging(index), 1 + index, warp}};
-  Pipeline::for_each_job(args.engine, plan, [&](const Strip& strip) { consumer.run<kSquares>(strip); });
+  Pipeline::for_each_job(args.engine, plan, [&](const Strip& strip) {
+    if constexpr (Pipeline::kIsLone)
+      strip.guest ? consumer.run_alone<true>(strip) : consumer.run_alone<false>(strip);
+    else if (Config::kPacksDiagonal && index == 0 && strip.guest % 4)
+      consumer.run_with_guest(strip);
+    else
+      consumer.run<kSquares>(strip);
+  });
   consumer.boxes.drain();
 }
 

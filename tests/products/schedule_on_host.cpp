@@ -33,6 +33,14 @@ extern "C" void jobs_256x128(const trimat::EngineArguments* args, bool triangula
   (triangular_b ? list<256, 128, true> : list<256, 128, false>)(*args, out);
 }
 
+// Writes each job of a packed symmetric result as: matrix, row, col, guest.
+extern "C" void packed_128(const trimat::EngineArguments* args, int* out) {
+  for (unsigned index = 0; index < args->schedule.jobs; ++index) {
+    const trimat::Job job = args->schedule.packed<128>(args->product, index);
+    for (int field : {int(job.batch.inner), job.row, job.col, job.guest}) *out++ = field;
+  }
+}
+
 // Writes each square of a triangular result as: matrix, row, col.
 extern "C" void squares_128(const trimat::EngineArguments* args, int* out) {
   for (unsigned index = 0; index < args->schedule.jobs; ++index) {

@@ -182,7 +182,8 @@ TWINS = [
     (key, tile)
     for key, tiles in sm90.TILES.items()
     for tile in tiles
-    if sum((other.rows, other.cols) == (tile.rows, tile.cols) for other in tiles) > 1
+    if not tile.splits_in_cluster  # test_cluster_split.py has those
+    and sum(other[:2] == tile[:2] and not other.splits_in_cluster for other in tiles) > 1
 ]
 
 

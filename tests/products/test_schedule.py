@@ -132,6 +132,23 @@ def test_a_triangle_that_becomes_b_has_every_needed_block_computed_once(header, 
 
 
 @seeded
+@given(st.integers(1, 3), st.integers(1, 40), st.sampled_from([64, 8192]))
+def test_a_packed_triangle_has_each_quarter_of_its_tiles_once(header, batch, side, k):
+    p = product(Structure.SYMMETRIC, batch, 128 * side - 8, 128 * side - 8, k)
+    arguments = PRODUCTS.choose(p, Card.typical(90), "sm90_symmetric_128x128").plan.main.arguments.engine
+    jobs = np.zeros((arguments.schedule.jobs, 4), dtype=np.int32)
+    header.packed_128(ctypes.byref(arguments), ctypes.c_void_p(jobs.ctypes.data))
+    counts = np.zeros((batch, 2 * side, 2 * side), dtype=int)
+    for matrix, row, col, guest in jobs // (1, BLOCK, BLOCK, 1):
+        if guest:
+            counts[matrix, row : row + 2, row : row + 2] += np.tri(2, dtype=int)
+            counts[matrix, col + (guest > 1), col + (guest > 2)] += guest < 4
+        else:
+            counts[matrix, row : row + 2, col : col + 2] += 1
+    assert (counts == np.tri(2 * side)).all()
+
+
+@seeded
 @given(products([Structure.RESULT]), st.booleans())
 def test_scores_visit_every_written_square_once(header, p, fills):
     assume(p.structure is Structure.RESULT)

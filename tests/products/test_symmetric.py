@@ -1,4 +1,4 @@
-"""What only steps of a plan ask of `sm90_symmetric`: the addend and the shift of the diagonal."""
+"""`sm90_symmetric`: its packed diagonals, and the addend and the shift that only steps of a plan ask for."""
 
 import re
 
@@ -17,13 +17,17 @@ from trimat_cutlass._products.problem import Product, Structure
 from trimat_cutlass._torch import call_cache
 
 ALPHA = 0.25
-each_tile = pytest.mark.parametrize("tile", symmetric.TILES["16-bit"], ids=lambda tile: str(tile.rows))
+TILES = symmetric.TILES["16-bit"]
+each_tile = pytest.mark.parametrize(
+    "tile", [x for x in TILES if not x.is_lone], ids=lambda tile: str(tile.rows)
+)
 
 
 def work_of(card, tile, a, b, d, addend=0.0, diagonal=0.0):
     left, right, result = (Matrix.of(slot, x[None, None]) for slot, x in zip("abd", (a, b, d), strict=True))
     scalars, c = (ALPHA, 0.0, ALPHA * addend, 0.0, 0.0), left if addend else None
-    p = Product(Structure.MIRRORED, left, right, c, result, (1, 1, len(d)), scalars=scalars, shift=diagonal)
+    structure = Structure.SYMMETRIC if b.data_ptr() == a.data_ptr() and not addend else Structure.MIRRORED
+    p = Product(structure, left, right, c, result, (1, 1, len(d)), scalars=scalars, shift=diagonal)
     builder = Builder(card, ("a", "b", "d"), ())
     PRODUCTS.add(p, builder, f"sm90_symmetric_{tile.rows}x{tile.cols}")
     return builder.finish()
@@ -60,13 +64,34 @@ def test_the_addend_and_the_diagonal(tile, hopper):
 
 
 @pytest.mark.sampled(at_most=1)
-@pytest.mark.parametrize(
-    "tile", [x for x in symmetric.TILES["16-bit"] if x.cluster_blocks == 1], ids=lambda x: str(x.rows)
-)
+@each_tile
 def test_so_they_are_thread_by_thread(tile, host_threads):
     host_threads.card = host_threads.card._replace(sm_count=2)
     a, b = integers(2, tile.rows + 8, tile.rows + 8, device="cpu")
     check_product(tile, a, b.mT, addend=-2.5, diagonal=7.0)
+
+
+@pytest.fixture(params=[x for x in TILES if x.packs_diagonal], ids=lambda tile: str(tile.rows))
+def packing(request, monkeypatch):
+    monkeypatch.setitem(symmetric.TILES, "16-bit", (request.param,))
+    return request.param
+
+
+@pytest.mark.sampled("packing")
+@pytest.mark.parametrize(("is_tall", "n"), [(False, 584), (True, 520)])
+def test_a_packed_diagonal_thread_by_thread(packing, is_tall, n, host_threads):
+    host_threads.card = host_threads.card._replace(sm_count=3)
+    a, _ = integers(1, 72, n, device="cpu").mT if is_tall else integers(1, n, 72, device="cpu")
+    check_product(packing, a, a.mT, diagonal=7.0)
+
+
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_a_packed_diagonal(packing, is_tall, hopper):
+    for count, n in [(2, 520), *[(1, 768), (3, 904), (40, 584)] * (hopper.type == "cuda")]:
+        a, _ = (
+            integers(count, 904, n, device=hopper).mT if is_tall else integers(count, n, 904, device=hopper)
+        )
+        check_product(packing, a, a.mT, diagonal=7.0)
 
 
 @each_tile

@@ -111,7 +111,7 @@ class Engine:
             grids = [x for x in grids if shape in (None, x.tile[:2]) and can_tile(p, x.rows, x.cols)]
         copying = copy_features(p, card, reading) if reading else ()
         for grid, split_tiles, time, launches in ways(p, card, grids, self.scattering(p), copying, to_beat):
-            plan = functools.partial(self._plan, grid, launches[-1].splits, split_tiles)
+            plan = functools.partial(self._plan, grid, split_k.splits_of(launches), split_tiles)
             yield Candidate(grid.name, plan, time, launches)
 
     def _plan(self, grid: Grid, splits: int, split_tiles: int, p: Product, builder: Builder) -> None:
@@ -124,7 +124,8 @@ class Engine:
         else:
             p = p.transposed
             schedule, workers, streams_a = arrange(p, grid.turned, splits, split_tiles)
-        tile, count = grid.tile, split_tiles * grid.rows * grid.cols
+        tile = grid.tile
+        count = 0 if tile.splits_in_cluster else split_tiles * grid.rows * grid.cols
         sums = builder.buffer("partial sums", count * splits * max(p.dtype.itemsize, 4)) if count else None
         values = (sums and sums._replace(writes=True), *product_values(p))
         arguments = engine_arguments(p, schedule, streams_a)
@@ -141,7 +142,8 @@ def grids_of(engine: str, tiles: tuple[Tile, ...], card: Card, turned: bool, *fl
         name, units = f"{engine}_{tile.rows}x{tile.cols}", max(card.sm_count // tile.cluster_blocks, 1)
         fitting = card.shared_bytes // (tile.stages * (tile.block_rows + tile.cols) * LINE_BYTES)
         workers = units * min(fitting, tile.blocks_per_sm)
-        grids.append(Grid(name, f"{name}, {tile.stages} stages", tile, *tile[:2], units, workers, *flags))
+        row = f"{name}, {tile.stages} stages" + ", split in a cluster" * tile.splits_in_cluster
+        grids.append(Grid(name, row, tile, *tile[:2], units, workers, *flags))
     return [x.turned for x in grids] if turned else grids
 
 

@@ -3,7 +3,7 @@
 from ..._plan.kernel import ceil_div
 from ..problem import L2_BYTES, Product, Structure
 from .arguments import Schedule
-from .tiling import Grid, halved_squares, halves_squares, staircase, triangle_of_squares
+from .tiling import Grid, halved_squares, halves_squares, saved_jobs, staircase, triangle_of_squares
 
 # What stays in L2 between two waves of tiles.
 _CACHED_BYTES = L2_BYTES // 2
@@ -25,6 +25,8 @@ def arrange(p: Product, grid: Grid, splits: int, split_tiles: int) -> tuple[Sche
         assert grid.rows == grid.cols
         reach, per_matrix = triangle_of_squares(p, grid.rows)
     tiles = per_matrix * p.batch_count
+    if (saved := saved_jobs(p, grid.tile)) is not None:
+        reach, per_matrix, tiles = 0, per_matrix - rows, tiles - saved
     band, workers = _band_and_workers(p, grid, rows, cols)
     if p.triangular_b and grid.rows == grid.cols and p.batch_count <= _FEW_MATRICES and rows < 2**15:
         band, workers, reach = 0, grid.workers, p.upper == p.b_upper

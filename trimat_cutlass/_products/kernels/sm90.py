@@ -30,21 +30,24 @@ TILES = {
         Tile(128, 128, 8, cluster_blocks=2),
         Tile(128, 64, 7),
         Tile(64, 128, 4, 2),
-        Tile(64, 64, 12),
+        Tile(64, 64, 12, is_lone=True),
         Tile(64, 64, 5, 2),
+        Tile(64, 64, 5, 2, splits_in_cluster=True),
     ),
     "tf32": (
         Tile(256, 256, 4, cluster_blocks=2),
         Tile(256, 128, 6, cluster_blocks=2),
         Tile(128, 128, 5, store_slots=4),
         Tile(128, 64, 7),
-        Tile(64, 64, 12),
+        Tile(64, 64, 12, is_lone=True),
         Tile(64, 64, 5, 2),
+        Tile(64, 64, 5, 2, splits_in_cluster=True),
     ),
     "float32": (
         Tile(128, 128, 4),
         Tile(128, 64, 5),
         Tile(64, 64, 4, 2),
+        Tile(64, 64, 4, 2, splits_in_cluster=True),
     ),
     "float64": (
         Tile(128, 128, 7, store_slots=0, warp=(64, 32), long_sums=False),
@@ -53,6 +56,7 @@ TILES = {
         Tile(64, 64, 6, 2, store_slots=0, warp=(32, 32), long_sums=False),
         Tile(32, 64, 12, store_slots=0, warp=(16, 16)),
         Tile(32, 32, 12, 2, store_slots=0, warp=(16, 16)),
+        Tile(32, 32, 12, 2, store_slots=0, warp=(16, 16), splits_in_cluster=True),
     ),
 }
 
@@ -112,7 +116,11 @@ def main_launch(
     trims = from_memory and _can_trim_triangle(p, tile)
     # Even unused, the check for spoiled sums would slow the shortest ones.
     checks = not stores_rows or p.structure is Structure.OPERAND or p.triangular_b or p.precision == "float32"
-    details = ", rows" * stores_rows + ", unchecked" * (not checks)
+    details = (
+        ", rows" * stores_rows
+        + ", unchecked" * (not checks)
+        + ", split in a cluster" * tile.splits_in_cluster
+    )
     compiled, threads, shared_bytes = pipeline(
         "float64" if tile.warp else "engine",
         Operands.of(p),
@@ -126,7 +134,10 @@ def main_launch(
     arguments.early_blocks = max(tile.stages, _EARLY_BLOCKS) if from_memory else 0
     workers = workers if p.fills else max(min(workers, arguments.schedule.jobs), 1)
     blocks, maps = workers * tile.cluster_blocks, tensor_maps(p, tile, trims)
-    return Launch(compiled, blocks, threads, arguments, values, shared_bytes, maps, True, tile.cluster_blocks)
+    cluster = tile.cluster_blocks
+    if tile.splits_in_cluster:
+        blocks, cluster = arguments.schedule.jobs, arguments.schedule.splits
+    return Launch(compiled, blocks, threads, arguments, values, shared_bytes, maps, True, cluster)
 
 
 @functools.cache
@@ -165,6 +176,9 @@ def pipeline(
         kWarpM=tile.warp_shape[0],
         kWarpN=tile.warp_shape[1],
         kCluster=tile.cluster_blocks,
+        kSplitsInCluster=tile.splits_in_cluster,
+        kPacksDiagonal=tile.packs_diagonal,
+        kIsLone=tile.is_lone,
         kConsumers=consumers,
         kStages=tile.stages,
         kTrimsA=trims,

@@ -11,14 +11,15 @@ from . import sm90
 from .arguments import EngineArguments
 from .engine import Engine, Operands, operand_maps
 from .reading import straddling
-from .tiling import Tile
+from .tiling import Tile, saved_jobs
 
 _SIDE = 64  # as in the kernel
 TILES = {
     "16-bit": (
         Tile(256, 256, 4, cluster_blocks=2),
         Tile(192, 192, 3),
-        Tile(128, 128, 6),
+        Tile(128, 128, 5, store_slots=4, packs_diagonal=True),
+        Tile(64, 64, 12, packs_diagonal=True, is_lone=True),
         Tile(64, 64, 5, 2),
     )
 }
@@ -40,8 +41,10 @@ def _launch(
     p: Product, tile: Tile, workers: int, arguments: EngineArguments, values: tuple[Value, ...]
 ) -> Launch:
     adds = p.c is not None
+    tile = tile._replace(packs_diagonal=saved_jobs(p, tile) is not None)
+    details = ", with an addend" * adds + ", packed" * tile.packs_diagonal
     compiled, threads, shared_bytes = sm90.pipeline(
-        "symmetric", Operands.of(p), tile, ", with an addend" * adds, SymmetricArguments, kAdds=adds
+        "symmetric", Operands.of(p), tile, details, SymmetricArguments, kAdds=adds
     )
     arguments.early_blocks = tile.stages if sm90.comes_from_memory(p) else 0
     alpha, _, beta, *_ = cast(tuple[float, ...], p.scalars)  # constants, where it adds

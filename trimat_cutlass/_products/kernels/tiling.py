@@ -9,6 +9,7 @@ from ..problem import Product, Structure
 
 _RUN = 12288  # kEngineRun of tile/carry.cuh
 _FLOAT64_RUNS = 128  # two of kFloat64Run
+_DIAGONAL_SLICES = 4  # kDiagonalSlices of products/sm90_pipeline.cuh
 
 
 class Tile(NamedTuple):
@@ -22,6 +23,9 @@ class Tile(NamedTuple):
     store_slots: int = 2  # chunks of shared memory that a warpgroup stores through
     warp: tuple[int, int] | None = None  # the rows and columns of a warp, if it multiplies by mma.sync
     long_sums: bool = True  # whether it has the registers for them
+    splits_in_cluster: bool = False  # it always splits k, and the splits of a tile add up as a cluster
+    packs_diagonal: bool = False  # where it can: see Schedule::packed and Schedule::cyclic
+    is_lone: bool = False  # see products/sm90_lone_consumer.cuh
 
     @property
     def block_rows(self) -> int:
@@ -59,6 +63,16 @@ def is_long_sum(p: Product) -> bool:
 
 def can_tile(p: Product, rows: int, cols: int) -> bool:
     return rows == cols or not p.triangular_result or halves_squares(p, rows, cols)
+
+
+def saved_jobs(p: Product, tile: Tile) -> int | None:
+    """How many tiles of the diagonal other jobs take over, or None if it is not packed."""
+    if not tile.packs_diagonal or p.structure is not Structure.SYMMETRIC or p.c is not None:
+        return None
+    side = ceil_div(p.m, tile.rows)
+    if tile.is_lone:
+        return side * p.batch_count if side > 2 * _DIAGONAL_SLICES else None
+    return side // 4 * p.batch_count
 
 
 def halves_squares(p: Product, rows: int, cols: int) -> bool:

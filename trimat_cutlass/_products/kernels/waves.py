@@ -9,10 +9,13 @@ from ..cost_model import Features, lower_bound, microseconds
 from ..problem import L2_BYTES, Product, Structure
 from ..profiles import profile_of
 from . import split_k
-from .tiling import Grid, halved_square_waves, halves_squares, staircase, tile_count
+from .tiling import Grid, halved_square_waves, halves_squares, saved_jobs, staircase, tile_count
 
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32)
 _LONG_STEPS = 64
+_CLUSTER_SPLITS = (2, 3, 4, 6, 8)
+# A cluster lies within one GPC, so those of three blocks and more leave SMs unused.
+_CLUSTER_OCCUPANCY = 0.85
 
 
 def ways(
@@ -31,19 +34,28 @@ def ways(
     before = sum([microseconds(x, table[x.row]) for x in copying])
     (longest, of_rows, of_a_row), of_adding, bounded = _steps(p), table[split_k.OF_TILES], []
     for grid in grids:
-        _, row, _, rows, cols, units, workers, _, splits_k = grid
+        _, row, tile, rows, cols, units, workers, _, splits_k = grid
         c, average = (
             table[row],
             min(of_rows + of_a_row * (max(rows, cols) if p.triangular_b else rows), longest),
         )
         halves = p.mirrors and halves_squares(p, rows, cols)
         tiles = halved_square_waves(p, cols, workers) * workers if halves else tile_count(p, rows, cols)
+        if tile.packs_diagonal:
+            saved = saved_jobs(p, tile)
+            if saved is None and tile.is_lone:  # it has no other form
+                continue
+            tiles -= saved or 0
+        if tile.splits_in_cluster and 2 * tiles > workers:
+            continue
         uneven = longest > average + 1  # short tiles fill the gaps between long ones
         # Otherwise only the last wave leaves SMs idle.
         split = 0 if halves or not splits_k else int(tiles if uneven else tiles % workers)
         area = split * min(rows, m) * min(cols, n)
         least = before + lower_bound(traffic, tiles / units, tiles / units * average, c)
         if_split = least + of_adding.launch + of_adding.read * area * 8e-6 if split else math.inf
+        if tile.splits_in_cluster:
+            if_split = least
         bound = min(max(least, before + c.launch + c.serial_step * longest), if_split)
         bounded.append((bound, grid, least, if_split, average, tiles, split, area, halves, uneven))
 
@@ -61,8 +73,9 @@ def ways(
             (p.structure is Structure.OPERAND) + p.triangular_b + p.triangular_result * 2 / (m / rows + 2)
         )
         of_tile = scattered[0] * down, scattered[1] * across, down * across, masked
+        in_cluster = grid.tile.splits_in_cluster
         for splits in _split_counts(longest, split, grid) if if_split < to_beat() else (1,):
-            adding = split_k.features(p, card, splits, area)
+            adding = () if in_cluster else split_k.features(p, card, splits, area)
             after = microseconds(adding[0], of_adding) if adding else 0
             if adding and least + after >= to_beat():
                 break
@@ -76,11 +89,16 @@ def ways(
             neighbors = min(grid.workers // grid.units - 1, max(math.ceil(jobs) - 1, crowded))
             steps = (whole + parts / splits) * average
             main = Features(grid.row, traffic, serial, jobs, steps, *of_tile, neighbors, loaded, reread)
+            if in_cluster:
+                main = main._replace(splits=splits)
             if (time := before + microseconds(main, c) + after) < to_beat():
                 yield grid, own_split, time, (main, *copying, *adding)
 
 
 def _split_counts(steps: int, tiles: int, grid: Grid) -> list[int]:
+    if grid.tile.splits_in_cluster:  # in one wave
+        most = min(steps // 2, max(int(_CLUSTER_OCCUPANCY * grid.workers / tiles), 2))
+        return [x for x in _CLUSTER_SPLITS if x <= most]
     # A long sum also gets the counts that just fill the card.
     filling = (grid.units // tiles, grid.workers // tiles) * (steps >= _LONG_STEPS)
     most = min(steps // 2, 4 * grid.workers // tiles)
