@@ -22,6 +22,8 @@ struct BackwardWarp {
 
   static constexpr bool kOwnsQueries = Config::kGradQ;
   static constexpr bool kHasSlopes = Config::kGradQ || Config::kGradK, kHasGradV = Config::kGradV;
+  // The passes need nothing of each other, so each takes over the SMs that the one before leaves.
+  static constexpr bool kIsFirstPass = kOwnsQueries, kIsLastPass = kHasGradV;
   static constexpr int kPieces = Config::kPieces, kOwn = Config::kOwnRows, kStep = Config::kStepRows;
   static constexpr int kOptions = Config::kOptions;
   static constexpr int kWidth = Config::kWidth;  // of all operands, padded to whole panels

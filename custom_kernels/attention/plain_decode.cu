@@ -1,5 +1,5 @@
 // Decoding in float32 and float64, on CUDA cores. A block takes a few queries and one split of the keys.
-// Each of its warps takes an eighth of every tile, and each lane every 32nd column.
+// Its warps share out every tile, and each lane takes every 32nd column.
 #include "arch/dependent_launch.cuh"
 #include "arch/shared_memory.cuh"
 #include "attention/softmax_carry.cuh"
@@ -9,7 +9,7 @@ namespace trimat {
 
 using T = Config::In;
 constexpr int kRows = Config::kQueryTile, kKeyTile = Config::kKeyTile, kOptions = Config::kOptions;
-constexpr int kWarps = 8, kWarpKeys = kKeyTile / kWarps, kAtOnce = Config::kKeysAtOnce;
+constexpr int kWarps = Config::kWarps, kWarpKeys = kKeyTile / kWarps, kAtOnce = Config::kKeysAtOnce;
 constexpr int kHeadCols = Config::kHead / 32, kValueCols = Config::kValue / 32;  // of a lane
 using Visible = Visibility<kRows, kKeyTile, kOptions>;
 using Values = RegisterTile<T, kRows, kValueCols>;
@@ -108,8 +108,9 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, Config::kBlocksPerSM)
   Warp warp(p, job.batch, job.top, job.split == 0 && warp_index() == 0);
   SoftmaxCarry<Values, kKeyTile> carry;
   for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+    const int first = tile * kKeyTile + warp_index() * kWarpKeys;
 #pragma unroll 1
-    for (int i = 0; i < kWarpKeys; i += kAtOnce) warp.attend(tile * kKeyTile + warp_index() * kWarpKeys + i);
+    for (int i = 0; i < kWarpKeys && (kWarps > 1 || first + i < p.keys); i += kAtOnce) warp.attend(first + i);
     carry.after_step(tile + 1 - tiles.begin, warp.softmax, warp.total);
   }
   carry.finish(tiles.end - tiles.begin, warp.softmax, warp.total);

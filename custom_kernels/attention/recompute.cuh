@@ -1,5 +1,5 @@
 // Kernels multiply whole tiles, so NaN or Inf also reaches rows that do not see it. Their sums may overflow,
-// and decompose.cu gives NaN for operands that its pieces cannot hold. So a warp checks the results that it
+// and prepare.cu gives NaN for operands that its pieces cannot hold. So a warp checks the results that it
 // has stored, and computes those that are not finite again, in float64 and with exact masks.
 //
 // Most such results are truly NaN or Inf, and a few of their terms show it. The whole sum comes last.

@@ -44,6 +44,7 @@ extern "C" __global__ void __launch_bounds__(Block::kThreads, kMinBlocksPerSM)
     add_weighted_rows(total, weights, values, p.value_size);
     carry.after_step(j + 1 - tiles.begin, softmax, total);
   }
+  let_next_kernel_start();
   carry.finish(tiles.end - tiles.begin, softmax, total);
   join_row_sums(softmax.sum, fragment_lanes());
   FiniteCheck<float> check;

@@ -70,6 +70,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocksPerSM)
   const Warp::Visible visible{p};
   const BatchTile tile = kOwnsQueries ? visible.tile_of_block(blockIdx.x)
                                       : visible.key_tile_of_block(g.summed_heads, blockIdx.x);
+  if (Warp::kIsFirstPass) wait_for_previous_kernel();
+  if (!Warp::kIsLastPass) let_next_kernel_start();
   Warp warp(g, tile, warp_index(), g.rows_of(tile.batch) + tile.index * kOwn / 2);
   // No other warp reads these rows, so they also stage the results.
   const uint32 shared = shared_address(memory), own = shared + warp_index() * kSlabRows * kLineBytes;
@@ -106,6 +108,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocksPerSM)
   FiniteCheck<float> check;
   warp.store(of_first, of_second, own, check);
   if (check.fails()) repair(g, tile, warp_index());
+  // Whatever waits for this pass then waits for the earlier ones too.
+  if (!Warp::kIsFirstPass) wait_for_previous_kernel();
 }
 
 }  // namespace trimat::sm80

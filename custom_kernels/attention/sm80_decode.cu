@@ -14,7 +14,8 @@ constexpr int kPanel = kLineBytes / sizeof(In), kHeadPanels = kHead / kPanel, kV
 constexpr int kPanelBytes = kKeyTile * kLineBytes, kStageBytes = (kHeadPanels + kValuePanels) * kPanelBytes;
 constexpr int kQueryBytes = kHeadPanels * kSlabRows * kLineBytes;
 // The highest occupancy that needs no spills.
-constexpr int kMinBlocksPerSM = kHead + kValue <= 256 && !(Config::kOptions & kDropout) ? 3 : 1;
+constexpr bool kIsLean = kHead + kValue == 128 && kStages == 2 && !Config::kOptions;
+constexpr int kMinBlocksPerSM = kHead + kValue <= 256 && !(Config::kOptions & kDropout) ? 3 + kIsLean : 1;
 using Visible = Visibility<kSlabRows, kKeyTile, Config::kOptions>;
 using Softmax = SlabSoftmax<In, kWarpKeys, Config::kOptions>;
 using WarpPart = Part<kValue>;

@@ -1,6 +1,7 @@
 // Loading and multiplying the tiles of attention with cp.async and mma.sync. A block takes one tile of
 // queries.
 #pragma once
+#include "arch/dependent_launch.cuh"
 #include "attention/warp.cuh"
 #include "tile/loader.cuh"
 
@@ -167,6 +168,7 @@ struct AttentionBlock {
 
   // Fetches the queries and the first keys.
   TRIMAT_INLINE void start() {
+    wait_for_previous_kernel();
     copy<kQueryTile, kHeadPanels>(shared, kPackedQ, query_tile * kQueryTile, p.head_size,
                                   [&](int row) { return row < p.queries; });
     copy_keys(shared + kQueryBytes, key_tiles().begin);

@@ -25,7 +25,6 @@ constexpr bool kOneByOne = kPieces > 1 && kHasSlopes&& kHasGradV;
 constexpr int kConsumerRegisters = kOneByOne ? 240 : kTileRegisters > 160 ? 232 : 224;
 constexpr int kProducerRegisters = 3 * 168 - 2 * kConsumerRegisters;  // each thread starts with 168
 constexpr int kRowPairBytes = (kOwnsQueries ? kOwn : kStep) / 2 * sizeof(RowPair);
-constexpr bool kIsFirstPass = kOwnsQueries, kIsLastPass = kHasGradV;
 static_assert(kOwn == kConsumerWarps * kSlabRows);
 
 using OwnStream = TileStream<Piece, Config::kOwnStages, kOwn, 2 * kOperandPanels>;
@@ -61,10 +60,8 @@ struct Pipeline {
       publish_barrier_inits();
     }
     __syncthreads();
-    // The passes need nothing of each other, so each takes over the SMs that the one before
-    // leaves.
-    if (kIsFirstPass) wait_for_previous_kernel();
-    if (!kIsLastPass) let_next_kernel_start();
+    if (Warp::kIsFirstPass) wait_for_previous_kernel();
+    if (!Warp::kIsLastPass) let_next_kernel_start();
   }
 
   TRIMAT_INLINE uint32 staging(int warp) const { return first_staging + warp * kStagingBytes; }
@@ -130,7 +127,7 @@ TRIMAT_INLINE void produce(const Backward& g, Pipeline& pipeline, Maps maps) {
     }
   });
   // Whatever waits for this pass then waits for the earlier ones too.
-  if (!kIsFirstPass) wait_for_previous_kernel();
+  if (!Warp::kIsFirstPass) wait_for_previous_kernel();
 }
 
 // Keys past the last query's diagonal lie outside their tensor maps, and arrive as zeros.

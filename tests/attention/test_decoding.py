@@ -49,12 +49,17 @@ def test_keys_are_split_only_until_the_card_is_full(arch):
     assert (many.main.blocks, len(many.launches), many.workspace_bytes) == (64 * 8, 1, 0)
 
 
+def test_a_short_cache_takes_one_launch():
+    assert [len(planned(1, 1, keys)._choice.plan.launches) for keys in (128, 129)] == [1, 2]
+
+
 def cases_of(dtype):
     base = Case(Kind.ATTENTION, dtype, 1, 1, grouped=True, batch=(2, 4))
     yield from (replace(base, keys=n) for n in (1, 15, 16, 17, 64, 65, 129, 1000, 30001))
     yield replace(base, keys=20000, batch=(1, 1))
     yield replace(base, keys=700, batch=(2, 71), mask="left")
     yield replace(base, keys=300, batch=(300, 2), mask="left")
+    yield replace(base, keys=70, batch=(600, 2), grouped=False, mask="random")  # a warp for each query
     yield replace(base, queries=5, keys=3)
     choose = random.Random(str(dtype)).choice
     for head, value in itertools.islice(itertools.cycle(HEADS[dtype]), 25):

@@ -111,10 +111,9 @@ def test_a_new_length_needs_no_new_program(kind):
     assert len(programs) == 1
 
 
-@pytest.mark.parametrize(("length", "copier"), [(8, "trimat_move"), (9, "trimat_pack")])
-def test_a_few_unaligned_rows_are_copied_without_tiles(length, copier):
-    work = ATTENTION.choose(problem(Kind.ATTENTION, queries=length, keys=length, offset=1), HOPPER).plan
-    assert [launch.program.entry for launch in work.launches[:-1]] == [copier] * 3
+def test_one_launch_copies_all_unaligned_operands():
+    work = ATTENTION.choose(problem(Kind.ATTENTION, queries=9, keys=9, offset=1), HOPPER).plan
+    assert [launch.program.entry for launch in work.launches[:-1]] == ["trimat_attention_prepare"]
 
 
 def test_decoding_reads_a_groups_keys_once():

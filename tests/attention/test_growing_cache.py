@@ -1,4 +1,4 @@
-"""Decoding: a key cache that grows is planned twice, and every length gives what its own plan would."""
+"""Decoding: a key cache that grows is seldom planned, and every length gives what its own plan would."""
 
 import pytest
 import torch
@@ -37,7 +37,7 @@ def steps(dtype, device, queries, concatenates, masked):
     [(1, True, False), (1, False, True), (3, True, True), (2, False, False)],
 )
 @pytest.mark.parametrize("place", ["host_card", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_every_length_is_right_and_only_two_are_planned(
+def test_every_length_is_right_and_only_two_of_each_class_are_planned(
     request, monkeypatch, place, dtype, queries, concatenates, masked
 ):
     if place == "host_card":
@@ -47,7 +47,7 @@ def test_every_length_is_right_and_only_two_are_planned(
     monkeypatch.setattr(call_cache, "make_runner", lambda *args: plans.append(args) or make_runner(*args))
     call_cache.clear()
     results = [tc.causal_attention(*inputs, **options) for inputs, options in calls + calls[::-1]]
-    assert len(plans) == 2
+    assert len(plans) == 4
     for result, (inputs, options) in zip(results, calls + calls[::-1], strict=True):
         expected = causal_attention(*(x.double() for x in inputs), **options)
         torch.testing.assert_close(result.double(), expected, rtol=0, atol=TOLERANCES[dtype] * 2)

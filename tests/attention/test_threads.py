@@ -20,7 +20,12 @@ EVERY_OPTION = {"window": 45, "softcap": 2.0, "sinks": True, "dropout_p": 0.2}
     [
         ("sm90", BF16, 128, {"mask": "random", "diagonal": -9, "keys": 200}),
         ("sm90", HALF, 64, {"document": 60, "diagonal": -2, **EVERY_OPTION}),
-        ("sm80", BF16, 64, {"queries": 20, "window": 30, "output": "odd", "keys": 130, "batch": (1, 6)}),
+        (
+            "sm80",
+            BF16,
+            64,
+            {"queries": 20, "window": 30, "output": "odd", "inputs": "columns", "keys": 130, "batch": (1, 6)},
+        ),
     ],
     ids=["sm90", "sm90 options", "sm80"],
 )
@@ -59,6 +64,7 @@ def test_decoding(host_card, dtype, sm_count):
         base,
         replace(base, mask="left"),
         replace(base, grouped=False, batch=(1, 2)),
+        replace(base, grouped=False, keys=67, batch=(3, 3), window=50),
         replace(base, queries=19, keys=150, diagonal=-2, batch=(1, 1), scale=-0.2),
     ]
     assert [fault for case in cases if (fault := fault_of("decode", case, "cpu"))] == []

@@ -216,16 +216,17 @@ def _product_reference(seen, config):
     _multiply(p, a, b, c, d, **masks, inside_b=inside_b, mirrors=p.mirrors, left=p.left)
 
 
-def _decompose(seen, config):
-    p, pieces = seen.parameter(0, operands._DecomposeArguments), config["kPieces"]
-    rest = _strided(p.source, torch.float32, p.batch, p.rows, p.cols, p.strides).reshape(-1, p.cols)
-    assert seen.config.gridDimX * 2048 >= len(rest) * p.width
-    target = at(
-        p.target, torch.bfloat16, (len(rest), pieces, p.width), (pieces * p.width, p.width, 1)
-    ).zero_()
-    for piece in range(pieces):
-        target[:, piece, : p.cols] = rest
-        rest = rest - target[:, piece, : p.cols]
+def _prepare(seen, config):
+    args, pieces = seen.parameter(0, operands.PrepareArguments), config["kPieces"]
+    dtype, threads = torch.bfloat16 if pieces > 1 else config["In"], 0
+    for source, copy, p in zip(filter(None, args.sources), args.targets, args.operands, strict=False):
+        rest = _strided(source, config["In"], p.batch, p.rows, p.cols, p.strides).reshape(-1, p.cols)
+        assert (p.first_thread, p.end_thread) == (threads, threads := threads + len(rest) * p.width // 8)
+        target = at(copy, dtype, (len(rest), pieces, p.width), (pieces * p.width, p.width, 1)).zero_()
+        for piece in range(pieces):
+            target[:, piece, : p.cols] = rest
+            rest = rest - target[:, piece, : p.cols]
+    assert seen.config.gridDimX * seen.config.blockDimX >= threads
 
 
 def _documents(seen, config):
@@ -407,7 +408,7 @@ def run_on_host(seen, workspace):
         "split_k_reduce": _split_k_reduce,
         "reference": _product_reference,
         "attention_documents": _documents,
-        "attention_decompose": _decompose,
+        "attention_prepare": _prepare,
         "attention_decode": _decode,
         "attention_plain_decode": _decode,
         "attention_decode_merge": lambda *_: None,  # the stand-in of decode has stored the whole result

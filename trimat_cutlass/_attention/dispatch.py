@@ -52,7 +52,8 @@ def _for_products(p: Attention, card: Card) -> str | None:
     if is_thin or (p.keys <= _SHORT_KEYS and _has_many_heads(p, card)):
         return _PADDING
     tiles = p.batch_count * ceil_div(p.queries, tensor_cores.SM90_QUERY_TILE)
-    if p.keys > _SHORT_KEYS and 4 * tiles <= card.sm_count:
+    is_half = p.dtype in HALF_TYPES
+    if (p.keys > _SHORT_KEYS or not is_half) and tiles * (1 + is_half) <= card.sm_count:
         return "a fused kernel would have too few tiles of queries to fill the card"
     return None
 

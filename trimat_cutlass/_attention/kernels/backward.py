@@ -176,7 +176,7 @@ def _prepare(g: Backward, builder: Builder) -> tuple[Backward, Pointer, list[Mat
     blocks, threads = count // _ROWS_PER_BLOCK, 8 * _ROWS_PER_BLOCK
     builder.launch_helper(*backward_launch(g, code, blocks, threads, rows=rows._replace(writes=True)))
     operands = p.q, p.k._replace(rows=p.seen_keys), p.v._replace(rows=p.seen_keys), g.grad_out
-    packed = [prepared(x, p, builder, _width(p)) for x in operands]
+    packed = prepared(operands, p, builder, _width(p))
     g = into_parts(g, part_count(p, builder.card.sm_count), builder)
     return replace(g, forward=with_ranges(p, builder)), rows, packed
 
@@ -221,7 +221,7 @@ def _sm80(whole: Backward, builder: Builder) -> None:
         launch = backward_launch(
             g, code, _own_tiles(g, each), 2 * each.own_rows, each.gradients, rows, packed
         )
-        builder.launch(launch._replace(shared_bytes=each.shared_bytes))
+        builder.launch(launch._replace(shared_bytes=each.shared_bytes, dependent_launch=True))
     add_parts(g, whole, builder)
 
 

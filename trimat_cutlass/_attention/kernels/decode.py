@@ -6,7 +6,7 @@ from ..._jit.spec import Card, Launch, Program
 from ..._plan.builder import Builder
 from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div
 from ..._plan.structs import cuda_struct
-from ..problem import LONG_KV_CACHE, Attention, Kind, served
+from ..problem import LONG_KV_CACHE, SHORT_KV_CACHE, Attention, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
 from .documents import with_ranges
 from .operands import padded, prepare_operands
@@ -72,10 +72,16 @@ def _program(p: Attention, file: str, **members: int | bool) -> Program:
     return attention_program(p, file, DecodeArguments, entry, **sizes, **members)
 
 
+def _splits(p: Attention, card: Card, occupancy: int) -> int:
+    return max(1, occupancy * card.sm_count // job_count(p)) if p.keys > SHORT_KV_CACHE else 1
+
+
 def _on_tensor_cores(p: Attention, builder: Builder) -> _Main:
     card, jobs = builder.card, job_count(p)
     is_long, shares = p.keys > LONG_KV_CACHE, p.key_mask or max(p.head_size, p.value_size) <= _NARROW_HEAD
     ring_bytes = _SHARING_RING_BYTES if shares else _RING_BYTES
+    if p.keys <= SHORT_KV_CACHE:  # two stages hold it all, and leave room for other blocks
+        ring_bytes = 0
     most_stages = max(2, ring_bytes // (_shared_bytes(p, 1) - _shared_bytes(p, 0)))
     stages = max(n for n in range(2, most_stages + 1) if _shared_bytes(p, n) <= card.shared_bytes)
     shared_bytes = _shared_bytes(p, stages)
@@ -84,8 +90,7 @@ def _on_tensor_cores(p: Attention, builder: Builder) -> _Main:
     fitting = (card.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
     occupancy = min(_SHARING_BLOCKS if shares else 1 if fills else 2, fitting)
     program = _program(p, "sm80_decode", kHead=padded(p.head_size), kStages=stages, kIsLong=is_long)
-    splits = max(1, occupancy * card.sm_count // jobs)
-    return _Main(prepare_operands(p, builder), program, 128, shared_bytes, splits)
+    return _Main(prepare_operands(p, builder), program, 128, shared_bytes, _splits(p, card, occupancy))
 
 
 def _on_cuda_cores(p: Attention, builder: Builder) -> _Main:
@@ -94,14 +99,18 @@ def _on_cuda_cores(p: Attention, builder: Builder) -> _Main:
     words = (head + padded(p.value_size)) * p.dtype.itemsize // 128
     at_once = min(_KEY_TILE // _PLAIN_WARPS // (1 + (rows > 1)), 1 << (_LOAD_WORDS // words).bit_length() - 1)
     occupancy = 2 if (rows + at_once) * words <= _WORDS_OF_TWO_BLOCKS else 1
-    program = _program(p, "plain_decode", kHead=head, kKeysAtOnce=at_once, kBlocksPerSM=occupancy)
-    splits = max(1, occupancy * builder.card.sm_count // job_count(p))
-    shared_bytes = _PLAIN_WARPS * rows * _part_bytes(p)
-    return _Main(with_ranges(p, builder), program, 32 * _PLAIN_WARPS, shared_bytes, splits)
+    # Many short caches fill the card with a warp each, where most warps of a block would have no key.
+    is_crowded = p.keys <= SHORT_KV_CACHE and job_count(p) >= _PLAIN_WARPS * builder.card.sm_count
+    warps = 1 if is_crowded else _PLAIN_WARPS
+    blocks = occupancy * _PLAIN_WARPS // warps
+    program = _program(p, "plain_decode", kHead=head, kKeysAtOnce=at_once, kWarps=warps, kBlocksPerSM=blocks)
+    splits = _splits(p, builder.card, occupancy)
+    shared_bytes = warps * rows * _part_bytes(p)
+    return _Main(with_ranges(p, builder), program, 32 * warps, shared_bytes, splits)
 
 
 def _plan(p: Attention, builder: Builder) -> None:
-    """Only LONG_KV_CACHE depends on the number of keys, so a plan can be patched as the KV cache grows."""
+    """It asks only whether a KV cache is short or long, so a plan can be patched as the cache grows."""
     main = (_on_tensor_cores if p.dtype in HALF_TYPES else _on_cuda_cores)(p, builder)
     rows = p.batch_count * p.queries
     parts = builder.buffer("parts", rows * main.splits * _part_bytes(p)) if main.splits > 1 else None

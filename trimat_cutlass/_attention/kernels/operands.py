@@ -1,25 +1,26 @@
 """Brings q, k and v into the form that the tensor-core kernels read: aligned rows of a 16-bit type."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from ..._plan.builder import Builder
-from ..._plan.kernel import Strides, ceil_div
+from ..._plan.kernel import Strides, ceil_div, dtype_name
 from ..._plan.matrix import Matrix
-from ..._plan.move import move
-from ..._plan.pack import pack
+from ..._plan.move import is_column_major
 from ..._plan.program import program
 from ..._plan.structs import cuda_struct
 from ..problem import Attention
 from .documents import with_ranges
 
 PANEL = 64  # 16-bit columns in a line of shared memory
-_FEW_ROWS = 8  # which would leave the tiles of `pack` nearly empty
-_VECTOR = 8  # 16-bit elements
-_FILE, _THREADS, _PER_THREAD = "attention/decompose.cu", 256, 8
-_DecomposeArguments = cuda_struct(_FILE, "Decomposition")
+_VECTOR = 8  # 16-bit elements, which a thread writes
+_FILE, _THREADS = "attention/prepare.cu", 256
+_Operand = cuda_struct(_FILE, "PreparedOperand")
+PrepareArguments = cuda_struct(_FILE, "Preparation", _Operand)
 
 
 def piece_count(p: Attention) -> int:
@@ -38,36 +39,52 @@ def prepare_operands(p: Attention, builder: Builder, *, with_queries: bool = Tru
 
     `v` ends at the last key that a query sees.
     """
-    return replace(
-        with_ranges(p, builder),
-        q=prepared(p.q, p, builder) if with_queries else p.q,
-        k=p.k and prepared(p.k, p, builder),
-        v=p.v and prepared(p.v._replace(rows=p.seen_keys), p, builder),
-    )
+    operands = {"q": with_queries and p.q, "k": p.k, "v": p.v and p.v._replace(rows=p.seen_keys)}
+    wanted = {slot: x for slot, x in operands.items() if x}
+    copies: dict[str, Any] = dict(zip(wanted, prepared([*wanted.values()], p, builder), strict=True))
+    return replace(with_ranges(p, builder), **copies)
 
 
-def prepared(matrix: Matrix, p: Attention, builder: Builder, width: int | None = None) -> Matrix:
-    """One operand. `width` is that of each piece of float32, by default the least."""
-    if matrix.dtype == torch.float32:
-        return _decompose(builder, matrix, p.batch, piece_count(p), width or padded(matrix.cols))
-    if matrix.rows > _FEW_ROWS or matrix.vector_rows:
-        return pack(builder, [matrix], p.batch, row_major=[True])[0]
-    sizes, pitch = matrix.own_sizes(p.batch), matrix.cols + -matrix.cols % _VECTOR
-    copy = builder.matrix("packed", matrix.dtype, sizes, matrix.rows, matrix.cols, pitch)
-    move(builder, matrix, copy, sizes)
-    return copy
-
-
-def _decompose(builder: Builder, matrix: Matrix, batch: tuple[int, ...], pieces: int, width: int) -> Matrix:
-    sizes, rows = matrix.own_sizes(batch), matrix.rows
-    target = builder.matrix("decomposed", torch.bfloat16, sizes, rows, pieces * width, pieces * width)
-    per_row, per_block = math.prod(sizes) * width, _THREADS * _PER_THREAD
+def prepared(operands: Sequence[Matrix], p: Attention, builder: Builder, width: int = 0) -> list[Matrix]:
+    """Up to four, by one launch. `width` is that of each piece of float32, by default the least."""
+    pieces, usable = piece_count(p), list(operands)
+    copied = [index for index, x in enumerate(operands) if pieces > 1 or not x.vector_rows]
+    if not copied:
+        return usable
+    parts, sources, targets, threads, growth = [], [], [], 0, 0
+    # With the widest first, no row of pieces lies in two warps.
+    for index in sorted(copied, key=lambda index: -operands[index].cols):
+        x, sizes = operands[index], operands[index].own_sizes(p.batch)
+        own_width, lanes = _layout(x, width)
+        dtype = torch.bfloat16 if pieces > 1 else x.dtype
+        copy = builder.matrix("prepared", dtype, sizes, x.rows, pieces * own_width, pieces * own_width)
+        usable[index] = copy if pieces > 1 else copy._replace(cols=x.cols)
+        per_row = math.prod(sizes) * own_width // _VECTOR
+        span = threads, (threads := threads + per_row * x.rows)
+        growth += per_row * (x.slot in ("k", "v"))
+        parts.append(_Operand(Strides.of(x), *span, sizes, x.rows, x.cols, own_width, x.vector_rows, lanes))
+        sources.append(x.pointer(sizes))
+        targets.append(copy.pointer(sizes, writes=True))
+    label, unused = f"{dtype_name(p.dtype)}, {pieces} pieces", [None] * (4 - len(parts))
     builder.launch_helper(
-        program("attention_decompose", _FILE, f"{pieces} pieces", _DecomposeArguments, kPieces=pieces),
-        ceil_div(rows * per_row, per_block),
+        program("attention_prepare", _FILE, label, PrepareArguments, In=p.dtype, kPieces=pieces),
+        ceil_div(threads, _THREADS),
         _THREADS,
-        _DecomposeArguments(0, 0, Strides.of(matrix), sizes, rows, matrix.cols, width, matrix.vector_rows),
-        (matrix.pointer(sizes), target.pointer(sizes, writes=True)),
-        blocks_per_length=(matrix.slot in ("k", "v")) * per_row / per_block,
+        PrepareArguments(operands=tuple(parts)),
+        (*sources, *unused, *targets, *unused),
+        # Whether a 16-bit cache needs its copy may depend on its length.
+        blocks_per_length=growth / _THREADS if pieces > 1 else None,
     )
-    return target
+    return usable
+
+
+def _layout(x: Matrix, width: int) -> tuple[int, int]:
+    """The width of a copy's pieces, and how many neighbouring threads share a row."""
+    if x.dtype == torch.float32:
+        width = width or padded(x.cols)
+        return width, width // _VECTOR
+    # Down the columns, a warp both reads and writes whole sectors if two lanes share a row.
+    by_columns = x.cols > _VECTOR and is_column_major(x)
+    multiple = PANEL if x.cols > 2 * PANEL else _VECTOR * (1 + by_columns)
+    width = ceil_div(x.cols, multiple) * multiple
+    return width, 2 if by_columns else width // _VECTOR

@@ -108,8 +108,10 @@ def _sm80_limit(p: Attention, card: Card) -> str | None:
 
 
 def _sm80(whole: Attention, builder: Builder) -> None:
-    for p in _value_blocks(whole):
-        prepared = prepare_operands(p, builder)
+    operands = prepare_operands(whole, builder)
+    # Pieces of float32 are wider than their values, which one launch takes.
+    blocks = _value_blocks(operands) if whole.value_size > _WIDEST_VALUES else [operands]
+    for p, prepared in zip(_value_blocks(whole), blocks, strict=True):
         query_tile, key_tile, shared_bytes = _sm80_tiling(p)
         main = Launch(
             _program(p, "sm80", kQueryTile=query_tile, kKeyTile=key_tile),
@@ -117,6 +119,7 @@ def _sm80(whole: Attention, builder: Builder) -> None:
             2 * query_tile,
             *_arguments(p, prepared),
             shared_bytes,
+            dependent_launch=True,
             blocks_per_length=0,
         )
         builder.launch(main)
