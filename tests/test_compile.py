@@ -44,6 +44,7 @@ RARE_CALLS = [
     ("gemm", (1, 4, 4, 99999), BF16, Variant()),
     ("gemm", (1, 999, 999, 999), BF16, Variant(unaligned=("a",))),
     ("herk", (1, 2048, 2048), torch.complex64, Variant()),
+    ("gemm", (1, 9999, 99, 2), F32, Variant()),
     ("trmm", (1, 4096, 1), BF16, Variant()),
     ("trmm", (99999, 17, 17), BF16, Variant()),
     ("causal_attention", (1, 4096, 2, 64), BF16, Variant(("one_query",))),

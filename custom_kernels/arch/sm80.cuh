@@ -17,6 +17,24 @@ TRIMAT_INLINE void copy_async_if(bool wanted, uint32 shared, const void* global)
       "l"(global), "r"(int(wanted))
       : "memory");
 }
+// The same two for a word of 4, 8 or 16 bytes, which needs only that alignment.
+template <int kSize>
+TRIMAT_INLINE void copy_word_async(uint32 shared, const void* global, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared), "l"(global), "n"(kSize),
+               "r"(bytes)
+               : "memory");
+}
+template <int kSize>
+TRIMAT_INLINE void copy_word_async_if(bool wanted, uint32 shared, const void* global) {
+  if constexpr (kSize == kVectorBytes)
+    copy_async_if(wanted, shared, global);
+  else
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p cp.async.ca.shared.global.L2::256B [%0], [%1], %3;\n}" ::
+            "r"(shared),
+        "l"(global), "r"(int(wanted)), "n"(kSize)
+        : "memory");
+}
 TRIMAT_INLINE void copy_float_async_if(bool wanted, float* shared, const float* global) {
   asm volatile(
       "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p cp.async.ca.shared.global.L2::128B [%0], [%1], 4;\n}" ::

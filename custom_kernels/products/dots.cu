@@ -15,7 +15,7 @@ struct DotsArguments {
 using In = Config::In;
 using Sum = Accumulator<In>;
 constexpr int kRows = Config::kRows, kCols = Config::kCols;
-// Elements of one load. If more than one, both operands are whole vectors along k.
+// Elements of one load. If more than one, both operands are whole loads along k.
 constexpr int kWidth = Config::kWidth, kInFlight = Config::kInFlight;
 
 struct alignas(kWidth * sizeof(In)) Load {

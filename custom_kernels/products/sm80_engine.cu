@@ -4,9 +4,11 @@
 #include "products/epilogue.cuh"
 #include "products/fill.cuh"
 #include "products/recompute.cuh"
+#include "products/turned_slab.cuh"
 #include "tile/loader.cuh"
 #include "tile/operand_tile.cuh"
 #include "tile/step.cuh"
+#include "tile/word_loader.cuh"
 
 namespace trimat::sm80 {
 
@@ -26,8 +28,12 @@ using Sums = Sum[kSlabs][kPerSlab];
 using Flat = Sum[kSlabs * kPerSlab];
 using ParkedSums = Parked<Sum, kSlabs * kPerSlab>;
 
-using LoaderA = Loader<In, Config::kAKMajor, kTileM, kThreads>;
-using LoaderB = Loader<In, Config::kBKMajor, kTileN, kThreads>;
+constexpr bool kByWords = Config::kByWords;
+template <bool kKMajor, int kRows>
+using LoaderOf =
+    Either<kByWords, WordLoader<In, kKMajor, kRows, kThreads>, Loader<In, kKMajor, kRows, kThreads>>;
+using LoaderA = LoaderOf<Config::kAKMajor, kTileM>;
+using LoaderB = LoaderOf<Config::kBKMajor, kTileN>;
 constexpr int kStageBytes = LoaderA::kBytes + LoaderB::kBytes;
 static_assert(kStageBytes == Config::kStageBytes && kThreads == Config::kThreads);
 
@@ -77,12 +83,14 @@ TRIMAT_INLINE void accumulate(Sums& sums, const EngineArguments& args, const Job
   };
   const auto request_whole = [&](const auto& loader, const Strides& strides, int number, uint32 tile) {
     const int k = place(number).block * kBlockK;
-    of_matrix(loader, strides, place(number).matrix)
-        .load_whole(number < blocks.end && loader.is_whole(k, p.k), tile, k);
+    if constexpr (!kByWords)
+      of_matrix(loader, strides, place(number).matrix)
+          .load_whole(number < blocks.end && loader.is_whole(k, p.k), tile, k);
   };
-  // A thread masks the very vectors that it copied, so one barrier serves both.
+  // A thread masks the very vectors that it copied, so one barrier serves both. Words have other owners.
   const auto receive = [&](int number, uint32 stage) {
     const int block = place(number).block;
+    if (kByWords && (Config::kTriangularB || !unmasked.has(block))) __syncthreads();
     if (number < blocks.end && !unmasked.has(block))
       TileA{stage}.mask<kTileM, kThreads>(p.a_band_in_place(), p.unit, job.row, block * kBlockK,
                                           opaque(threadIdx.x));
@@ -93,6 +101,15 @@ TRIMAT_INLINE void accumulate(Sums& sums, const EngineArguments& args, const Job
     __syncthreads();
   };
 
+  // NaN in the rows that are never loaded would cost a recomputation.
+  if (kByWords && (a.rows < kTileM || b.rows < kTileN)) {
+    for (int i = 0; i < min(blocks.end - blocks.begin, kStages); ++i) {
+      if (a.rows < kTileM) TileA{stages + i * kStageBytes}.clear<kTileM, kThreads>(threadIdx.x);
+      if (b.rows < kTileN)
+        TileB{stages + i * kStageBytes + LoaderA::kBytes}.clear<kTileN, kThreads>(threadIdx.x);
+    }
+    __syncthreads();
+  }
   wait_for_previous_kernel();
   if (blocks.begin == blocks.end) return;
 #pragma unroll 1
@@ -157,8 +174,25 @@ TRIMAT_INLINE void recompute(Sums& sums, const EngineArguments& args, const Job&
 }
 
 TRIMAT_INLINE void store(Sums& sums, const EngineArguments& args, const Job& job) {
-  store_warp_tile<In, Out, kTileM, kTileN>(sums, args, job.batch, job.partial, job.row + warp_row(),
-                                           job.col + warp_col());
+  const int top = job.row + warp_row(), left = job.col + warp_col();
+  if constexpr (kByWords) {
+    extern __shared__ __align__(128) char stages[];
+    auto& turned = reinterpret_cast<TurnedSlab<Out, kWarpN>*>(stages)[threadIdx.x / 32];
+    static_assert(!kByWords || kWarps * sizeof(turned) <= kStageBytes + 1024);
+    if (job.partial < 0 && !args.output.vectors) {
+#pragma unroll 1
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const int row = top + kSlabRows * slab;
+        if (!args.product.stored().touches(row, left, kSlabRows, kWarpN)) continue;
+        Sum x[kPerSlab];
+        take_scaled(x, reinterpret_cast<const Flat&>(sums), slab, Sum(args.product.alpha));
+        finish_slab<In, Out>(x, args.product, job.batch, row, left);
+        turned.store(x, args.product, job.batch, row, left);
+      }
+      return;
+    }
+  }
+  store_warp_tile<In, Out, kTileM, kTileN>(sums, args, job.batch, job.partial, top, left);
 }
 
 // Inlined, this would make ptxas schedule the main loop of the largest tile worse.
@@ -178,6 +212,7 @@ TRIMAT_INLINE void run_job(const EngineArguments& args, uint32 stages) {
   Sum sums[kSlabs][kPerSlab] = {};
   ParkedSums parked;
   accumulate(sums, args, job, parked, stages);
+  if (kByWords) __syncthreads();  // the results may pass through the stages
   if (has_suspects<kSame<In, float>, Config::kTriangularB>(sums, p)) {
     if constexpr (kSlabs * kPerSlab > 64) {
       parked.put(reinterpret_cast<Flat&>(sums));

@@ -20,14 +20,57 @@ struct PackArguments {
   Copy copies[2];
 };
 
-extern "C" __global__ void __launch_bounds__(256) trimat_pack(const __grid_constant__ PackArguments args) {
-  using Bits = Either<Config::kBytes == 2, uint16, Either<Config::kBytes == 4, uint32, uint64>>;
-  constexpr int kTile = 64, kPerVector = 16 / sizeof(Bits), kVectorsPerRow = kTile / kPerVector;
+using Bits = Either<Config::kBytes == 2, uint16, Either<Config::kBytes == 4, uint32, uint64>>;
+constexpr int kThreads = 256, kTile = 64, kPerVector = 16 / sizeof(Bits);
+
+struct alignas(16) Vector {
+  Bits x[kPerVector];
+};
+
+// For a source whose rows are contiguous too. A block takes a run of the copy's vectors, wherever rows end.
+TRIMAT_INLINE void copy_vectors(const Copy& copy, const Bits* source, Bits* target, uint32 block) {
+  constexpr int kAtOnce = 4;
+  const uint32 across = ceil_div<uint32>(copy.cols, kPerVector);
+  const uint64 first = uint64(block) * kAtOnce * kThreads + threadIdx.x, line = first / across;
+  uint32 col = first - line * across, matrix = line / copy.rows, row = line - uint64(matrix) * copy.rows;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  Vector held[kAtOnce];
+  Bits* places[kAtOnce];
+#pragma unroll
+  for (int i = 0; i < kAtOnce; ++i) {
+    const BatchIndex batch = BatchIndex::of(matrix, copy.batch);
+    const int left = col * kPerVector;
+    const bool is_wanted = matrix < copy.batch[0] * copy.batch[1] * copy.batch[2] &&
+                           Band{copy.low, copy.high}.touches(int64(row), int64(left), 1, kPerVector);
+    const Bits* from = source + copy.from.start(batch) + row * copy.from.row + left;
+    const int count = is_wanted ? copy.cols - left : 0;
+#pragma unroll
+    for (int e = 0; e < kPerVector; ++e) held[i].x[e] = e < count ? from[e] : 0;
+    places[i] = is_wanted ? target + copy.to.start(batch) + row * copy.to.row + left : nullptr;
+    if ((col += kThreads) >= across) {
+      row += col / across, col %= across;
+      if (row >= copy.rows) matrix += row / copy.rows, row %= copy.rows;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kAtOnce; ++i) {
+    if (places[i]) *reinterpret_cast<Vector*>(places[i]) = held[i];
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    trimat_pack(const __grid_constant__ PackArguments args) {
+  constexpr int kVectorsPerRow = kTile / kPerVector;
   __shared__ Bits tile[kTile][kTile + (sizeof(Bits) == 2 ? 2 : 1)];
 
   const int which = blockIdx.x >= args.copies[0].tiles;
   const Copy& copy = args.copies[which];
   const uint32 index = blockIdx.x - which * args.copies[0].tiles;
+  if (copy.from.col == 1)
+    return copy_vectors(copy, static_cast<const Bits*>(args.from[which]), static_cast<Bits*>(args.to[which]),
+                        index);
   const uint32 across = ceil_div<uint32>(copy.cols, kTile),
                per_matrix = across * ceil_div<uint32>(copy.rows, kTile);
   const BatchIndex batch = BatchIndex::of(index / per_matrix, copy.batch);
@@ -55,14 +98,12 @@ extern "C" __global__ void __launch_bounds__(256) trimat_pack(const __grid_const
   __syncthreads();
 
 #pragma unroll
-  for (int i = threadIdx.x; i < kTile * kVectorsPerRow; i += 256) {
+  for (int i = threadIdx.x; i < kTile * kVectorsPerRow; i += kThreads) {
     const int row = i / kVectorsPerRow, col = i % kVectorsPerRow * kPerVector;
-    struct alignas(16) {
-      Bits x[kPerVector];
-    } vector;
+    Vector vector;
 #pragma unroll
     for (int e = 0; e < kPerVector; ++e) vector.x[e] = tile[row][col + e];
-    if (row < rows && col < cols) *reinterpret_cast<decltype(vector)*>(to + row * copy.to.row + col) = vector;
+    if (row < rows && col < cols) *reinterpret_cast<Vector*>(to + row * copy.to.row + col) = vector;
   }
 }
 

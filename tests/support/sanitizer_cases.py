@@ -159,6 +159,7 @@ FAMILIES = {
     "sm90_large_forms": (large_form_calls, (BF16,), ("sm90_64x64", "sm90_scores", "sm80_small")),
     "sm80": (product_calls, (BF16, F32, F64), ("sm80_64x64", "sm80_small")),
     "no_copy": (product_calls, (BF16, F64), ("dots", "direct", "sm80_strided_32x32", "sm80_small_16x64")),
+    "words": (product_calls, (F32,), ("sm80_words_64x64", "outer")),
     "few_rows": (few_row_calls, (BF16,), ("few_rows",)),
     "cutlass_sm80": (product_calls, (F64, torch.complex64), ("cutlass_sm80",)),
     "as_real": (product_calls, (torch.complex64,), ("as_real",)),
@@ -179,7 +180,7 @@ FAMILIES = {
 _TOGETHER = (
     ("muon_sm90", "sm90_fp16x3", "sm90_scores", "sm90_short_k", "sm90_large_forms"),
     ("sm90_float64", "cutlass_sm90", "sm90_tf32"),
-    ("sm80", "few_rows", "steps", "simt"),
+    ("sm80", "words", "few_rows", "steps", "simt"),
     ("no_copy", "cutlass_sm80", "as_real"),
     ("attention_sm80", "attention_products", "attention_simt"),
 )

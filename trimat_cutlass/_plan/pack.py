@@ -10,7 +10,7 @@ from .matrix import VECTOR_BYTES, Matrix
 from .program import program
 from .structs import cuda_struct
 
-TILE = 64
+_TILE, _BLOCK_VECTORS = 64, 1024
 _Copy = cuda_struct("tile/pack.cu", "Copy")
 _Arguments = cuda_struct("tile/pack.cu", "PackArguments", _Copy)
 
@@ -34,12 +34,12 @@ def pack(
             usable.append(matrix)
             continue
         low, high = band or (-matrix.rows, matrix.cols)
-        by_columns = not by_rows and _packs_by_columns(matrix)
+        by_columns = packs_by_columns(matrix, by_rows)
         if by_columns:
             matrix, low, high = matrix.transposed, -high, -low
         sizes = matrix.own_sizes(batch)
         packed = builder.matrix("packed", matrix.dtype, sizes, matrix.rows, matrix.cols, _pitch(matrix))
-        tiles = math.prod(sizes) * ceil_div(matrix.rows, TILE) * ceil_div(matrix.cols, TILE)
+        tiles = block_count(matrix, math.prod(sizes))
         copies.append(
             _Copy(Strides.of(matrix), Strides.of(packed), sizes, tiles, matrix.rows, matrix.cols, low, high)
         )
@@ -60,7 +60,17 @@ def is_readable(matrix: Matrix, row_major: bool) -> bool:
     return matrix.vector_rows if row_major else matrix.has_vector_lines
 
 
-def _packs_by_columns(matrix: Matrix) -> bool:
+def block_count(matrix: Matrix, count: int) -> int:
+    """Of the row-major copy of so many matrices."""
+    if matrix.col_stride == 1:
+        vectors = count * matrix.rows * ceil_div(matrix.cols * matrix.dtype.itemsize, VECTOR_BYTES)
+        return ceil_div(vectors, _BLOCK_VECTORS)
+    return count * ceil_div(matrix.rows, _TILE) * ceil_div(matrix.cols, _TILE)
+
+
+def packs_by_columns(matrix: Matrix, row_major: bool) -> bool:
+    if row_major:
+        return False
     # Padding short lines to a whole vector would multiply the size of the copy.
     if min(matrix.rows, matrix.cols) * matrix.dtype.itemsize < VECTOR_BYTES:
         return matrix.cols < matrix.rows

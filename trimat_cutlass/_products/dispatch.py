@@ -13,6 +13,7 @@ from .kernels import (
     dots,
     few_rows,
     fp16x3,
+    outer,
     panels,
     plain,
     scores,
@@ -44,6 +45,7 @@ _MODULES = (
     few_rows,
     dots,
     direct,
+    outer,
     simt,
 )
 KERNELS = {
@@ -53,6 +55,7 @@ KERNELS = {
 # The quickest to score come first, so that the engines can skip the tiles that cannot win.
 MODELED = {
     "direct": "a short sum needs no tiles",
+    "outer": "a large result of a few terms is bound by its stores",
     "few_rows": "a few rows are bound by reading the other operand once",
     "dots": "a small result would leave most of a tile empty",
     "vector": "a few columns are bound by reading the matrix once",
@@ -64,6 +67,7 @@ MODELED = {
     "sm80": "mma.sync and cp.async reach the tensor cores of every card since Ampere",
     "simt": "this card's CUDA cores beat 3xTF32",
     "sm80_strided": "it needs no copy of the operands, and has the smallest tiles",
+    "sm80_words": "it reads unaligned or thin operands where they lie, and nothing beyond them",
     "cutlass_sm90": "CUTLASS's plan reaches Hopper's float64 tensor cores",
     "cutlass_sm80": "CUTLASS's plan reaches the tensor cores",
     "as_real": "the real kernels are the faster, even with a copy of the operands",
@@ -126,7 +130,7 @@ def _slow_rank_k(p: Product, card: Card) -> Collection[str]:
 def _for_other_cards(p: Product, card: Card) -> Collection[str]:
     """`simt` was never timed on its cards, so published rates give it priority there."""
     if card.rates.slow_tf32 and p.precision == "float32" and not p.sums:
-        return "sm90", "sm90_fp16x3", "sm90_scores", "sm90_short_k", "sm80"
+        return "sm90", "sm90_fp16x3", "sm90_scores", "sm90_short_k", "sm80", "sm80_words"
     if card.capability != 90 or p.dtype == torch.complex64:
         return ("simt",)
     return "simt", "cutlass_sm80", *["sm80"] * (p.dtype.itemsize < 8)  # Hopper's own are ahead

@@ -134,6 +134,16 @@ inline void copy_async(unsigned shared, const void* global, int bytes) {
   host::copy_async(HOST_SHARED(shared), global, bytes);
   host::copy_async(HOST_SHARED(shared) + bytes, nullptr, 16 - bytes);
 }
+template <int kSize>
+void copy_word_async(unsigned shared, const void* global, int bytes) {
+  if (bytes && (shared | reinterpret_cast<unsigned long>(global)) % kSize) host::refuse();
+  host::copy_async(HOST_SHARED(shared), global, bytes);
+  host::copy_async(HOST_SHARED(shared) + bytes, nullptr, kSize - bytes);
+}
+template <int kSize>
+void copy_word_async_if(bool wanted, unsigned shared, const void* global) {
+  if (wanted) copy_word_async<kSize>(shared, global, kSize);
+}
 inline void copy_async_if(bool wanted, unsigned shared, const void* global) {
   if (wanted) copy_async(shared, global, 16);
 }

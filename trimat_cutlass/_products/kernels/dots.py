@@ -6,13 +6,14 @@ from typing import NamedTuple
 from ..._jit.spec import Card, Launch
 from ..._plan.builder import Builder
 from ..._plan.kernel import LINE_BYTES, MAX_BLOCKS, ceil_div
-from ..._plan.matrix import VECTOR_BYTES, Matrix
+from ..._plan.matrix import Matrix
 from ..._plan.structs import cuda_struct
 from ..cost_model import Features
 from ..problem import Product, Structure, structure_traits
 from . import split_k
 from .arguments import product_program, product_values
 from .modeled import single_kernel
+from .reading import load_width
 from .split_k import SplitArguments
 from .tiling import work_share
 from .traits import COMPLEX_TYPES, REAL_TYPES
@@ -46,9 +47,7 @@ class Layout(NamedTuple):
 
 def layout(p: Product, card: Card) -> Layout:
     rows, cols = (_SIDE if size > 1 else 1 for size in (p.m, p.n))
-    width = VECTOR_BYTES // p.dtype.itemsize
-    if p.k % width or not (p.a.vector_rows and p.b.transposed.vector_rows):
-        width = 1
+    width = load_width(p)
     in_flight = min(8, max(256 // ((rows + cols) * max(width * p.dtype.itemsize, 4)), 1))
     patches, busy = (
         p.batch_count * ceil_div(p.m, rows) * ceil_div(p.n, cols),

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ..._jit.spec import Card
 from ..._plan.builder import Builder
-from ..._plan.kernel import LINE_BYTES, ceil_div
-from ..._plan.matrix import Matrix
-from ..._plan.pack import TILE, is_readable, pack
+from ..._plan.kernel import LINE_BYTES
+from ..._plan.matrix import VECTOR_BYTES, Matrix
+from ..._plan.pack import block_count, is_readable, pack, packs_by_columns
 from ..cost_model import Features
 from ..problem import Product, Structure, Traffic
 
@@ -18,6 +18,7 @@ class Reading(NamedTuple):
 
     turned: bool = False  # whether it computes d.mT = b.mT @ a.mT
     k_major: tuple[bool, bool] = (False, False)  # whether the lines of a and of b must run along k
+    by_words: bool = False  # whether lines that are aligned to 4 bytes will do
 
 
 def tf32_reading(p: Product) -> Reading:
@@ -34,27 +35,52 @@ def tf32_reading(p: Product) -> Reading:
 
 def copy_features(p: Product, card: Card, reading: Reading) -> tuple[Features, ...]:
     """Of the launch that copies the operands, if there is one."""
-    copied = [
-        x for x, k_major in zip(_operands(p), reading.k_major, strict=False) if not is_readable(x, k_major)
-    ]
-    if not copied:
+    if not (sources := _copied(p, reading).values()):
         return ()
-    size = sum(map(p.stored_bytes, copied))
-    tiles = sum(p.count(x) * ceil_div(x.rows, TILE) * ceil_div(x.cols, TILE) for x in copied) / card.sm_count
+    size = sum(p.stored_bytes(x) for x, _ in sources)
+    copied = [x.transposed if packs_by_columns(x, k_major) else x for x, k_major in sources]
+    blocks = sum(block_count(x, p.count(x)) for x in copied) / card.sm_count
     turns = any(reading.k_major) and not all(x.row_major for x in copied)
-    return (Features("pack", Traffic.of(size, size)._replace(transposed=turns), 0, tiles, 0),)
+    row = "pack rows" if all(x.col_stride == 1 for x in copied) else "pack"
+    return (Features(row, Traffic.of(size, size)._replace(transposed=turns), 0, blocks, 0),)
 
 
 def with_readable_operands(p: Product, builder: Builder, reading: Reading) -> Product:
     """Not yet turned."""
-    operands = _operands(p)
-    bands = (p.band if p.structure is Structure.OPERAND else None, p.b_band)
-    readable = pack(builder, operands, p.batch, row_major=reading.k_major, bands=bands)
-    return p if readable == operands else replace(p, a=readable[0], b=readable[-1].transposed)
+    if not (copied := _copied(p, reading)):
+        return p
+    operands, bands = _operands(p), (p.band if p.structure is Structure.OPERAND else None, p.b_band)
+    sources, k_major = zip(*copied.values(), strict=True)
+    copies = pack(builder, sources, p.batch, row_major=k_major, bands=[bands[index] for index in copied])
+    for index, copy in zip(copied, copies, strict=True):
+        operands[index] = copy
+    return replace(p, a=operands[0], b=operands[-1].transposed)
+
+
+def _copied(p: Product, reading: Reading) -> dict[int, tuple[Matrix, bool]]:
+    """The operands that need a copy, by their place, and whether its lines must run along k."""
+    return {
+        index: (x, k_major)
+        for index, (x, k_major) in enumerate(zip(_operands(p), reading.k_major, strict=False))
+        if not (is_readable(x, k_major) or (reading.by_words and word_bytes(x) + word_bytes(x.transposed)))
+    }
+
+
+def word_bytes(x: Matrix) -> int:
+    """The widest copies that its rows allow: of 16, 8 or 4 bytes, or else 0."""
+    size = x.dtype.itemsize
+    width = math.gcd(VECTOR_BYTES if x.aligned else size, size * math.gcd(x.row_stride, *x.batch_strides))
+    return width if x.row_major and width >= 4 else 0
 
 
 def _operands(p: Product) -> list[Matrix]:
     return [p.a] if p.structure is Structure.SYMMETRIC else [p.a, p.b.transposed]
+
+
+def load_width(p: Product) -> int:
+    """The elements of the widest load along k that both operands allow, with no rest."""
+    size = p.dtype.itemsize
+    return math.gcd(max(min(word_bytes(p.a), word_bytes(p.b.transposed)) // size, 1), p.k)
 
 
 def runs_along_k(operand: Matrix) -> bool:

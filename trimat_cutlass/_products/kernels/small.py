@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -58,10 +59,21 @@ def _program(
     return product_program(name, p, arguments, f", {rows}x{cols}" + ", rows" * stores_rows, config)
 
 
+def _mirrors_itself(p: Product) -> bool:
+    """Whether a symmetric result may be computed whole. With c or 3xTF32 its halves would differ."""
+    return p.structure is Structure.SYMMETRIC and p.c is None and p.precision != "float32"
+
+
+def _can_store_rows(p: Product) -> bool:
+    return p.d.dtype.itemsize <= 4 and p.d.row_major and (not p.mirrors or _mirrors_itself(p))
+
+
 def _plan(tile: tuple[int, int], p: Product, builder: Builder) -> None:
     rows, cols = ceil_div(p.m, tile[0]), ceil_div(p.n, tile[1])
     schedule = Schedule(jobs=p.batch_count * rows * cols, rows=rows, cols=cols)
-    stores_rows = tile == (16, 64) and p.d.dtype.itemsize <= 4 and p.d.row_major and not p.mirrors
+    stores_rows = tile == (16, 64) and _can_store_rows(p)
+    if stores_rows and p.mirrors:
+        p = replace(p, structure=Structure.DENSE)
     launch = Launch(
         _program(p, "sm80_small", EngineArguments, *tile, stores_rows),
         ceil_div(schedule.jobs, _WARPS),
@@ -75,11 +87,7 @@ def _plan(tile: tuple[int, int], p: Product, builder: Builder) -> None:
 
 def is_compact(p: Product, card: Card) -> bool:
     """Whether the matrices are enough to fill the card, and can go through shared memory as they lie."""
-    # A symmetric result is computed whole, and with c or 3xTF32 its halves would differ.
-    mirrors_itself = p.c is None and p.precision != "float32"
-    writes_all = {Structure.RESULT: p.fills, Structure.SYMMETRIC: mirrors_itself}.get(
-        p.structure, not p.mirrors
-    )
+    writes_all = p.writes_all and (not p.mirrors or _mirrors_itself(p))
     return (
         p.batch_count >= card.sm_count
         and writes_all
@@ -131,7 +139,8 @@ def _candidates(
     spans, (of_a, of_b) = ceil_div(p.k, _TILE), scattering(p)
     for rows, cols in [only] if only else TILES[: 1 if p.dtype.is_complex else None]:
         if only or not (rows > _TILE >= p.m or cols > _TILE >= p.n):
-            name, share = f"sm80_small_{rows}x{cols}", work_share(p, max(rows, cols))
+            is_whole = p.mirrors and cols == 64 and _can_store_rows(p)
+            name, share = f"sm80_small_{rows}x{cols}", 1 if is_whole else work_share(p, max(rows, cols))
             blocks = ceil_div(
                 p.batch_count * ceil_div(p.m, rows) * ceil_div(p.n, cols), _WARPS * card.sm_count
             )
@@ -139,13 +148,13 @@ def _candidates(
             scattered = min(p.m / rows, 1) * of_a, min(p.n / cols, 1) * of_b
             features = Features(
                 name,
-                p.traffic,
+                p.traffic._replace(mirrored=False) if is_whole else p.traffic,
                 spans,
                 jobs,
                 blocks * spans * share,
                 *scattered,
                 results=min(p.m / rows, 1) * min(p.n / cols, 1),
-                masked=p.structure is not Structure.DENSE,
+                masked=p.structure is not Structure.DENSE and not is_whole,
             )
             yield scored(name, functools.partial(_plan, (rows, cols)), p, card, features)
     if not only and is_compact(p, card):

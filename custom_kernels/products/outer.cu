@@ -1,0 +1,121 @@
+// Large results of a few terms, which are bound by their stores. A block holds its parts of both operands in
+// shared memory, and its lanes run along the lines of the result, across the ends of lines and of matrices.
+#include "arch/dependent_launch.cuh"
+#include "arch/predicated.cuh"
+#include "products/product.cuh"
+
+namespace trimat {
+
+// A block takes `rows` by `cols` of so many `matrices`. The rows are whole runs.
+struct OuterArguments {
+  Product product;
+  uint32 matrices, rows, cols;
+};
+
+using In = Config::In;
+using Out = Config::Out;
+using Sum = Accumulator<In>;
+using Matrix = Elements<In, Out, Sum>;
+constexpr int kThreads = Config::kThreads, kRun = Config::kRun;  // rows that a thread takes of one column
+
+struct alignas(16) Run {
+  Sum x[kRun];
+};
+
+// Of numbers below 2 ** 20, without the cost of a division.
+struct Divisor {
+  uint32 value;
+  float reciprocal = 1.0f / value;
+
+  TRIMAT_INLINE uint32 quotient(uint32 x) const { return uint32((x + 0.5f) * reciprocal); }
+};
+
+// Copies `count` rows of a, or columns of b, of each matrix, k by k. Those beyond the matrix repeat its last.
+TRIMAT_INLINE void stage(Sum* to, const Product& p, bool of_a, uint32 first_matrix, uint32 matrices,
+                         int first, uint32 count) {
+  const Strides& strides = of_a ? p.a_strides : p.b_strides;
+  const int64 line_stride = of_a ? strides.row : strides.col, k_stride = of_a ? strides.col : strides.row;
+  const Divisor lines{count};
+  for (uint32 i = threadIdx.x; i < matrices * count; i += kThreads) {
+    const uint32 matrix = lines.quotient(i), line = i - matrix * count;
+    const In* from = static_cast<const In*>(of_a ? p.a : p.b) +
+                     strides.start(BatchIndex::of(first_matrix + matrix, p.batch)) +
+                     min(first + int(line), (of_a ? p.m : p.n) - 1) * line_stride;
+    Sum* own = to + matrix * p.k * count + line;
+#pragma unroll 1
+    for (int k = 0; k < p.k; k += kRun) {
+      In held[kRun];
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) held[j] = from[min(k + j, p.k - 1) * k_stride];
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) {
+        if (k + j < p.k)
+          own[(k + j) * count] = convert<Sum>(conjugate(held[j], p.has(of_a ? kConjA : kConjB)));
+      }
+    }
+  }
+}
+
+TRIMAT_INLINE void store(const Run& sums, const Product& p, BatchIndex batch, int top, int col) {
+  if (p.c || p.structure == kMirrored || (kComplex<In> && (p.mirrors() || p.conjugates >= kConjD))) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (top + i < p.m) Matrix{p, batch}.store(top + i, col, sums.x[i]);
+    }
+    return;
+  }
+  // Nothing is mirrored here: both halves of a real a @ a.mT are the same products in the same order.
+  const Sum alpha = Matrix::scalar<Sum>(p.alpha, p.alpha_imag);
+  Out* d = static_cast<Out*>(p.d) + p.d_strides.start(batch) + p.d_strides.at(top, col);
+  if (p.structure != kResult) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i, d += p.d_strides.row)
+      store_if(top + i < p.m, d, convert<Out>(alpha * sums.x[i]));
+    return;
+  }
+  const Out fill = convert<Out>(p.fill);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i, d += p.d_strides.row) {
+    const bool inside = p.result_band().contains(top + i, col);
+    store_if(top + i < p.m && (inside || p.fills), d, inside ? convert<Out>(alpha * sums.x[i]) : fill);
+  }
+}
+
+}  // namespace trimat
+
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 4)
+    trimat_outer(const __grid_constant__ trimat::OuterArguments args) {
+  using namespace trimat;
+  extern __shared__ __align__(128) char memory[];
+  const Product& p = args.product;
+  const uint32 across = ceil_div<uint32>(p.n, args.cols), down = ceil_div<uint32>(p.m, args.rows);
+  const uint32 first_matrix = blockIdx.x / across / down * args.matrices;
+  const uint32 matrices = min(args.matrices, p.batch_count() - first_matrix);
+  const int top = blockIdx.x / across % down * args.rows, left = blockIdx.x % across * args.cols;
+  const Divisor cols{min(args.cols, uint32(p.n - left))};
+  const Divisor runs{ceil_div<uint32>(min(args.rows, uint32(p.m - top)), kRun)};
+  Sum *a = reinterpret_cast<Sum*>(memory), *b = a + args.matrices * p.k * args.rows;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (p.structure == kResult && !p.fills && !p.computed().touches(top, left, args.rows, args.cols)) return;
+  stage(a, p, true, first_matrix, matrices, top, runs.value * kRun);
+  stage(b, p, false, first_matrix, matrices, left, cols.value);
+  __syncthreads();
+
+#pragma unroll 1
+  for (uint32 i = threadIdx.x; i < matrices * runs.value * cols.value; i += kThreads) {
+    const uint32 line = cols.quotient(i), col = i - line * cols.value;
+    const uint32 matrix = runs.quotient(line), run = line - matrix * runs.value;
+    const Run* rows = reinterpret_cast<const Run*>(a) + matrix * p.k * runs.value + run;
+    const Sum* column = b + matrix * p.k * cols.value + col;
+    Run sums{};
+#pragma unroll 2
+    for (int k = 0; k < p.k; ++k, rows += runs.value, column += cols.value) {
+      const Run x = *rows;
+      const Sum y = *column;
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) sums.x[j] = sums.x[j] + x.x[j] * y;
+    }
+    store(sums, p, BatchIndex::of(first_matrix + matrix, p.batch), top + run * kRun, left + col);
+  }
+}

@@ -1,0 +1,54 @@
+"""The kernels that read unaligned operands by words, and `outer`, on the CPU's threads and on a GPU."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+
+from tests.products.test_kernels import HOPPER, assert_all_right, launch, problem
+from tests.support.host_threads import run_threads
+from tests.support.product_cases import DENSE, OPERAND, RESULT, SYMMETRIC, Case
+from trimat_cutlass._jit.spec import Card
+from trimat_cutlass._products.dispatch import PRODUCTS
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def check(request):
+    """On a card of one SM, so that small cases get the layouts of large ones."""
+    if request.param == "cpu":
+        request.getfixturevalue("host_card").driver.on_launch = run_threads
+    card = (HOPPER if request.param == "cpu" else Card.of_device(0))._replace(sm_count=1)
+    return lambda kernel, cases: assert_all_right(
+        cases, request.param, functools.partial(launch, kernel, card)
+    )
+
+
+def test_lines_of_every_alignment_are_read_where_they_lie(check):
+    """The lines of `a` run along k, and those of `b` across it."""
+    cases = [Case(BF16, DENSE, 9, n, k, "rrr") for n, k in ((66, 132), (68, 130), (72, 70), (6, 72))]
+    cases += [Case(BF16, OPERAND, 70, 34, 70, "rrc", unit=True), Case(BF16, RESULT, 38, 38, 42, "rrr", c="d")]
+    for case in cases:
+        work = PRODUCTS.choose(problem(case), HOPPER, "sm80_words_64x64").plan
+        assert "trimat_pack" not in [x.program.entry for x in work.launches], case
+    check("sm80_words_64x64", cases)
+
+
+def test_dots_loads_as_much_as_the_lines_allow(check):
+    cases = [Case(BF16, SYMMETRIC, 5, 5, k, "rcr") for k in (134, 132)]
+    labels = [PRODUCTS.choose(problem(case), HOPPER, "dots").plan.main.program.label for case in cases]
+    assert [label[-5:] for label in labels] == ["4x4x2", "4x4x4"]
+    check("dots", cases)
+
+
+def test_outer_takes_several_matrices_or_a_part_of_one(check):
+    sizes = ((11, 11, 3, 9), (300, 9, 32, 1), (3, 600, 1, 2))
+    cases = [
+        Case(BF16, structure, m, n, k, layouts, batches=((count,), (count,)), fills=structure is RESULT)
+        for (m, n, k, count), (structure, layouts) in itertools.product(
+            sizes, ((DENSE, "crc"), (RESULT, "rcr"))
+        )
+    ]
+    check("outer", cases)
