@@ -27,6 +27,11 @@ static_assert(sizeof(T) * (kGroups * Group::kElements + kOrder + kStages * Colum
 
 TRIMAT_INLINE void begin_turn() { sync_from_anywhere(); }
 
+// An address in shared memory that stays in its register.
+TRIMAT_INLINE T* pinned(T* shared) {
+  return static_cast<T*>(__cvta_shared_to_generic(opaque(shared_address(shared))));
+}
+
 // What is not wanted stays as it is.
 template <int kCount>
 TRIMAT_INLINE void copy_if(bool wanted, T* shared, const T* global) {
@@ -51,9 +56,11 @@ struct Strip {
   TRIMAT_INLINE int* finite_counts() const {
     return reinterpret_cast<int*>(reciprocals() + kOrder + kStages * Columns::kElements);
   }
+  TRIMAT_INLINE Columns first_columns() const { return {reciprocals() + kOrder}; }
   // Those of each group in turn, from the first.
-  TRIMAT_INLINE Columns next_columns() {
-    const Columns columns{reciprocals() + kOrder + stage};
+  TRIMAT_INLINE Columns next_columns() { return next_columns(first_columns()); }
+  TRIMAT_INLINE Columns next_columns(Columns of_first) {
+    const Columns columns{of_first.data + stage};
     stage = stage == (kStages - 1) * Columns::kElements ? 0 : stage + Columns::kElements;
     return columns;
   }
@@ -64,7 +71,14 @@ struct Holder : Strip {
   static constexpr int kSlabsAtOnce = kSlabs < 2 || sizeof(T) == 16 ? 1 : 2;
 
   int warp;
+  // From the thread's place on. These warps bound a turn, and would begin each by finding that place again.
+  Group own_pairs{pinned(group(0).from(row(0, 0), Block<T>::col()).data)};
+  Columns own_factors{pinned(first_columns().from(8 * warp + row(0, 0), Block<T>::col()).data)};
   Block<T> sums[kSlabs][kRounds];
+
+  TRIMAT_INLINE Group pairs(uint32 index, int slab) const {
+    return Group{own_pairs.data + index % kGroups * Group::kElements}.from(Block<T>::kRows * slab, 0);
+  }
 
   static TRIMAT_INLINE int row(int slab, int half) {
     return Block<T>::kRows * slab + 8 * half + Block<T>::row_in_eight();
@@ -95,7 +109,7 @@ struct Holder : Strip {
     if constexpr (kFirst < kEnd) {
       Pair<T> factors[kEnd - kFirst];
 #pragma unroll
-      for (int j = kFirst; j < kEnd; ++j) factors[j - kFirst] = Block<T>::factor(own, j * kRoundRows, 0);
+      for (int j = kFirst; j < kEnd; ++j) factors[j - kFirst] = own.pair(j * kRoundRows, 0);
 #pragma unroll
       for (int i = 0; i < kSlabsAtOnce; ++i)
         terms[i].template subtract_apart<kEnd - kFirst>(sums[first_slab + i] + kFirst,
@@ -106,15 +120,13 @@ struct Holder : Strip {
   template <int kRound>
   TRIMAT_INLINE void subtract_group(int index) {
     constexpr int kHalf = kRounds / 2;
-    const Columns own = next_columns().from(8 * warp, 0);
+    const Columns own = next_columns(own_factors);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; slab += kSlabsAtOnce) {
       Terms<T, 1, false> terms[kSlabsAtOnce];
 #pragma unroll
       for (int i = 0; i < kSlabsAtOnce; ++i)
-        terms[i].set(0, Block<T>::of([&](int half) {
-                       return group(index).pair(row(slab + i, half), Block<T>::col());
-                     }));
+        terms[i].set(0, Block<T>::of([&](int half) { return pairs(index, slab + i).pair(8 * half, 0); }));
       subtract<kRound, kHalf>(terms, slab, own);
       if (kRound >= kHalf || p.n > kOrder / 2)
         subtract<(kRound > kHalf ? kRound : kHalf), kRounds>(terms, slab, own);
@@ -131,7 +143,7 @@ struct Holder : Strip {
 #pragma unroll
       for (int i = 0; i < kHalves * kSlabs; ++i) {
         const T* pair = sums[i / kHalves][kRound].values + i % kHalves * 2;
-        group(turn).set_pair(row(i / kHalves, i % kHalves), Block<T>::col(), {pair[0], pair[1]});
+        pairs(turn, i / kHalves).set_pair(i % kHalves * 8, 0, {pair[0], pair[1]});
       }
     }
     if constexpr (kRound + 1 < kRounds) {

@@ -94,6 +94,9 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 HOST_INLINE unsigned __cvta_generic_to_shared(const void* pointer) {
   return static_cast<const char*>(pointer) - host::memory + host::kFirstAddress;
 }
+HOST_INLINE void* __cvta_shared_to_generic(unsigned address) {
+  return host::memory + (address - host::kFirstAddress);
+}
 
 inline unsigned atomicAdd(unsigned* word, unsigned x) { return (*word += x) - x; }
 inline int atomicExch(int* word, int x) {
