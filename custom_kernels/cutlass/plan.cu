@@ -119,6 +119,10 @@ TRIMAT_INLINE Mma::FragmentC multiply(const Product& p, Tile tile, int k_begin, 
 }
 
 TRIMAT_INLINE Mma::FragmentC multiply(const Product& p, Tile tile, Range own, Mma::SharedStorage& shared) {
+  if constexpr (Config::kTriangularB) {
+    const Range steps = blocks_of_cols<kTileDepth>(p, tile.left, kTileCols);
+    own = Range{steps.begin * kTileDepth, steps.end * kTileDepth}.within(own);
+  }
   // Whole steps, which keeps vector loads aligned. The range is empty for a tile outside the triangle.
   const int end =
       min(ceil_div(int(max(p.k_end(tile.top + kTileRows - 1), 0LL)), kTileDepth) * kTileDepth, own.end);
@@ -169,7 +173,7 @@ TRIMAT_INLINE bool has_suspects(Mma::FragmentC& sums) {
 // Stores the tile without the plan.
 TRIMAT_INLINE void recompute(const SplitProduct& args, Tile tile) {
   const Product& p = args.product;
-  const Elements<In, Out, Widest<In>> matrix{p, tile.batch};
+  const Elements<In, Out, Widest<In>, Config::kTriangularB> matrix{p, tile.batch};
 #pragma unroll 1
   for (int i = threadIdx.x; i < kTileRows * kTileCols; i += Config::kThreads) {
     const int row = tile.top + i / kTileCols, col = tile.left + i % kTileCols;

@@ -94,6 +94,14 @@ def test_a_step_may_store_the_conjugate_of_its_result(target, kernel):
     assert_same(d, (2 * wide(a) @ wide(b) - wide(c)).conj().resolve_conj())
 
 
+@pytest.mark.parametrize("layouts", ["rcr", "crc"])
+@pytest.mark.parametrize("b_upper", [False, True])
+def test_cutlass_multiplies_two_triangles_from_a_masked_copy(host_card, layouts, b_upper):
+    case = Case(C128, OPERAND, 37, 37, 37, layouts, batches=((2,), ()), b_upper=b_upper)
+    cases = [case._replace(conj=conj) for conj in ("a", "b")]
+    assert_all_right(cases, "cpu", functools.partial(launch, "cutlass_sm90", HOPPER))
+
+
 def test_large_complex128_gets_cutlass_s_plans_and_no_copy():
     z = torch.empty(2048, 2048, dtype=C128, device="meta")
     calls = {"gemm": (z.mH, z), "trmm": (z.conj(), z), "syrk": (z,), "herk": (z,)}

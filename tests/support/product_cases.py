@@ -277,6 +277,7 @@ PLANS = {
         _gemm("rrr"),
         _result(RESULT, "ccr", **_MIXED),
         _gemm("rcr", tf32=True, **_MIXED),
+        _trmm("rcr", b_upper=True, diagonal=0, conj=("", "a", "b")),
     ],
     ("cutlass_sm80", torch.complex128): [
         _trmm("rrr", unit=True),
@@ -301,6 +302,7 @@ PLANS = {
         _gemm("rrr", **_MIXED),
         _result(SYMMETRIC, "crr", hermitian=False),
         _result(MIRRORED, "ccr", upper=False),
+        _trmm("ccc", upper=True, b_upper=False, diagonal=0, conj=("", "a", "b")),
     ],
 }
 

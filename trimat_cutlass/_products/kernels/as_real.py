@@ -20,10 +20,9 @@ from ..._plan.matrix import VECTOR_BYTES, Matrix
 from ..._plan.move import move
 from ..._plan.program import program
 from ..._plan.structs import cuda_struct
-from ..cost_model import Features, microseconds
 from ..pieces import accumulating, fitting
-from ..problem import TRIANGULAR_B, Product, Structure, Traffic
-from ..profiles import profile_of
+from ..problem import TRIANGULAR_B, Product, Structure
+from .modeled import copy_microseconds
 from .traits import COMPLEX_TYPES, GENERAL_EPILOGUE
 
 NAME = "as_real"
@@ -237,16 +236,11 @@ def _plan_pieces(pieces: Sequence[Product], p: Product, builder: Builder) -> Non
         _complete(p, builder)
 
 
-def _pass_microseconds(p: Product, card: Card, read: float, written: float) -> float:
-    row = profile_of(card).tables[dtype_name(p.dtype.to_real())]["pack"]
-    return float(microseconds(Features("pack", Traffic.of(read, written), 0, 0, 0), row))
-
-
 def _piece_microseconds(p: Product, card: Card) -> float:
     read = sum(map(p.stored_bytes, (p.b, p.a)[: len(_copies(p))]))
     products = _after_copying(p, Builder(card, (), ()))
     times = (_products().pick(x, card)[0].score or math.inf for x in products)  # `tiled` has no score
-    return _pass_microseconds(p, card, read, _copied_bytes(p)) + sum(times)
+    return copy_microseconds(p, card, read, _copied_bytes(p)) + sum(times)
 
 
 def _candidates(p: Product, card: Card, to_beat: Callable[[], float]) -> Iterator[Candidate]:
@@ -257,7 +251,7 @@ def _candidates(p: Product, card: Card, to_beat: Callable[[], float]) -> Iterato
     if not after:
         half = p.batch_count * p.m * p.n * p.d.dtype.itemsize / 2
         passes = [(0, 0)] * p.hermitian + [(half, half)] * p.mirrors + [(0, half)] * p.fills
-        around += sum(_pass_microseconds(p, card, *x) for x in passes)
+        around += sum(copy_microseconds(p, card, *x) for x in passes)
     tried: list[Product] = []
     for factor in (1, _WITH_FP16_PIECES)[: 1 + (p.dtype == torch.complex64 and not p.tf32)]:
         pieces = fitting(core, _copied_bytes, p.spare_bytes / factor)

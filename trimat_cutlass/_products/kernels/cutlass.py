@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 
@@ -11,12 +12,13 @@ from ..._jit.spec import Card, Launch
 from ..._plan.builder import Builder
 from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Candidate, Kernel, ceil_div, dtype_traits
 from ..._plan.matrix import VECTOR_BYTES
+from ..._plan.move import move
 from ..cost_model import Features
-from ..problem import CONJUGATION, Product, Structure
+from ..problem import CONJUGATION, TRIANGULAR_B, Product, Structure
 from . import split_k
 from .arguments import product_values
 from .cutlass_emit import Instance, TileDescription, Triangle, emit
-from .modeled import modeled_kernel, scored
+from .modeled import copy_microseconds, modeled_kernel, scored
 from .split_k import SplitArguments
 from .tiling import work_share
 from .traits import GENERAL_EPILOGUE
@@ -109,6 +111,10 @@ def _limit(arch: int, p: Product, card: Card) -> str | None:
         return "CUTLASS has no TRMM for 16-bit types"
     if p.dtype.itemsize < 8 and (p.triangular_result or (p.c and p.structure is Structure.OPERAND)):
         return "a triangular result, or c with a triangular operand, must be float64 or complex"
+    if p.triangular_b and not (p.dtype.is_complex and p.structure is Structure.OPERAND and not p.unit):
+        return "a second triangle must be complex, and the first must have no unit diagonal"
+    if p.triangular_b and 2 * p.stored_bytes(p.b) > p.spare_bytes:
+        return "a second triangle is copied, and this one is too large"
     if not all(x.row_major or x.transposed.row_major for x in (p.a, p.b, p.d)):
         return "every matrix must have contiguous rows or contiguous columns"
     if p.dtype in HALF_TYPES and not _whole_vectors(p):
@@ -129,7 +135,19 @@ def _splits(tile: TileDescription, p: Product, card: Card) -> set[tuple[int, int
     return {split_k.cut(p, count if reach >= 4 * _SPLIT else 1, _SPLIT) for count in wanted}
 
 
+def _with_masked_b(p: Product, builder: Builder) -> Product:
+    """A TRMM masks one operand. The copy of the other is laid out and conjugated so as to need few plans."""
+    by_columns = _column_major(p)[2]
+    rows, cols = (p.n, p.k) if by_columns else (p.k, p.n)
+    copy = builder.matrix("masked", p.dtype, p.b.own_sizes(p.batch), rows, cols, cols)
+    copy = (copy.transposed if by_columns else copy)._replace(conj=p.a.conj)
+    move(builder, None, copy, p.b.own_sizes(p.batch))
+    move(builder, p.b.transposed, copy.transposed, p.b.own_sizes(p.batch), p.b_band)
+    return replace(p, b=copy)
+
+
 def _plan(arch: int, tile: TileDescription, split: tuple[int, int], p: Product, builder: Builder) -> None:
+    p = _with_masked_b(p, builder) if p.triangular_b else p
     split_k.launch(p, builder, *split, partial(_launch, arch, tile))
 
 
@@ -143,7 +161,7 @@ def _launch(arch: int, tile: TileDescription, p: Product, arguments: SplitArgume
         p.d.dtype,
         p.tf32,
         tile,
-        Triangle(p.upper, p.unit) if p.structure is Structure.OPERAND else None,
+        Triangle(p.upper, p.unit, p.triangular_b) if p.structure is Structure.OPERAND else None,
         layouts,
         alignment=VECTOR_BYTES // p.dtype.itemsize if vectors else 1,
         conjugates=p.a.conj != p.b.conj,
@@ -175,17 +193,18 @@ def _features(name: str, tile: TileDescription, splits: int, length: int, p: Pro
 
 
 def _candidates(arch: int, p: Product, card: Card, to_beat: Callable[[], float]) -> Iterator[Candidate]:
-    name = f"cutlass_sm{arch}"
+    name, size = f"cutlass_sm{arch}", p.stored_bytes(p.b)
+    masking = sum(copy_microseconds(p, card, *x) for x in [(0, 2 * size), (size, size)] * p.triangular_b)
     for tile in _tiles(arch, p, card):
         for split in sorted(_splits(tile, p, card)):
             launches = _features(name, tile, *split, p, card), *split_k.features(p, card, split[0])
             found = scored(name, partial(_plan, arch, tile, split), p, card, *launches)
-            yield found._replace(score=found.score / _FAVOR)
+            yield found._replace(score=(found.score + masking) / _FAVOR)
 
 
 def _kernel(arch: int) -> Kernel[Product]:
     types = dtype_traits(*(dtype for own_arch, dtype in TILES if own_arch == arch))
-    traits = types | GENERAL_EPILOGUE | {CONJUGATION}
+    traits = types | GENERAL_EPILOGUE | {CONJUGATION, TRIANGULAR_B}
     return modeled_kernel(f"cutlass_sm{arch}", traits, partial(_candidates, arch), partial(_limit, arch))
 
 

@@ -32,6 +32,7 @@ class TileDescription(NamedTuple):
 class Triangle(NamedTuple):
     upper: bool
     unit: bool
+    and_b: bool = False  # whether b is a triangle too, whose zeros are in memory
 
 
 class Instance(NamedTuple):
@@ -63,15 +64,19 @@ def emit(plan: Instance) -> Program:
     name, instance = (_emit_trmm if plan.triangle else _emit_rank_k if plan.rank_k else _emit_gemm)(plan)
     types = f"{'TF32' if plan.tf32 else dtype_name(plan.dtype)} to {dtype_name(plan.out_dtype)}"
     layouts = "/".join("column" if flag else "row" for flag in plan.column_major)
+    extras = "conjugating, " * plan.conjugates + "triangular b, " * bool(
+        plan.triangle and plan.triangle.and_b
+    )
     own = program(
         "cutlass",
         "cutlass/plan.cu",
-        f"{types}, {layouts}-major, {'conjugating, ' * plan.conjugates}{name}",
+        f"{types}, {layouts}-major, {extras}{name}",
         SplitArguments,
         In=plan.dtype,
         Out=plan.out_dtype,
         kTriangular=plan.triangle is not None,
         kUpper=plan.triangle is not None and plan.triangle.upper,
+        kTriangularB=plan.triangle is not None and plan.triangle.and_b,
         kRankK=plan.rank_k,
         kConjugates=plan.conjugates,
         kColumnMajorResult=plan.column_major[2],

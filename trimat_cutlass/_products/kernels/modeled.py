@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ..._jit.spec import Card
 from ..._plan.builder import Builder
-from ..._plan.kernel import Candidate, Kernel
+from ..._plan.kernel import Candidate, Kernel, dtype_name
 from ..._plan.select import select
 from ..cost_model import Features, microseconds
-from ..problem import Product
+from ..problem import Product, Traffic
 from ..profiles import profile_of
 
 Planner = Callable[[Product, Builder], None]
@@ -17,6 +17,12 @@ Limit = Callable[[Product, Card], str | None]
 def scored(name: str, plan: Planner, p: Product, card: Card, *launches: Features) -> Candidate:
     rows = profile_of(card).tables[p.precision]
     return Candidate(name, plan, sum([microseconds(x, rows[x.row]) for x in launches]), launches)
+
+
+def copy_microseconds(p: Product, card: Card, read: float, written: float) -> float:
+    """Of a pass over so many bytes, for the complex types, which have no coefficients for one."""
+    row = profile_of(card).tables[dtype_name(p.dtype.to_real())]["pack"]
+    return float(microseconds(Features("pack", Traffic.of(read, written), 0, 0, 0), row))
 
 
 def single_kernel(
