@@ -256,7 +256,12 @@ def _candidates(p: Product, card: Card, to_beat: Callable[[], float]) -> Iterato
     for factor in (1, _WITH_FP16_PIECES)[: 1 + (p.dtype == torch.complex64 and not p.tf32)]:
         pieces = fitting(core, _copied_bytes, p.spare_bytes / factor)
         if pieces and len(pieces) != len(tried):
-            time = around + sum(_piece_microseconds(x, card) for x in pieces)
+            kinds = [(x.structure, x.triangular_b, x.batch, x.m, x.n, x.k, x.c is None) for x in pieces]
+            times = {
+                kind: _piece_microseconds(x, card)
+                for kind, x in dict(zip(kinds, pieces, strict=True)).items()
+            }
+            time = around + sum(map(times.__getitem__, kinds))
             yield Candidate(NAME, functools.partial(_plan_pieces, tried := pieces), time)
 
 
