@@ -27,8 +27,8 @@ static_assert(Plan::kThreadCount == Config::kThreads);
 constexpr bool kConjugatesA =
     (kTransposed ? Mma::kTransformB : Mma::kTransformA) != cutlass::ComplexTransform::kNone;
 static_assert((Mma::kTransformA != Mma::kTransformB) == Config::kConjugates);
-// Whether there may be tiles that do not suit its epilogue.
-constexpr bool kStoresElements = sizeof(In) >= 8;
+// Whether there may be tiles that do not suit its epilogue. Other plans have no registers to spare for them.
+constexpr bool kStoresElements = kComplex<In> || Config::kRankK;
 
 using Real = RealPart<In>;
 constexpr bool kChecks = Config::kTriangular || kSame<Real, float>;
@@ -54,7 +54,8 @@ struct Tile {
     const uint32 rows = ceil_div(p.m, kTileRows);
     const bool folds = kStoresElements && blocks < uint64(rows) * ceil_div(p.n, kTileCols) * p.batch_count();
     const uint32 down = folds ? ceil_div(rows, 2u) : rows;
-    const uint32 columns = blocks / down, across = columns / p.batch_count();
+    const uint32 across = folds ? blocks / down / p.batch_count() : ceil_div(p.n, kTileCols);
+    const uint32 columns = across * p.batch_count();
     const uint32 first = block / columns / kBand * kBand, height = min(kBand, down - first);
     const uint32 in_band = block - first * columns;
     const uint32 rank = first + in_band % height, column = in_band / height;

@@ -292,7 +292,8 @@ PLANS = {
         _trmm("ccc", upper=True, unit=True, **_LARGE),
         _result(SYMMETRIC, "rcr"),
         _gemm("rrr", **_LARGE),
-        _result(RESULT, "ccr"),
+        _result(RESULT, "crr"),
+        _gemm("ccr"),
     ],
     ("cutlass_sm90", torch.complex128): [
         _trmm("rrr", **_MIXED),

@@ -97,6 +97,11 @@ def _column_major(p: Product) -> tuple[bool, ...]:
     return (*(x.transposed.row_major if result else not x.row_major for x in (p.a, p.b)), result)
 
 
+def _is_rank_k(p: Product) -> bool:
+    of_a, of_b, _ = _column_major(p)
+    return p.triangular_result and of_a != of_b and p.d.dtype == p.dtype
+
+
 def _whole_vectors(p: Product) -> bool:
     """Whether the dense operands and the result are made of aligned 16-byte vectors."""
     lines = [x.transposed if flag else x for x, flag in zip((p.a, p.b, p.d), _column_major(p), strict=True)]
@@ -109,8 +114,10 @@ def _limit(arch: int, p: Product, card: Card) -> str | None:
         return f"it needs a Hopper GPU (sm_90), but this one is sm_{card.capability}"
     if p.structure is Structure.OPERAND and p.dtype in HALF_TYPES:
         return "CUTLASS has no TRMM for 16-bit types"
-    if p.dtype.itemsize < 8 and (p.triangular_result or (p.c and p.structure is Structure.OPERAND)):
-        return "a triangular result, or c with a triangular operand, must be float64 or complex"
+    if not p.dtype.is_complex and p.c and p.structure is Structure.OPERAND:
+        return "c with a triangular operand must be complex"
+    if not p.dtype.is_complex and p.triangular_result and not (p.dtype == torch.float64 and _is_rank_k(p)):
+        return "a real triangular result must be float64, with b laid out as the transpose of a"
     if p.triangular_b and not (p.dtype.is_complex and p.structure is Structure.OPERAND and not p.unit):
         return "a second triangle must be complex, and the first must have no unit diagonal"
     if p.triangular_b and 2 * p.stored_bytes(p.b) > p.spare_bytes:
@@ -154,7 +161,6 @@ def _plan(arch: int, tile: TileDescription, split: tuple[int, int], p: Product, 
 def _launch(arch: int, tile: TileDescription, p: Product, arguments: SplitArguments) -> Launch:
     # Plans for 8- and 16-byte types load single elements.
     vectors = p.dtype.itemsize <= 4 and _whole_vectors(p)
-    layouts = _column_major(p)
     instance = Instance(
         arch,
         p.dtype,
@@ -162,10 +168,10 @@ def _launch(arch: int, tile: TileDescription, p: Product, arguments: SplitArgume
         p.tf32,
         tile,
         Triangle(p.upper, p.unit, p.triangular_b) if p.structure is Structure.OPERAND else None,
-        layouts,
+        _column_major(p),
         alignment=VECTOR_BYTES // p.dtype.itemsize if vectors else 1,
         conjugates=p.a.conj != p.b.conj,
-        rank_k=p.triangular_result and layouts[0] != layouts[1] and p.d.dtype == p.dtype,
+        rank_k=_is_rank_k(p),
     )
     sizes, values = (_launched_blocks(p, tile), instance.threads), product_values(p)
     return Launch(emit(instance), *sizes, arguments, values, instance.shared_bytes, dependent_launch=True)

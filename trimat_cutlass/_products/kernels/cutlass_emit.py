@@ -26,7 +26,7 @@ class TileDescription(NamedTuple):
     warps: tuple[int, int, int]
     instruction: tuple[int, int, int]
     stages: int
-    blocks_per_sm: int = 1  # that its registers must allow
+    blocks_per_sm: int = 0  # that its registers must allow; 0 leaves that to the compiler
 
 
 class Triangle(NamedTuple):
