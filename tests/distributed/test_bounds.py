@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import statistics
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from tests.solves.test_stability import (
 from tests.support.exhaustive import only_exhaustive
 from tests.support.solve_ops import kernel_matrix
 from trimat_cutlass._bench import scaling
+from trimat_cutlass._torch import call_cache
 
 NAMES = [op.__name__ for op in PLAIN if op is not tc.herk]
 
@@ -101,18 +103,33 @@ def peak_of(device):
             yield lambda: peak.bytes
 
 
+@contextlib.contextmanager
+def workspace():
+    """Gives a function that tells the largest of any plan so far, which the bound leaves out."""
+    sizes, load = [0], call_cache.load
+
+    def noting(plan, *arguments):
+        sizes.append(plan.workspace_bytes)
+        return load(plan, *arguments)
+
+    call_cache.clear()
+    with mock.patch.object(call_cache, "load", noting):
+        yield lambda: max(sizes)
+
+
 def peaks(name, dims, device, size, n):
     op, panel = getattr(tc, name), 1 / 8
     count = 1 if op in (tc.cholesky, tc.cholesky_inverse) else 2
     for mesh in meshes([size], device):
         inputs = [spread(mesh, torch.eye(n) + 0.5 / n, S(dim)).requires_grad_() for dim in dims[:count]]
         shard = inputs[0].to_local().nbytes
-        with peak_of(device) as added:
+        with peak_of(device) as added, workspace() as largest:
             result = op(*inputs)
-            forward = count + added() / shard
+            assert added() >= shard
+            forward = count + (added() - largest()) / shard
             result.backward(DTensor.from_local(torch.ones_like(result.to_local()), mesh, result.placements))
-            backward = count + added() / shard
-        assert count + 1 <= forward <= 3 + 6 * panel and backward <= 6 + 12 * panel, (name, forward, backward)
+            backward = count + (added() - largest()) / shard
+        assert forward <= 3 + 6 * panel and backward <= 6 + 12 * panel, (name, forward, backward)
 
 
 @pytest.mark.parametrize(
