@@ -82,17 +82,20 @@ def test_every_layout(card, force, dtype, index, chunks, follows):
     assert_is_lapacks(hard_batch(rows - 5, 69, dtype), card)
 
 
-@pytest.mark.parametrize("shape", [(200, 150), (150, 203)])
-@pytest.mark.parametrize("is_tall", [False, True])
-def test_groups_of_panels(card, force, shape, is_tall):
-    tile = panel._TILES[F64][0]
+@pytest.mark.parametrize(
+    ("shape", "is_tall", "dtype"),
+    [*itertools.product([(200, 150), (150, 203)], [False, True], [F64]), ((201, 150), False, C64)],
+    ids=str,
+)
+def test_groups_of_panels(card, force, shape, is_tall, dtype):
+    tile = panel._TILES[dtype][0]
     sizes = {"_WIDTH": 64, "_GROUP_WIDTH": 96, "_LEAST_GROUPED": 0, "MOST_STEPS": 100}
     force(
-        lambda rows: None if is_tall else panel.Layout(F64, tile, rows, 1, True),
-        _MOST_WHOLE={F64: {4: 40}},
+        lambda rows: None if is_tall else panel.Layout(dtype, tile, rows, 1, True),
+        _MOST_WHOLE={dtype: {4: 40}},
         **sizes,
     )
-    assert_is_lapacks(hard_batch(*shape, F64), card)
+    assert_is_lapacks(hard_batch(*shape, dtype), card)
 
 
 @pytest.mark.parametrize("dtype", [F32, C128], ids=str)
@@ -143,7 +146,7 @@ def test_a_product_beside_a_panel_touches_none_of_its_columns(order, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((4200, 4300), F32), ((2, 2047, 2047), F64), ((17000, 300), F32), ((2500, 2500), C64)],
+    [((4200, 4300), F32), ((2, 2047, 2047), F64), ((17000, 300), F32), ((4201, 4300), C64)],
 )
 def test_look_ahead_gives_the_same_bits_every_time_and_in_a_graph(shape, dtype):
     a = torch.randn(shape, dtype=dtype, device="cuda")
