@@ -240,7 +240,9 @@ def _piece_microseconds(p: Product, card: Card) -> float:
     read = sum(map(p.stored_bytes, (p.b, p.a)[: len(_copies(p))]))
     products = _after_copying(p, Builder(card, (), ()))
     times = (_products().pick(x, card)[0].score or math.inf for x in products)  # `tiled` has no score
-    return copy_microseconds(p, card, read, _copied_bytes(p)) + sum(times)
+    # The model does not know that the parts of a result each write half of every sector.
+    apart = 0 if _has_whole_rows(p) else copy_microseconds(p, card, *[p.traffic.written * 1e6] * 2)
+    return copy_microseconds(p, card, read, _copied_bytes(p)) + sum(times) + apart
 
 
 def _candidates(p: Product, card: Card, to_beat: Callable[[], float]) -> Iterator[Candidate]:
