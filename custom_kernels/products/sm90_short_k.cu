@@ -16,7 +16,6 @@ struct ShortKArguments {
   uint32 block_tiles;  // of a block, at most
   uint32 chunk_tiles;  // that it takes in a row
   int streams;         // the result is too large for L2
-  uint32 group;        // so many matrices take turns, a chunk at a time
 };
 
 using In = Config::In;
@@ -87,23 +86,16 @@ TRIMAT_INLINE bool find_run(const ShortKArguments& args, uint32 number, Run& run
   const uint32 wave = number / args.chunk_tiles, before = wave * args.chunk_tiles, place = number - before;
   const uint32 length = min(args.chunk_tiles, args.block_tiles - before);
   const uint32 chunk = wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x;  // evens out long and short rows
-  uint32 index = before * gridDim.x + chunk * length + place, most = length - place;
+  const uint32 index = before * gridDim.x + chunk * length + place;
   if (index >= schedule.jobs) return false;
-  bool starts = place == 0;
-  if (args.group > 1) {
-    const uint32 rest = index % (args.group * schedule.per_matrix), piece = rest / args.chunk_tiles,
-                 within = rest % args.chunk_tiles;
-    index += piece % args.group * schedule.per_matrix + piece / args.group * args.chunk_tiles + within - rest;
-    most = min(most, args.chunk_tiles - within), starts |= within == 0;
-  }
   const Schedule::Tile at = schedule.in_triangle(index, 1);
-  const int count = min(schedule.width(at.row) - at.col, most);
+  const int count = min(schedule.width(at.row) - at.col, length - place);
   const Job job = schedule.job_at<kSide, 1>(p, at, -1);
   const int first = schedule.reversed ? job.col + 1 - count : job.col;
   const Range tiles{first, first + count};
   const Range reached = reached_blocks<kSide>(p.computed().band(), job.row, min(job.row + kSide, p.m), p.n);
   run = {job.batch, job.row, tiles, reached.within(tiles)};
-  return starts || at.col == 0;
+  return place == 0 || at.col == 0;
 }
 
 template <class Tile>
@@ -253,7 +245,10 @@ struct Consumer {
   TRIMAT_INLINE void wait() const {
     k3xTF32 ? shared.ring().wait_until_prepared(at) : shared.ring().wait_until_loaded(at);
   }
+  // Without the fence, the arrival overtakes loads that wait behind stores, and TMA overwrites what they
+  // read.
   TRIMAT_INLINE void release() {
+    publish_to_async();
     __syncwarp();
     shared.ring().release(at.stage), at.advance();
   }

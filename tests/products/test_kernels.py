@@ -246,7 +246,7 @@ each_large_form = pytest.mark.parametrize(
 def in_large_form(monkeypatch, card, kernel, cases, has_form):
     """Lowers the thresholds, so that awkward small cases get the form. Returns those, and a card for them."""
     monkeypatch.setattr(sm90, "comes_from_memory", lambda p: True)
-    monkeypatch.setattr(scores, "_outgrows_cache", lambda p: True)
+    monkeypatch.setattr(scores, "outgrows_cache", lambda p: True)
     monkeypatch.setattr(scores, "_BURST_BYTES", 1 << 16)
     card = card._replace(sm_count=1 if has_form is is_compact else 5)
     cases = [case for case in served(kernel, cases, card) if multiplications(case) < 1e9]

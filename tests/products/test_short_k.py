@@ -28,6 +28,13 @@ def cases(dtype):
     ]
 
 
+def hopper():
+    card = Card.of_device(torch.cuda.current_device())
+    if card.capability != HOPPER.capability:
+        pytest.skip("sm90_short_k needs Hopper")
+    return card
+
+
 def check(monkeypatch, dtype, chunk, card, device):
     monkeypatch.setattr(short_k, "_chunk_tiles", lambda p: chunk)
     run = functools.partial(launch, "sm90_short_k", card._replace(sm_count=2))
@@ -44,8 +51,20 @@ def test_runs_cover_the_result(host_threads, monkeypatch, dtype, chunk):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=dtype_name)
 def test_runs_cover_the_result_on_the_gpu(monkeypatch, dtype):
-    card = Card.of_device(torch.cuda.current_device())
-    if card.capability != HOPPER.capability:
-        pytest.skip("sm90_short_k needs Hopper")
     for chunk in (1, 3, 8):
-        check(monkeypatch, dtype, chunk, card, "cuda")
+        check(monkeypatch, dtype, chunk, hopper(), "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(BF16, RESULT, 2056, 2312, 200, "crr", fills=True, wide=True),
+        Case(F32, DENSE, 2056, 2312, 64, "rcr"),
+    ],
+    ids=lambda case: dtype_name(case.dtype),
+)
+def test_a_is_read_before_its_stage_is_filled_again(case):
+    """With few blocks, loads come from L2 while stores still crowd shared memory's queue."""
+    cases = [case._replace(batches=((2,), (2,)))] * 12
+    assert_all_right(cases, "cuda", functools.partial(launch, "sm90_short_k", hopper()._replace(sm_count=3)))

@@ -47,7 +47,7 @@ def few_row_calls(dtype):
 
 def large_form_calls(dtype):
     """The forms for calls with much data, on little."""
-    sm90.comes_from_memory = scores._outgrows_cache = lambda p: True
+    sm90.comes_from_memory = scores.outgrows_cache = lambda p: True
     for batch, m, n in [(2, 136, 72), (2, 131, 67), (150, 17, 5)]:
         a, b = random(dtype, batch, m, m), random(dtype, batch, m, n)
         yield tc.trmm, (a, b), {"unitriangular": True}

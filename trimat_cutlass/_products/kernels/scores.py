@@ -51,7 +51,7 @@ def _written_bytes(p: Product) -> int:
     return p.batch_count * p.m * p.n * p.d.dtype.itemsize // (1 if p.writes_all else 2)
 
 
-def _outgrows_cache(p: Product) -> bool:
+def outgrows_cache(p: Product) -> bool:
     return _written_bytes(p) > L2_BYTES * 3 // 4
 
 
@@ -59,7 +59,7 @@ def _tile(p: Product, card: Card) -> Passes:
     is_3xtf32 = p.precision == "float32"
     usual, wide = _3XTF32 if is_3xtf32 else _TO_16_BITS if p.d.dtype.itemsize == 2 else _TO_32_BITS
     has_room = _shared_bytes(p, wide) * (1 if is_3xtf32 else 2) <= card.shared_bytes
-    return wide if not p.d.vector_rows and _outgrows_cache(p) and has_room else usual
+    return wide if not p.d.vector_rows and outgrows_cache(p) and has_room else usual
 
 
 def _block_bytes(p: Product, tile: Passes) -> int:
@@ -87,7 +87,7 @@ def _resident_blocks(p: Product, card: Card, tile: Passes) -> tuple[int, int]:
     """The blocks on an SM, and the shared memory that each asks for."""
     room, needed = card.shared_bytes + _RESERVED_SHARED_BYTES, _shared_bytes(p, tile)
     blocks = min(room // (needed + _RESERVED_SHARED_BYTES), tile.blocks_per_sm)
-    if not (p.fills and p.d.vector_rows and _outgrows_cache(p)):
+    if not (p.fills and p.d.vector_rows and outgrows_cache(p)):
         return blocks, needed
     # Blocks that only fill flood memory's queues, and every read waits behind them. Fewer are faster.
     blocks = min(blocks, 3 if p.d.dtype.itemsize == 2 else 2)
@@ -99,9 +99,9 @@ def _arguments(p: Product, tile: Passes, lead: int) -> ctypes.Structure:
     burst_bytes, matrix_bytes = _BURST_BYTES * (3 if p.fills else 1), (p.m + p.n) * p.k * p.dtype.itemsize
     matrices = max(burst_bytes // matrix_bytes, 1)
     period = matrices * schedule.per_matrix * tile.cols // tile.rows
-    askers = min(_BURST_ASKERS, period) if _outgrows_cache(p) and matrix_bytes <= 6 * _BURST_BYTES else 0
+    askers = min(_BURST_ASKERS, period) if outgrows_cache(p) and matrix_bytes <= 6 * _BURST_BYTES else 0
     # Unfilled, only a large matrix pushes its own operands out of L2.
-    streams = _outgrows_cache(p) and (p.writes_all or _written_bytes(p) // p.batch_count > L2_BYTES // 8)
+    streams = outgrows_cache(p) and (p.writes_all or _written_bytes(p) // p.batch_count > L2_BYTES // 8)
     return _Arguments(engine_arguments(p, schedule), streams, matrices, askers, min(lead, period - askers))
 
 

@@ -17,11 +17,14 @@ from .engine import Operands, operand_maps, size_refusal
 from .modeled import single_kernel
 from .reading import Reading, copy_features, with_readable_operands
 from .schedule import squares_in_order
+from .scores import outgrows_cache
 from .tiling import tile_count
 
 _SIDE, _PANEL_ROWS = 128, 16
 _STAGING_BYTES = 17 * _PANEL_ROWS * LINE_BYTES  # two panels for each consumer warp, and one of `fill`
 _STAGE_HEAD_BYTES = 56  # a run and three barriers
+_MOST_AHEAD = 8  # tiles; cut sectors that are fetched sooner have left L2 when they are written
+_EARLY_TILES = 2  # whose operands are prefetched while the previous kernel ends
 _Arguments = cuda_struct("products/sm90_short_k.cu", "sm90::ShortKArguments", EngineArguments)
 
 
@@ -42,16 +45,17 @@ def _limit(p: Product, card: Card) -> str | None:
 
 
 def _chunk_tiles(p: Product) -> int:
-    return 4
+    """Longer runs load `a` less often, but spread the blocks over more matrices than L2 holds."""
+    return 8 if p.n >= 2048 else 4
 
 
-def _plan(p: Product, builder: Builder, stages: int = 0) -> None:
+def _plan(p: Product, builder: Builder) -> None:
     card = builder.card
     p = with_readable_operands(p, builder, _reading(p))
     operands, schedule = Operands.of(p), squares_in_order(p, _SIDE)
     engine = engine_arguments(p, schedule)
     stage_bytes = _SIDE * LINE_BYTES * (1 + operands.is_3xtf32) + _STAGE_HEAD_BYTES
-    stages = stages or (card.shared_bytes - _STAGING_BYTES) // stage_bytes
+    stages = min((card.shared_bytes - _STAGING_BYTES) // stage_bytes, _MOST_AHEAD * _blocks(p))
     shared_bytes, threads = _STAGING_BYTES + stages * stage_bytes, 384 if operands.is_3xtf32 else 288
     unbiased = bool(operands.is_3xtf32 and engine.unbiased)
     compiled = program(
@@ -68,12 +72,12 @@ def _plan(p: Product, builder: Builder, stages: int = 0) -> None:
         kSharedBytes=shared_bytes,
     )
     workers = max(min(schedule.jobs, card.sm_count), 1)
-    engine.early_blocks = 2
+    engine.early_blocks = _EARLY_TILES
     launch = Launch(
         compiled,
         workers,
         threads,
-        _Arguments(engine, ceil_div(schedule.jobs, workers), _chunk_tiles(p), 1),
+        _Arguments(engine, ceil_div(schedule.jobs, workers), _chunk_tiles(p), outgrows_cache(p)),
         (None, *product_values(p)),
         shared_bytes,
         (*operand_maps(p, _SIDE, _SIDE), tensor_map(p.d, p.batch, _PANEL_ROWS)),
