@@ -202,7 +202,7 @@ def test_bad_input_of_softmax_and_probs():
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_explain(arch):
-    q = torch.empty(4, 8, 256, 64, dtype=torch.bfloat16, device="meta")
+    q = torch.empty(16, 8, 256, 64, dtype=torch.bfloat16, device="meta")
     assert tc.explain(tc.causal_softmax, q, arch=arch).kernel == "softmax"
     for plan in (
         tc.explain(tc.causal_probs, q, q, arch=arch),
