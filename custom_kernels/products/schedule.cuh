@@ -144,14 +144,14 @@ struct Schedule {
   }
 
   // The same with no job on the diagonal. Row r has the tiles of columns r + 1, r + 2 and so on, around the
-  // edge, until each pair has met. The first kSlices of them each take a slice of the row's tile on the
-  // diagonal.
-  template <int kSide, int kSlices>
+  // edge, until each pair has met. The first also computes the left half of the diagonal's tile at its `col`,
+  // and the second the right half of that at its `row`. `guest` says which.
+  template <int kSide>
   TRIMAT_INLINE Job cyclic(const Product& p, uint32 index) const {
     const uint32 rest = index % per_matrix, row = rest % rows, distance = rest / rows + 1;
     const uint32 col = row + distance - (row + distance >= rows) * rows;
     Job job = job_at<kSide, kSide>(p, {index / per_matrix, row, col}, -1);
-    job.guest = distance <= kSlices ? distance : 0;
+    job.guest = distance <= 2 ? distance : 0;
     return job;
   }
 

@@ -31,7 +31,6 @@ struct ProductPipeline {
   // One consumer of a small tile has the SM, and the time of a block is that of the loops' own instructions.
   // So one lane runs the producer's, and the consumer's is that of sm90_lone_consumer.cuh.
   static constexpr bool kIsLone = Config::kIsLone && !kPreparesB && !kTrimsA && !kSums;
-  static constexpr int kDiagonalSlices = 4;
   static constexpr int kABytes = kBlockM * kLineBytes, kBBytes = kTileN * kLineBytes;
   static constexpr int kStageBytes = kABytes + kBBytes * (k3xTF32 ? 2 : 1);
   static constexpr int kStagingBytes = Config::kStagingBytes;
@@ -66,8 +65,7 @@ struct ProductPipeline {
   static TRIMAT_INLINE int block_row(const Job& job) { return job.row + cluster_rank() * kBlockM; }
 
   static TRIMAT_INLINE Job job_of(const Schedule& schedule, const Product& p, uint32 index) {
-    if constexpr (Config::kPacksDiagonal && kIsLone)
-      return schedule.cyclic<kTileM, kDiagonalSlices>(p, index);
+    if constexpr (Config::kPacksDiagonal && kIsLone) return schedule.cyclic<kTileM>(p, index);
     if constexpr (Config::kPacksDiagonal) return schedule.packed<kTileM>(p, index);
     return schedule.job<kTileM, kTileN, kTriangularB>(p, index);
   }
@@ -224,6 +222,7 @@ struct ProductPipeline {
     }
   }
 
+  template <bool kMayStream>
   TRIMAT_INLINE void produce(const EngineArguments& args, const TensorMap& a, const TensorMap& b) const {
     const Product& p = args.product;
     Position at;
@@ -257,7 +256,7 @@ struct ProductPipeline {
             if (!kIsLone && !elect_one()) continue;
             loaded.arrive_expecting(bytes);
             loads.for_each_box_of_a(place.block, [&](int offset, int along, int line) {
-              if (args.streams_a) {
+              if (kMayStream && args.streams_a) {
                 stream_box(a_tile + offset, a, along, line, a_batch, loaded);
               } else {
                 load_box(a_tile + offset, a, along, line, a_batch, loaded);
@@ -282,7 +281,9 @@ struct ProductPipeline {
 
   static TRIMAT_INLINE ProductPipeline start_block(const TensorMap& a, const TensorMap& b) {
     extern __shared__ __align__(1024) char memory[];
-    const ProductPipeline pipeline{shared_address(memory)};
+    // Without the shuffle, ptxas would work the address out again in each turn of a loop.
+    const uint32 address = shared_address(memory);
+    const ProductPipeline pipeline{kIsLone ? __shfl_sync(kAllLanes, address, 0) : address};
     let_next_kernel_start();
     if (threadIdx.x < kStages) {
       pipeline.ring().init(threadIdx.x, k3xTF32 ? kDecomposingWarps : kSpareWarps, 4 * kConsumers);
@@ -301,7 +302,9 @@ struct ProductPipeline {
   TRIMAT_INLINE void produce_or_fill(const EngineArguments& args, const TensorMap& a, const TensorMap& b,
                                      int warp) const {
     give_up_registers<Config::kProducerRegisters>();
-    if (warp == 0) return produce(args, a, b);
+    if (warp == 0 && kIsLone && !args.streams_a)
+      return produce<false>(args, a, b);  // a branch less in its loop
+    if (warp == 0) return produce<true>(args, a, b);
     if (warp == 1) prefetch_first_blocks(args, a, b);
     wait_for_previous_kernel();  // even with no job: later kernels wait only for this one
     if (args.product.fills)

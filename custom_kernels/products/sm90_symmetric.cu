@@ -83,29 +83,36 @@ struct Consumer {
     write(guest, {strip.batch, strip.guest_corner + down, strip.guest_corner + across});
   }
 
-  // A tile off the diagonal, and with kHosts some columns of the one on it, which are the tile's own rows of
-  // a.
-  template <bool kHosts>
+  // A tile of Schedule::cyclic. The rows of a and the columns of b are adjacent in a stage, so one wider
+  // instruction also multiplies either of them by the nearer half of itself.
+  template <int kGuest>
   TRIMAT_INLINE void run_alone(const Strip& strip) {
-    constexpr int kCols = kSide / Pipeline::kDiagonalSlices;
-    const int left = (strip.guest - 1) * kCols;
-    const StagedOperand<Pipeline, Config::kAKMajor> a(pipeline.a_of(0)), b(pipeline.b_of(0)),
-        some_of_a(pipeline.a_of(0) + left * (Config::kAKMajor ? kLineBytes : sizeof(In)));
-    float sums[kPerSquare], slice[kCols / 2];
+    constexpr bool kKMajor = Config::kAKMajor;
+    constexpr bool kIsWide = kGuest == 1 || (kGuest == 2 && kKMajor);  // else it would start within a panel
+    constexpr int kHalf = kPerSquare / 2, kFirst = kIsWide && kGuest == 2 ? kHalf : 0;
+    const StagedOperand<Pipeline, kKMajor> a(pipeline.a_of(0)), b(pipeline.b_of(0)),
+        half_of_a(pipeline.a_of(0) + kSide / 2 * (kKMajor ? kLineBytes : sizeof(In)));
+    float sums[kPerSquare + kIsWide * kHalf], guest[kHalf];
     const uint32 last = multiply_alone(pipeline, at, blocks(), [&](uint32 stage, int step, bool adds) {
-      wgmma<In>(sums, a.at(stage, step), b.at(stage, step), adds);
-      if constexpr (kHosts) wgmma<In>(slice, a.at(stage, step), some_of_a.at(stage, step), adds);
+      const auto& rows = kGuest == 1 ? b : a;
+      const auto& cols = kGuest == 1 ? a : kIsWide ? half_of_a : b;
+      wgmma<In>(sums, rows.at(stage, step), cols.at(stage, step), adds);
+      if constexpr (kGuest && !kIsWide) wgmma<In>(guest, a.at(stage, step), half_of_a.at(stage, step), adds);
     });
     wait_for_wgmma<0>();
     pin(sums);
-    if constexpr (kHosts) pin(slice);
+    if constexpr (kGuest && !kIsWide) pin(guest);
     pipeline.ring().release(last);
-    write(sums, strip);
-    if constexpr (kHosts) write_slice(slice, strip.batch, strip.row + 16 * boxes.warp, strip.row + left);
+    const int row = kGuest == 1 ? strip.col : strip.row, col = kGuest == 1 ? strip.row : strip.col;
+    write(reinterpret_cast<float (&)[kPerSquare]>(sums[kFirst]), {strip.batch, row, col});
+#pragma unroll
+    for (int i = 0; kIsWide && i < kHalf; ++i) guest[i] = sums[(kFirst ? 0 : kPerSquare) + i];
+    if constexpr (kGuest)
+      write_half(guest, strip.batch, row + 16 * boxes.warp, row + (kGuest - 1) * kSide / 2);
   }
 
   template <int kCount>
-  TRIMAT_INLINE void write_slice(float (&sums)[kCount], MapIndex batch, int top, int left) const {
+  TRIMAT_INLINE void write_half(float (&sums)[kCount], MapIndex batch, int top, int left) const {
     const Product& p = args.engine.product;
     const float alpha = p.alpha;
     In* d = static_cast<In*>(p.d) + p.d_strides.start({batch.outer, batch.middle, batch.inner});
@@ -217,7 +224,9 @@ TRIMAT_INLINE void consume(const SymmetricArguments& args, Pipeline pipeline, co
   Consumer consumer{args, pipeline, index, {d, pipeline.staging(index), 1 + index, warp}};
   Pipeline::for_each_job(args.engine, plan, [&](const Strip& strip) {
     if constexpr (Pipeline::kIsLone)
-      strip.guest ? consumer.run_alone<true>(strip) : consumer.run_alone<false>(strip);
+      strip.guest == 1   ? consumer.run_alone<1>(strip)
+      : strip.guest == 2 ? consumer.run_alone<2>(strip)
+                         : consumer.run_alone<0>(strip);
     else if (Config::kPacksDiagonal && index == 0 && strip.guest % 4)
       consumer.run_with_guest(strip);
     else

@@ -78,7 +78,7 @@ def packing(request, monkeypatch):
 
 
 @pytest.mark.sampled("packing")
-@pytest.mark.parametrize(("is_tall", "n"), [(False, 584), (True, 520)])
+@pytest.mark.parametrize(("is_tall", "n"), [(False, 584), (True, 456)])
 def test_a_packed_diagonal_thread_by_thread(packing, is_tall, n, host_threads):
     host_threads.card = host_threads.card._replace(sm_count=3)
     a, _ = integers(1, 72, n, device="cpu").mT if is_tall else integers(1, n, 72, device="cpu")
@@ -87,7 +87,7 @@ def test_a_packed_diagonal_thread_by_thread(packing, is_tall, n, host_threads):
 
 @pytest.mark.parametrize("is_tall", [False, True])
 def test_a_packed_diagonal(packing, is_tall, hopper):
-    for count, n in [(2, 520), *[(1, 768), (3, 904), (40, 584)] * (hopper.type == "cuda")]:
+    for count, n in [(2, 392), *[(1, 768), (2, 264), (3, 904), (40, 584)] * (hopper.type == "cuda")]:
         a, _ = (
             integers(count, 904, n, device=hopper).mT if is_tall else integers(count, n, 904, device=hopper)
         )

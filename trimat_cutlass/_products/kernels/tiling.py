@@ -9,7 +9,6 @@ from ..problem import Product, Structure
 
 _RUN = 12288  # kEngineRun of tile/carry.cuh
 _FLOAT64_RUNS = 128  # two of kFloat64Run
-_DIAGONAL_SLICES = 4  # kDiagonalSlices of products/sm90_pipeline.cuh
 
 
 class Tile(NamedTuple):
@@ -71,7 +70,7 @@ def saved_jobs(p: Product, tile: Tile) -> int | None:
         return None
     side = ceil_div(p.m, tile.rows)
     if tile.is_lone:
-        return side * p.batch_count if side > 2 * _DIAGONAL_SLICES else None
+        return side * p.batch_count if side > 4 else None  # each row needs two tiles
     return side // 4 * p.batch_count
 
 
