@@ -20,11 +20,15 @@ struct ClusterSum {
   Pipeline pipeline;
   uint32 splits = args.schedule.splits, rank = blockIdx.x % splits;
 
-  // The inbox takes the place of the stages.
+  // The inbox takes the place of the stages' a, which no other warps than the consumers touch.
   TRIMAT_INLINE uint32 address(uint32 slot, uint32 sender, int half) const {
-    return pipeline.a_of(0) + (2 * (slot * splits + sender) + half) * kHalfBytes +
+    constexpr int kPerStage = Pipeline::kABytes / (2 * kHalfBytes), kMostSplits = 8;
+    static_assert(kPieces + kMostSplits - 1 <= Pipeline::kStages * kPerStage);
+    const uint32 index = slot * splits + sender;
+    return pipeline.a_of(index / kPerStage) + (index % kPerStage * 2 + half) * kHalfBytes +
            threadIdx.x % 32 * kVectorBytes;
   }
+  TRIMAT_INLINE void sync_consumers() const { sync_threads(1 + Pipeline::kConsumers, 32 * kWarps); }
 
   // Each consumer warp calls it with its slabs, which lie one below the other from (row, col).
   template <int kSlabs, int kPerSlab>
@@ -32,13 +36,13 @@ struct ClusterSum {
                          uint32 col) const {
     const uint32 down = row % Pipeline::kTileM, across = col % Pipeline::kTileN;
     const uint32 owned = (kPieces + splits - 1 - rank) / splits;
-    sync_cluster();  // every block has read its last stage
+    sync_consumers(), sync_cluster();  // every block has read its last stage
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab)
       send(sums[slab], (down / kSlabRows + slab) * kAcross + across / kCols);
-    __syncwarp();
     const Barrier arrived = pipeline.sums_arrived();
-    if (elect_one()) arrived.arrive_expecting(warp == 0 ? owned * (splits - 1) * 2 * kHalfBytes : 0);
+    if (warp == 0 && elect_one()) arrived.arrive_expecting(owned * (splits - 1) * 2 * kHalfBytes);
+    sync_consumers();
     arrived.wait(0);
 #pragma unroll 1
     for (uint32 slot = warp; slot < owned; slot += kWarps) {

@@ -29,7 +29,7 @@ struct ProductPipeline {
   static constexpr int kDecomposingWarps = kTileN / 32, kSpareWarps = 3;
   static constexpr bool kPreparesB = k3xTF32 || (kTriangularB && sizeof(In) < 8);
   // One consumer of a small tile has the SM, and the time of a block is that of the loops' own instructions.
-  // So one lane runs the producer's, and the consumer's is that of sm90_lone_consumer.cuh.
+  // See sm90_lone_consumer.cuh.
   static constexpr bool kIsLone = Config::kIsLone && !kPreparesB && !kTrimsA && !kSums;
   static constexpr int kABytes = kBlockM * kLineBytes, kBBytes = kTileN * kLineBytes;
   static constexpr int kStageBytes = kABytes + kBBytes * (k3xTF32 ? 2 : 1);
@@ -229,7 +229,6 @@ struct ProductPipeline {
     for_each_job(
         args, [&](const Job& job, Range blocks) { return Loads::of(p, job, blocks); },
         [&](const Loads& loads) {
-          if (kIsLone && !elect_one()) return;
 #pragma unroll 1
           for (int block = loads.blocks.begin; block < loads.blocks.end; ++block, at.advance()) {
             const Barrier loaded = ring().loaded(at.stage);
@@ -253,7 +252,7 @@ struct ProductPipeline {
               a_batch.inner = p.a_strides.batch[2] ? place.matrix : 0;
               b_batch.inner = p.b_strides.batch[2] ? place.matrix : 0;
             }
-            if (!kIsLone && !elect_one()) continue;
+            if (!elect_one()) continue;
             loaded.arrive_expecting(bytes);
             loads.for_each_box_of_a(place.block, [&](int offset, int along, int line) {
               if (kMayStream && args.streams_a) {
@@ -287,7 +286,7 @@ struct ProductPipeline {
     let_next_kernel_start();
     if (threadIdx.x < kStages) {
       pipeline.ring().init(threadIdx.x, k3xTF32 ? kDecomposingWarps : kSpareWarps, 4 * kConsumers);
-      if (Config::kSplitsInCluster && threadIdx.x == 0) pipeline.sums_arrived().init(4 * kConsumers);
+      if (Config::kSplitsInCluster && threadIdx.x == 0) pipeline.sums_arrived().init(1);
       publish_barrier_inits();
     } else if (threadIdx.x == 32) {
       prefetch(a), prefetch(b);

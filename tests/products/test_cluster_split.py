@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.products.test_kernels import HOPPER, assert_all_right
+from tests.products.test_kernels import HOPPER, assert_all_right, problem
 from tests.support.host_card import execute
 from tests.support.product_cases import DENSE, OPERAND, RESULT, SYMMETRIC, Case
+from trimat_cutlass._products.dispatch import PRODUCTS
 from trimat_cutlass._products.kernels import sm90
 from trimat_cutlass._tune.shapes import DTYPES
 from trimat_cutlass._tune.trials import candidates, plan_of
@@ -30,8 +31,8 @@ def cases_by_splits(precision):
         4: base._replace(structure=OPERAND, m=9 * step, n=8, k=9 * step, unit=True),
         8: base._replace(m=8, c="row", integers=False),
         6: square._replace(structure=SYMMETRIC, c="d"),
-        3: square._replace(structure=RESULT, k=7 * step, fills=True),
-        2: base._replace(k=4 * step, layouts="rcc", batches=((2,), (2,))),
+        3: square._replace(structure=RESULT, k=8 * step, fills=True),
+        2: base._replace(k=8 * step, layouts="rcc", batches=((2,), (2,))),
     }
 
 
@@ -58,6 +59,11 @@ def test_thread_by_thread(host_threads, precision):
 @each_precision
 def test_every_count_of_splits(hopper, precision):
     check(precision, hopper)
+
+
+def test_a_triangle_beyond_the_result_has_no_tiles_to_split():
+    p = problem(Case(torch.float64, RESULT, 64, 64, 512, "rcr", diagonal=-64, fills=True))
+    assert PRODUCTS.choose(p, HOPPER, "sm90").plan.main.cluster_blocks == 1
 
 
 ON_EIGHT_SMS = """

@@ -14,6 +14,7 @@ from .tiling import Grid, halved_square_waves, halves_squares, saved_jobs, stair
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32)
 _LONG_STEPS = 64
 _CLUSTER_SPLITS = (2, 3, 4, 6, 8)
+_CLUSTER_STEPS = 8  # fewer take less time than the exchange
 # A cluster lies within one GPC, so those of three blocks and more leave SMs unused.
 _CLUSTER_OCCUPANCY = 0.85
 
@@ -46,7 +47,7 @@ def ways(
             if saved is None and tile.is_lone:  # it has no other form
                 continue
             tiles -= saved or 0
-        if tile.splits_in_cluster and 2 * tiles > workers:
+        if tile.splits_in_cluster and not (0 < 2 * tiles <= workers and longest >= _CLUSTER_STEPS):
             continue
         uneven = longest > average + 1  # short tiles fill the gaps between long ones
         # Otherwise only the last wave leaves SMs idle.
