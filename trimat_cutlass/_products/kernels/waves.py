@@ -13,6 +13,7 @@ from .tiling import Grid, halved_square_waves, halves_squares, saved_jobs, stair
 
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32)
 _LONG_STEPS = 64
+_CHUNK = 64  # `sm90` stores unaligned 16-bit results by such squares, however little of one exists
 _CLUSTER_SPLITS = (2, 3, 4, 6, 8)
 _CLUSTER_STEPS = 8  # fewer take less time than the exchange
 # A cluster lies within one GPC, so those of three blocks and more leave SMs unused.
@@ -73,7 +74,10 @@ def ways(
         masked = (
             (p.structure is Structure.OPERAND) + p.triangular_b + p.triangular_result * 2 / (m / rows + 2)
         )
-        of_tile = scattered[0] * down, scattered[1] * across, down * across, masked
+        results = down * across
+        if grid.persistent and traffic.unaligned and p.d.dtype.itemsize == 2:
+            results *= max(_CHUNK / m, 1) * max(_CHUNK / n, 1)
+        of_tile = scattered[0] * down, scattered[1] * across, results, masked
         in_cluster = grid.tile.splits_in_cluster
         for splits in _split_counts(longest, split, grid) if if_split < to_beat() else (1,):
             adding = () if in_cluster else split_k.features(p, card, splits, area)
