@@ -57,7 +57,7 @@ def test_the_shapes_cover_every_operation_precision_and_layout_within_bounds():
 
 def test_the_solves_have_shapes_of_their_own_that_pytorch_can_hold():
     cases = cliffs.cases(0, 300, "solve_cliffs")
-    assert {case.op for case in cases} == {recipe.name for recipe in CLIFF_RECIPES["solve_cliffs"]}
+    assert {case.op for case in cases} == {x.name for x in CLIFF_RECIPES["solve_cliffs"] if x.largest_sizes}
     assert {case.precision for case in cases} == {"bfloat16", "float16", "float32", "float64"}
     assert any("shared" in case.variant.flags for case in cases)
     for case in cases:
