@@ -61,6 +61,7 @@ MODELED = {
     "vector": "a few columns are bound by reading the matrix once",
     "sm80_small": "small or thin matrices are not worth a pipeline",
     "sm90_scores": "a large result of a short sum is bound by its stores",
+    "sm90_short_k": "a large result of a very short sum needs its stores to overlap its products",
     "sm90": "TMA feeds Hopper's tensor cores with the least work on the side",
     "sm90_fp16x3": "three FP16 products take half the time of three TF32 products",
     "sm90_symmetric": "it multiplies only up to the diagonal of a symmetric result",
@@ -127,6 +128,11 @@ def _slow_rank_k(p: Product, card: Card) -> Collection[str]:
     return _CUTLASS if p.triangular_result and not p.dtype.is_complex else ()
 
 
+def _few_whole_tiles(p: Product, card: Card) -> Collection[str]:
+    """There `sm90_short_k` loses about as often as it wins, and the model cannot tell when."""
+    return () if short_k.has_many_whole_tiles(p, card) else ("sm90_short_k",)
+
+
 def _for_other_cards(p: Product, card: Card) -> Collection[str]:
     """`simt` was never timed on its cards, so published rates give it priority there."""
     if card.rates.slow_tf32 and p.precision == "float32" and not p.sums:
@@ -136,5 +142,5 @@ def _for_other_cards(p: Product, card: Card) -> Collection[str]:
     return "simt", "cutlass_sm80", *["sm80"] * (p.dtype.itemsize < 8)  # Hopper's own are ahead
 
 
-_FILTERS = _less_accurate, _drifting, _not_worth_compiling, _slow_rank_k, _for_other_cards
+_FILTERS = _less_accurate, _drifting, _not_worth_compiling, _slow_rank_k, _few_whole_tiles, _for_other_cards
 PRODUCTS = Family(KERNELS, _heuristic, _FILTERS, split)

@@ -86,20 +86,33 @@ def _plan(p: Product, builder: Builder) -> None:
     builder.launch(launch)
 
 
+def _tiles_of_sm(p: Product, card: Card) -> int:
+    """Computed or filled."""
+    all_tiles = p.batch_count * ceil_div(p.m, _SIDE) * ceil_div(p.n, _SIDE)
+    return ceil_div(all_tiles if p.writes_all else tile_count(p, _SIDE, _SIDE), card.sm_count)
+
+
+def _share_within_result(p: Product) -> float:
+    return p.m * p.n / (ceil_div(p.m, _SIDE) * ceil_div(p.n, _SIDE) * _SIDE**2 or 1)
+
+
+def has_many_whole_tiles(p: Product, card: Card) -> bool:
+    return _share_within_result(p) >= 0.8 and _tiles_of_sm(p, card) >= 8
+
+
 def _features(p: Product, card: Card) -> tuple[Features, ...]:
     rows, cols = ceil_div(p.m, _SIDE), ceil_div(p.n, _SIDE)
     computed = tile_count(p, _SIDE, _SIDE)
-    tiles = p.batch_count * rows * cols if p.writes_all else computed
     blocks, run = _blocks(p), min(_chunk_tiles(p), max(computed / (p.batch_count * rows), 1))
     main = Features(
         "sm90_short_k",
         p.traffic,
         serial_steps=blocks,
-        jobs=ceil_div(tiles, card.sm_count),
+        jobs=_tiles_of_sm(p, card),
         steps=ceil_div(computed, card.sm_count) * blocks,
         scattered_a=1 / run,
         scattered_b=not p.b.transposed.vector_rows,
-        results=p.m * p.n / (rows * cols * _SIDE**2),
+        results=_share_within_result(p),
         masked=0 if p.writes_all else 2 / (cols + 1),
         loaded=computed * (1 + 1 / run) * _SIDE * p.k * p.dtype.itemsize / 1e6,
     )
