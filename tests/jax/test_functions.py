@@ -18,14 +18,14 @@ from trimat_cutlass.jax import _lowering
 
 
 def cases(*names):
-    """Without --exhaustive, the GPU runs only the last case of each function."""
+    """Without --exhaustive, the GPU runs only one solve and one product."""
     by_name = {str(case): case for case in CASES}
-    chosen = [by_name[name] for name in names] or CASES
-    last = {case.name: case for case in chosen}
-    marks = [[] if last[case.name] is case else [pytest.mark.exhaustive("gpu")] for case in chosen]
-    return pytest.mark.parametrize(
-        "case", [pytest.param(x, marks=y, id=str(x)) for x, y in zip(chosen, marks, strict=True)]
-    )
+    rare = [pytest.mark.exhaustive("gpu")]
+    chosen = [
+        pytest.param(by_name[x], id=x, marks=[] if x in ("cholesky", "trmm-left") else rare)
+        for x in names or by_name
+    ]
+    return pytest.mark.parametrize("case", chosen)
 
 
 def derivatives(function, order):
@@ -82,6 +82,7 @@ def test_16_bits(place, case):
     assert_close(pulled, exact, "bfloat16")
 
 
+@pytest.mark.exhaustive("gpu")
 @pytest.mark.sampled(at_most=2)
 @pytest.mark.parametrize(("dtype", "upper"), [("float16", False), ("float64", True)])
 def test_a_failed_factor_is_nan_and_its_neighbours_are_not(place, dtype, upper):
@@ -94,6 +95,7 @@ def test_a_failed_factor_is_nan_and_its_neighbours_are_not(place, dtype, upper):
     assert_close(found[::2], exact[::2], dtype)
 
 
+@pytest.mark.exhaustive("gpu")
 @pytest.mark.sampled(at_most=2)
 @pytest.mark.parametrize("left", [True, False])
 @pytest.mark.filterwarnings("ignore:invalid value")
@@ -105,6 +107,7 @@ def test_a_row_is_not_touched_by_what_it_does_not_see(place, left):
     np.testing.assert_array_equal(found, exact)
 
 
+@pytest.mark.exhaustive("gpu")
 def test_scaling_comes_before_rounding(place):
     a, b = np.full((1, 1), 256, "float16"), np.full((1, 4), 512, "float16")
     value, pull = jax.vjp(functools.partial(tj.trmm, alpha=2.0**-10), a, b)

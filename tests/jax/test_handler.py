@@ -162,6 +162,7 @@ for wait in (jax.block_until_ready, np.asarray, lambda x: x.delete(), lambda x: 
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 def test_whole_processes(tmp_path):
     """They share the persistent cache, PyTorch starts no CUDA in them, and they exit with calls in flight."""
 

@@ -43,7 +43,9 @@ PROGRAMS = {
 
 
 @pytest.mark.sampled(at_most=2)
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.exhaustive("gpu")] * (x != "density")) for x in PROGRAMS]
+)
 @on_cards
 def test_values_and_derivatives_are_those_of_jax(place, at_any_size, name):
     function, operands = derivatives(PROGRAMS[name], 1), ([A, B], [B, A])
@@ -53,7 +55,7 @@ def test_values_and_derivatives_are_those_of_jax(place, at_any_size, name):
         assert_close(jax.jit(function)(*operands), exact, "float32")
 
 
-@pytest.mark.exhaustive("cpu")
+@pytest.mark.exhaustive
 @on_cards
 def test_complex_conventions_are_those_of_jax(place, at_any_size):
     def program(a, b):

@@ -57,6 +57,7 @@ def test_vmap_over_the_right_hand_side_alone(place):
     assert requested(solve, *operands) == ["trsm"]
 
 
+@pytest.mark.exhaustive("gpu")
 @pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize(("case", "axes"), MAPPED, ids=str)
 @on_cards
@@ -68,6 +69,7 @@ def test_vmap_over_any_arguments_is_one_call(place, case, axes):
     assert requested(jax.vmap(case.ours, axes), *operands) == [case.name]
 
 
+@pytest.mark.exhaustive("gpu")
 @on_cards
 def test_a_shared_triangle_is_never_copied_for_the_batch(place):
     """Nor is its gradient made for each entry and then added up."""
@@ -89,7 +91,7 @@ def test_a_third_derivative(place):
     assert_close(jax.jit(third)(0.0), exact, "float64")
 
 
-@pytest.mark.exhaustive("cpu")
+@pytest.mark.exhaustive
 @on_cards
 def test_scan_with_a_checkpoint_and_its_gradient(place):
     def loss(function, a, rows):
@@ -120,7 +122,7 @@ def test_a_large_operand_is_overwritten_only_if_it_is_donated(place, case, monke
     assert_close(found, exact, "float32")
 
 
-@pytest.mark.exhaustive("cpu")
+@pytest.mark.exhaustive
 @on_cards
 def test_an_operand_that_is_also_the_triangle_is_not_overwritten(place, monkeypatch):
     monkeypatch.setattr(_lowering, "_LEAST_IN_PLACE_BYTES", 0)
@@ -129,6 +131,7 @@ def test_an_operand_that_is_also_the_triangle_is_not_overwritten(place, monkeypa
     assert_close(found, np.linalg.solve(np.tril(a).astype("float64"), a), "float32")
 
 
+@pytest.mark.exhaustive("gpu")
 @pytest.mark.parametrize("way", ["shard_map", only_exhaustive("automatic"), only_exhaustive("explicit")])
 def test_a_sharded_batch(place, way):
     """The right-hand side is shared, so its gradient is added up over the devices."""
