@@ -85,7 +85,11 @@ def test_as_real_goes_by_pieces_within_the_spare_memory(host_card, monkeypatch, 
 
 
 @pytest.mark.parametrize("kernel", ["as_real", "cutlass_sm80", "sm80_small", "direct"])
-@pytest.mark.parametrize("target", ["host_card", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(
+    "target",
+    ["host_card", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.exhaustive])],
+    indirect=True,
+)
 def test_a_step_may_store_the_conjugate_of_its_result(target, kernel):
     a, b, c, d = make([(40, 40)] * 4, C64, target)
     tensors = {"a": a, "b": b, "c": c, "d": d.fill_(NAN).conj()}
@@ -122,20 +126,20 @@ LARGER_TILES = [(key, tile) for key, tiles in cutlass.TILES.items() for tile in 
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("key", "tile"), LARGER_TILES, ids=[f"{x[1]}-{y.block}" for x, y in LARGER_TILES])
-def test_each_tile_of_cutlass_matches_float64(exhaustive, monkeypatch, key, tile):
+def test_each_tile_of_cutlass_matches_float64(monkeypatch, key, tile):
     monkeypatch.setitem(cutlass.TILES, key, (tile,))
     kernel, card = f"cutlass_sm{key[0]}", call_cache.card_of(torch.device("cuda", 0))
     if card.capability < key[0]:
         pytest.skip(f"{kernel} does not run on sm_{card.capability}")
-    # By default one plan, since each takes seconds to compile.
-    cases = [x for x in cases_for(kernel, key[1], card) if exhaustive or (x.hermitian and x.layouts == "rcr")]
+    cases = cases_for(kernel, key[1], card)
     assert len(cases) >= 8
     assert_all_right(cases, "cuda", functools.partial(launch, kernel, card))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["as_real", "cutlass_sm80"])
+@pytest.mark.parametrize("kernel", ["as_real", pytest.param("cutlass_sm80", marks=pytest.mark.exhaustive)])
 def test_a_long_complex64_sum_of_one_sign_does_not_drift(kernel):
     a = torch.rand(512, 16384, dtype=C64, device="cuda")
     exact = a.to(C128) @ a.to(C128).mH

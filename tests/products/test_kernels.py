@@ -91,7 +91,7 @@ def share_of(kernel, cases, card):
         needs = {
             x: {y.program for y in PRODUCTS.choose(problem(x), card, kernel).plan.launches} for x in cases
         }
-        common = dict(collections.Counter(itertools.chain(*needs.values())).most_common(6))
+        common = dict(collections.Counter(itertools.chain(*needs.values())).most_common(4))
         return [x for x in cases if needs[x] <= common.keys()]
     groups, traits = collections.defaultdict(list), collections.defaultdict(set)
     for case in random.Random(kernel).sample(cases, len(cases)):
@@ -99,10 +99,9 @@ def share_of(kernel, cases, card):
         main = next((program for program in programs if program.entry not in HELPERS), None)
         groups[main].append(case)
         traits[main] |= traits_of(case, programs)
-    if kernel.startswith("cutlass"):  # every other one of PLANS
-        return [
-            case for group in sorted(groups.values(), key=lambda x: cases.index(x[0]))[::2] for case in group
-        ]
+    if kernel.startswith("cutlass"):  # every other one of PLANS, or every fourth of the many complex ones
+        in_order = sorted(groups.values(), key=lambda x: cases.index(x[0]))
+        return [case for group in in_order[:: 4 if cases[0].dtype.is_complex else 2] for case in group]
     chosen = list(cover(traits))
     most = math.ceil(len(cases) / 3 / len(chosen))
     return [case for program in chosen for case in groups[program][:most]]

@@ -26,9 +26,7 @@ def product_calls(dtype):
     for batch, m, n in [(2, 264, 136), (1, 131, 67), (3, 9, 5), (1, 1032, 1)]:
         a, b = random(dtype, batch, m, m), random(dtype, batch, m, n)
         yield tc.trmm, (a, b), {"unitriangular": True}
-        if dtype.is_complex:
-            yield tc.herk, (b, a), {}
-        else:
+        if not dtype.is_complex:
             yield tc.causal_scores, (b, b), {}
             yield tc.syrk, (b, a), {}
             yield tc.syrk, (b.mT,), {}
@@ -38,6 +36,10 @@ def short_sum_calls(dtype):
     q, k = random(dtype, 2, 259, 40), random(dtype, 2, 264, 40)
     yield tc.causal_scores, (q, k), {}
     yield tc.causal_scores, (q, k), {"fill": None, "out": random(dtype, 2, 259, 264)}
+
+
+def hermitian_calls(dtype):
+    yield tc.herk, (random(dtype, 2, 67, 131).mT, random(dtype, 131, 131)), {}
 
 
 def few_row_calls(dtype):
@@ -162,7 +164,7 @@ FAMILIES = {
     "words": (product_calls, (F32,), ("sm80_words_64x64", "outer")),
     "few_rows": (few_row_calls, (BF16,), ("few_rows",)),
     "cutlass_sm80": (product_calls, (F64, torch.complex64), ("cutlass_sm80",)),
-    "as_real": (product_calls, (torch.complex64,), ("as_real",)),
+    "hermitian": (hermitian_calls, (torch.complex64,), ("as_real", "cutlass_sm80")),
     "cutlass_sm90": (product_calls, (F64,), ("cutlass_sm90",)),
     "simt": (product_calls, (F32,), ("simt_128x128", "simt_64x64", "vector", "tiled", "reference")),
     "steps": (product_calls, (F32,), ("tri_naive", "tri_registers", "tri_vectorized", "tri_shared")),
@@ -181,7 +183,7 @@ _TOGETHER = (
     ("muon_sm90", "sm90_fp16x3", "sm90_scores", "sm90_short_k", "sm90_large_forms"),
     ("sm90_float64", "cutlass_sm90", "sm90_tf32"),
     ("sm80", "words", "few_rows", "steps", "simt"),
-    ("no_copy", "cutlass_sm80", "as_real"),
+    ("no_copy", "cutlass_sm80", "hermitian"),
     ("attention_sm80", "attention_products", "attention_simt"),
 )
 PROCESSES = (*((name,) for name in FAMILIES if not any(name in group for group in _TOGETHER)), *_TOGETHER)
