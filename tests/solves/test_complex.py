@@ -55,7 +55,14 @@ ORDERS = {
 }
 SOLVERS = list(ORDERS)[:-2]
 both_types = pytest.mark.parametrize("dtype", [C64, C128], ids=str)
+# Compiling bounds the GPU suite, so by default it takes one case of each kernel and dtype, and few others.
+rare_on_gpu = pytest.mark.exhaustive("gpu")
+mostly_complex64 = pytest.mark.parametrize("dtype", [C64, pytest.param(C128, marks=rare_on_gpu)], ids=str)
 pytestmark = pytest.mark.usefixtures("early_recursion")
+
+
+def with_rare_recursion(kernels):
+    return [pytest.param(x, marks=[rare_on_gpu] * (x in ("blocked", "cutlass_sm80"))) for x in kernels]
 
 
 def phases(*shape):
@@ -70,16 +77,11 @@ def with_phases(a, dtype=C128):
 
 @pytest.mark.sampled("kernel")
 @both_types
-@pytest.mark.parametrize("kernel", ORDERS)
+@pytest.mark.parametrize("kernel", with_rare_recursion(ORDERS))
 def test_a_kernel_gives_the_result(card, exhaustive, kernel, dtype):
     rng = random.Random(f"{kernel} {dtype}")
     ops = [trsm, *[cholesky] * (kernel in FACTORIZERS)]
-    if exhaustive or kernel not in (
-        "sm80",
-        "strips",
-        "blocked",
-        "cutlass_sm80",
-    ):  # whose layouts compile long
+    if exhaustive or (card.type == "cpu" and kernel not in ("sm80", "strips", "blocked", "cutlass_sm80")):
         ops += [cholesky_solve, *[trtri, cholesky_inverse] * (kernel not in ("batched", "vector"))]
     for op in ops:
         is_swept = exhaustive and (op in (trsm, cholesky) or card.type == "cuda")
@@ -116,7 +118,7 @@ def test_a_factor_is_hermitian_and_has_no_root_of_a_negative_pivot(target, dtype
 
 
 @pytest.mark.sampled(at_most=3)
-@both_types
+@mostly_complex64
 @pytest.mark.parametrize(("kernel", "n"), FACTORED_ORDERS[:2] + FACTORED_ORDERS[3:])
 def test_a_factorization_fails_at_the_first_bad_row_and_takes_any_scale(card, kernel, n, dtype):
     limits, a = torch.finfo(dtype), well_conditioned(n, dtype=C128)
@@ -136,8 +138,8 @@ def test_a_division_does_not_overflow(card, kernel):
 
 
 @pytest.mark.sampled
-@both_types
-@pytest.mark.parametrize("kernel", SOLVERS)
+@mostly_complex64
+@pytest.mark.parametrize("kernel", with_rare_recursion(SOLVERS))
 def test_rows_of_any_size_keep_their_digits(card, kernel, dtype):
     """The triangle is a conjugated view, which the slow path reads too."""
     n, limits = ORDERS[kernel][-1], torch.finfo(dtype)
@@ -150,9 +152,10 @@ def test_rows_of_any_size_keep_their_digits(card, kernel, dtype):
     assert_close(trsm(*given, kernel=kernel), x.expand(3, n, 3))
 
 
+@rare_on_gpu
 @pytest.mark.sampled
 @both_types
-@pytest.mark.parametrize("kernel", SOLVERS)
+@pytest.mark.parametrize("kernel", with_rare_recursion(SOLVERS))
 def test_an_entry_is_not_touched_by_a_value_that_it_does_not_see(card, kernel, dtype):
     n = ORDERS[kernel][-1]
     a, b = well_conditioned(3, n, dtype=dtype), torch.randn(3, n, 3, dtype=dtype)
@@ -170,8 +173,8 @@ def test_an_entry_is_not_touched_by_a_value_that_it_does_not_see(card, kernel, d
 
 
 @pytest.mark.sampled(at_most=1)
-@both_types
-@pytest.mark.parametrize("kernel", ["resident", "sm80", "blocked"])
+@mostly_complex64
+@pytest.mark.parametrize("kernel", with_rare_recursion(["resident", "sm80", "blocked"]))
 def test_factors_and_solves_are_backward_stable(card, kernel, dtype):
     n = 104 if kernel == "resident" else order_for(card) // (1 if card.type == "cuda" else 2)
     for real in matrices(n, dtype.to_real()):
@@ -186,7 +189,7 @@ def test_factors_and_solves_are_backward_stable(card, kernel, dtype):
 
 
 @pytest.mark.gpu
-@both_types
+@mostly_complex64
 @pytest.mark.parametrize(
     ("n", "batch", "kernel"),
     [
@@ -195,7 +198,7 @@ def test_factors_and_solves_are_backward_stable(card, kernel, dtype):
         (100, 1000, None),
         (500, 2, None),
         (3000, 1, "sm80"),
-        (3000, 1, "blocked"),
+        pytest.param(3000, 1, "blocked", marks=rare_on_gpu),
     ],
 )
 def test_smooth_kernels_need_at_most_twice_pytorch_s_jitter(n, batch, kernel, dtype):
@@ -207,6 +210,7 @@ def test_smooth_kernels_need_at_most_twice_pytorch_s_jitter(n, batch, kernel, dt
         assert not cholesky_ex(a.expand(batch, n, n), kernel=kernel).info.any(), (kind, length)
 
 
+@rare_on_gpu
 @pytest.mark.sampled(at_most=1)
 @both_types
 def test_the_gradient_of_a_factorization_is_the_hermitian_part_of_pytorch_s(card, monkeypatch, dtype):
@@ -257,6 +261,7 @@ def test_compile_vmap_and_gradients_on_conjugated_views(target, op, columns, bat
     assert_close(*(torch.vmap(f, dims)(stacked, *inputs[1:]) for f in (function, plain)))
 
 
+@rare_on_gpu
 @pytest.mark.parametrize(("op", "columns", "batches", "options"), CASES[:5])
 def test_out_may_be_conjugated_or_an_input_s_own_memory(target, op, columns, batches, options):
     leaves, options = complex_case(op, columns, ((2,), (2,)), options, target, n=5)
@@ -279,6 +284,7 @@ def test_conjugation_counts_under_a_dispatch_mode(target):
     assert_close(results[1], PLAIN[cholesky](a, upper=True))
 
 
+@rare_on_gpu
 def test_a_complex_alpha_does_not_get_the_plan_of_a_real_one(card):
     a, b = well_conditioned(139, dtype=C64), torch.randn(139, 3, dtype=C64)
     expected = PLAIN[trsm](wide(a), wide(b))
@@ -295,6 +301,7 @@ def test_a_conjugated_view_is_read_in_place():
         assert lazy.main.arguments.conjugates_x if op is trsm else lazy.main.arguments.conjugates_a
 
 
+@rare_on_gpu
 @pytest.mark.sampled("op", at_most=5)
 @both_types
 @pytest.mark.parametrize(("op", "columns", "batches", "options"), CASES[:6] + CASES[9:12])

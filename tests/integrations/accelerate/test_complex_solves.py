@@ -7,6 +7,7 @@ import trimat_cutlass as tc
 from tests.support.solve_ops import assert_close, well_conditioned
 
 
+@pytest.mark.exhaustive("gpu")
 def test_values_strides_and_gradients(switched):
     a = well_conditioned(2, 9, dtype=torch.complex128).to(switched).requires_grad_()
     b = torch.randn(2, 9, 3, dtype=a.dtype, device=switched)
