@@ -16,7 +16,13 @@ from trimat_cutlass._torch import call_cache
 F32, F64, C64, C128 = torch.float32, torch.float64, torch.complex64, torch.complex128
 # The dtype, the tile's place among its tiles, the blocks of a cluster, and whether jobs follow.
 LAYOUTS = [
-    (dtype, index, chunks, follows)
+    pytest.param(
+        dtype,
+        index,
+        chunks,
+        follows,
+        marks=[pytest.mark.exhaustive] * (dtype.is_complex and (index, chunks, follows) != (0, 3, True)),
+    )
     for dtype, tiles in panel._TILES.items()
     for index, tile in enumerate(tiles)
     for chunks in (1, 3)

@@ -68,8 +68,8 @@ def test_shared_factors_take_a_batch_as_more_columns():
         (tc.inv, 64, 0, (1024,), F32, {}),
         (tc.inv, 20, 0, (70_000,), F64, {}),
         (tc.slogdet, 3000, 0, (2,), F32, {}),
-        (tc.inv, 2500, 0, (), C64, {}),
-        (tc.solve, 1300, 3, (), C128, {"left": False}),
+        pytest.param(tc.inv, 2500, 0, (), C64, {}, marks=pytest.mark.exhaustive),
+        pytest.param(tc.solve, 1300, 3, (), C128, {"left": False}, marks=pytest.mark.exhaustive),
     ],
     ids=name_of,
 )

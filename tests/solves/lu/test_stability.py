@@ -9,7 +9,6 @@ import torch
 from scipy.linalg import lapack
 
 import trimat_cutlass as tc
-from tests.support.exhaustive import only_exhaustive
 from tests.support.lu_ops import assert_close, kernels_for, shuffled, widened
 from tests.support.solve_ops import rbf_matrix
 from trimat_cutlass._bench import lu_residuals
@@ -85,9 +84,9 @@ def of_kind(kind, n, dtype):
     ("kind", "dtype"),
     [
         *itertools.product(KINDS, (F32, F64)),
-        only_exhaustive("normal", C64),
-        only_exhaustive("tiny", C64),
-        only_exhaustive("ill-conditioned", C128),
+        pytest.param("normal", C64, marks=pytest.mark.exhaustive),
+        pytest.param("tiny", C64, marks=pytest.mark.exhaustive),
+        pytest.param("ill-conditioned", C128, marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
@@ -148,7 +147,10 @@ def test_the_first_of_two_distant_ties_is_the_pivot(card):
             assert_close(tc.lu_factor(a.to(card), kernel=kernel), getrf(a)[:2], (half, kernel))
 
 
-def test_the_benchmark_shows_residuals_within_the_promise(device):
+def test_the_benchmark_shows_residuals_within_the_promise(device, exhaustive, monkeypatch):
+    if device.type == "cuda" and not exhaustive:  # where the complex types compile many programs
+        for dtype in (C64, C128):
+            monkeypatch.delitem(lu_residuals._EXPONENT, dtype)
     for title, own, peer in lu_residuals.measure(device, 1024 if device.type == "cuda" else 40):
         assert 0 <= own <= max(4 * peer, 16), title
 
