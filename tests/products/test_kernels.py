@@ -102,6 +102,8 @@ def share_of(kernel, cases, card):
     if kernel.startswith("cutlass"):  # every other one of PLANS, or every fourth of the many complex ones
         in_order = sorted(groups.values(), key=lambda x: cases.index(x[0]))
         return [case for group in in_order[:: 4 if cases[0].dtype.is_complex else 2] for case in group]
+    if kernel == "sm90_short_k":  # it has many programs, and test_short_k.py runs others
+        return max(groups.values(), key=len)
     chosen = list(cover(traits))
     most = math.ceil(len(cases) / 3 / len(chosen))
     return [case for program in chosen for case in groups[program][:most]]
