@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.exhaustive import only_exhaustive
-from tests.support.muon_cases import QUINTIC, exact_iteration
+from tests.support.muon_cases import QUINTIC, exact_iteration, take_muon_steps
 from trimat_cutlass._jit.spec import Card
 from trimat_cutlass._plan.validator import validate
 from trimat_cutlass._products.kernels.symmetric import SymmetricArguments
@@ -20,6 +20,20 @@ def test_the_plan_is_valid(shape):
     work = _hopper.plan(card, shape, [QUINTIC] * 5)
     validate(work, card, dict.fromkeys(work.pointers, size), work.pointers)
     assert work.workspace_bytes + 2 * size < 2e9
+
+
+def test_every_small_shape_has_a_plan():
+    for side in range(8, 840, 56):
+        for shape in (1, side, side), (3, side, 1032), (2, 520, side):
+            assert _hopper.plan(Card.typical(90), shape, [QUINTIC] * 2).launches
+
+
+def test_the_sanitizers_steps_have_plans_on_each_tile(host_card):
+    programs = []
+    host_card.driver.on_launch = lambda seen: programs.append(seen.program)
+    take_muon_steps(torch.float32, "cpu")
+    labels = {x.label.split()[0] for x in programs if "symmetric" in x.entry}
+    assert labels == {"256x256", "192x192", "128x128", "64x64"}
 
 
 @pytest.mark.parametrize(

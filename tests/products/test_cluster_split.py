@@ -77,6 +77,7 @@ context.pop_context()
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 def test_the_largest_cluster_fits_the_smallest_green_context():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")

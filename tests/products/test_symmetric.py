@@ -1,10 +1,12 @@
 """`sm90_symmetric`: its packed diagonals, and the addend and the shift that only steps of a plan ask for."""
 
+import itertools
 import re
 
 import pytest
 import torch
 
+import trimat_cutlass as tc
 from tests.support.host_card import execute
 from tests.support.host_kernels import config_of
 from trimat_cutlass._jit.spec import Card
@@ -85,7 +87,7 @@ def test_a_packed_diagonal_thread_by_thread(packing, is_tall, n, host_threads):
     check_product(packing, a, a.mT, diagonal=7.0)
 
 
-@pytest.mark.parametrize("is_tall", [False, True])
+@pytest.mark.parametrize("is_tall", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_packed_diagonal(packing, is_tall, hopper):
     for count, n in [(2, 392), *[(1, 768), (2, 264), (3, 904), (40, 584)] * (hopper.type == "cuda")]:
         a, _ = (
@@ -101,6 +103,13 @@ def test_long_sums_in_both_layouts(tile, is_tall, hopper):
         k = 1096 if count < 100 else 40
         a, b = integers(count, k, n, device=hopper).mT if is_tall else integers(count, n, k, device=hopper)
         check_product(tile, a, b.mT)
+
+
+def test_syrk_has_a_plan_at_every_small_order():
+    for n, k, adds in itertools.product((1, 7, 64, 131, 256, 264, 328, 517, 768), (1, 72, 1032), (0, 1)):
+        a, c = (torch.empty(n, cols, dtype=torch.float16, device="meta") for cols in (k, n))
+        for kernel in None, *["sm90_symmetric_64x64"] * (not adds and n % 8 == k % 8 == 0):
+            assert tc.explain(tc.syrk, a, *[c] * adds, kernel=kernel, arch="sm_90").kernel
 
 
 @pytest.mark.exhaustive

@@ -48,9 +48,8 @@ def error(found, exact):
 def take_muon_steps(dtype, device="cuda"):
     """For compute-sanitizer: every tile, on whole and ragged vectors. No call is left for it to force."""
     rule = Rule(0.1, 0.1, 0.9, True, 1e-7, Schedule.of(2, QUINTIC), max, flattened=False)
-    for tile, shape in zip(
-        symmetric.TILES["16-bit"], [(264, 400), (301, 197), (136, 136), (67, 131)], strict=True
-    ):
+    tiles = [x for x in symmetric.TILES["16-bit"] if not x.is_lone]  # which serves nothing but Gram matrices
+    for tile, shape in zip(tiles, [(264, 400), (301, 197), (136, 136), (67, 131)], strict=True):
         weights = [Weight(*(torch.randn(shape, dtype=dtype).to(device) for _ in range(3))) for _ in range(2)]
         with mock.patch.dict(symmetric.TILES, {"16-bit": (tile,)}):
             _fused.step(weights, _fused.layout_of(weights[0], flattened=False), rule, 1.0)
