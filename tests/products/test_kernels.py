@@ -152,17 +152,11 @@ ORDER = sorted(KERNELS, key=lambda kernel: (not kernel.startswith("cutlass"), ke
 PAIRS = [pair for pair in itertools.product(ORDER, DTYPES) if serves(*pair)]
 # A name that only picks among tiles, which have their own cases, runs in one dtype by default.
 PICKERS = {kernel.rpartition("_")[0] for kernel in KERNELS if re.search(r"_\d+x\d+$", kernel)}
-# `sm80_words` has the main loop of `sm80`. By default its tiles run in one dtype, and the largest in none.
-WORDS = {
-    ("sm80_words_64x64", torch.bfloat16),
-    ("sm80_words_128x32", torch.float64),
-    ("sm80_words_32x128", torch.float32),
-}
 
 
 def is_exhaustive(kernel, dtype):
-    if kernel.startswith("sm80_words"):
-        return (kernel, dtype) not in WORDS
+    if kernel.startswith("sm80_words") or (kernel == "outer" and dtype.itemsize == 2):
+        return True  # test_unaligned.py runs a few programs of these
     return kernel in PICKERS and dtype != torch.float32
 
 

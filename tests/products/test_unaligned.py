@@ -36,6 +36,15 @@ def test_lines_of_every_alignment_are_read_where_they_lie(check):
     check("sm80_words_64x64", cases)
 
 
+@pytest.mark.exhaustive("cpu")
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [("sm80_words_32x128", torch.float32), ("sm80_words_128x32", torch.float64)], ids=str
+)
+def test_the_thin_tiles(check, kernel, dtype):
+    cases = [Case(dtype, DENSE, m, n, k, "rrr") for m, n, k in ((9, 131, 67), (131, 9, 130), (33, 34, 35))]
+    check(kernel, [*cases, Case(dtype, OPERAND, 131, 35, 131, "rrr", upper=True, unit=True)])
+
+
 def test_dots_loads_as_much_as_the_lines_allow(check):
     cases = [Case(BF16, SYMMETRIC, 5, 5, k, "rcr") for k in (134, 132)]
     labels = [PRODUCTS.choose(problem(case), HOPPER, "dots").plan.main.program.label for case in cases]
