@@ -132,9 +132,9 @@ def test_the_last_head_beyond_grid_limits_and_32_bit_offsets(shape):
     q, k, v = torch.randn(3, *shape, dtype=torch.bfloat16, device="cuda")
     scores = tc.causal_scores(q, k)
     for op, inputs in zip(OPS, [(scores,), (q, k), (q, k, v)], strict=True):
-        last = [x[-1, -1] for x in inputs]
-        assert_verified(op, last[0][-256:], *last[1:])
-        assert torch.equal(op(*inputs)[-1, -1], op(*last)), op.__name__
+        last, kernel = [x[-1, -1] for x in inputs], tc.explain(op, *inputs).kernel
+        assert_verified(op, last[0][-256:], *last[1:], kernel=kernel)
+        assert torch.equal(op(*inputs)[-1, -1], op(*last, kernel=kernel)), op.__name__
 
 
 def test_out_may_alias_an_input_and_have_any_strides(target):
