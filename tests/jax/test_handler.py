@@ -4,6 +4,7 @@ import _thread
 import ctypes
 import functools
 import operator
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -126,7 +127,9 @@ def test_a_plan_that_outgrows_its_workspace_is_refused(place):
         jax.block_until_ready(jax.ffi.ffi_call(_handler.TARGET, results)(A, request=request.text()))
 
 
-def test_an_interrupt_that_is_waiting_becomes_an_error(xla_card, monkeypatch):
+def test_an_interrupt_that_is_waiting_becomes_an_error(xla_card, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     tj.cholesky(A).block_until_ready()
     monkeypatch.setattr(_xla, "new_error", lambda api, message, code: 1000 + code)
     frame = _xla.CallFrame()
