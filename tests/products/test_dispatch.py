@@ -139,6 +139,12 @@ def test_common_shapes_get_a_fast_kernel_and_little_workspace(card):
         assert extra <= (0 if needs_none else 3 * sum(x.nbytes for x in operands)), where
 
 
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_a_vector_times_a_wide_matrix_takes_no_tiles(dtype):
+    a, b = (torch.empty(shape, dtype=dtype, device="meta") for shape in ((1, 97), (97, 49160)))
+    assert tc.explain(tc.gemm, a, b, arch="sm_90").kernel in ("vector", "dots")
+
+
 @pytest.mark.parametrize("structure", [OPERAND, RESULT, SYMMETRIC])
 def test_rows_that_straddle_cache_lines_get_the_tile_that_loads_least(structure):
     case = Case(torch.bfloat16, structure, 3000, 3000, 3000)

@@ -128,6 +128,11 @@ def _slow_rank_k(p: Product, card: Card) -> Collection[str]:
     return _CUTLASS if p.triangular_result and not p.dtype.is_complex else ()
 
 
+def _one_column(p: Product, card: Card) -> Collection[str]:
+    """CUTLASS's plans have lost every timed product of a matrix and a vector, which the model can miss."""
+    return _CUTLASS if vector.width(p) == 1 else ()
+
+
 def _few_whole_tiles(p: Product, card: Card) -> Collection[str]:
     """There `sm90_short_k` loses about as often as it wins, and the model cannot tell when."""
     return () if short_k.has_many_whole_tiles(p, card) else ("sm90_short_k",)
@@ -142,5 +147,13 @@ def _for_other_cards(p: Product, card: Card) -> Collection[str]:
     return "simt", "cutlass_sm80", *["sm80"] * (p.dtype.itemsize < 8)  # Hopper's own are ahead
 
 
-_FILTERS = _less_accurate, _drifting, _not_worth_compiling, _slow_rank_k, _few_whole_tiles, _for_other_cards
+_FILTERS = (
+    _less_accurate,
+    _drifting,
+    _not_worth_compiling,
+    _slow_rank_k,
+    _one_column,
+    _few_whole_tiles,
+    _for_other_cards,
+)
 PRODUCTS = Family(KERNELS, _heuristic, _FILTERS, split)
