@@ -129,8 +129,9 @@ def _slow_rank_k(p: Product, card: Card) -> Collection[str]:
 
 
 def _one_column(p: Product, card: Card) -> Collection[str]:
-    """CUTLASS's plans have lost every timed product of a matrix and a vector, which the model can miss."""
-    return _CUTLASS if vector.width(p) == 1 else ()
+    """Tiles gain nothing on a complex matrix times a vector, and the model underrates their time there."""
+    is_plain = p.dtype.is_complex and not (p.sums or p.triangular_b)
+    return MODELED.keys() - {"direct", "outer", "dots", "vector"} if is_plain and vector.width(p) == 1 else ()
 
 
 def _few_whole_tiles(p: Product, card: Card) -> Collection[str]:
