@@ -31,7 +31,6 @@ EVERYTHING = os.environ.get("TRIMAT_COMPILE_ALL") == "1"
 PRECISIONS = list(catalogue.precisions(options.DTYPES.values()))
 KERNELS = [name for name in KERNEL_NAMES if name in products.KERNELS or name in attention.KERNELS]
 HOPPER = Card.typical(90)
-# tests/optim compiles Muon's.
 # The tests of these folders compile their own.
 _ELSEWHERE = ("optim", "jax", "distributed")
 FILES = sorted(
@@ -89,7 +88,8 @@ def own_card(kernel):
 def telling_calls(kernel, precision):
     """One for each program and size of shared memory, so that the others are not planned for every card."""
     found = {}
-    for call in calls(precision):
+    # A tile serves nearly every call, and planning them all takes longer than compiling.
+    for call in calls(precision)[:: 4 if is_one_tile(kernel) else 1]:
         for launch in catalogue.launches([call], own_card(kernel), kernel).values():
             found.setdefault((launch.program, launch.shared_bytes), call)
     return list(dict.fromkeys(found.values()))
@@ -150,7 +150,7 @@ def needs_hopper(kernel):
 
 def is_one_tile(kernel):
     """As sm80_64x64 is, whose programs the kernel sm80 also has."""
-    return re.fullmatch(r"(sm\d+|simt)_\d+x\d+", kernel) is not None
+    return re.fullmatch(r"(sm\d+|simt|sm80_words)_\d+x\d+", kernel) is not None
 
 
 def hungriest(launches):

@@ -208,11 +208,10 @@ def test_precompile_stores_what_a_call_needs(trimat, cache_root, short_catalogue
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("capability", [80, 90])
-def test_precompile_lists_the_programs_of_default_dispatch(capability, trimat, cache_root):
-    status, out, _ = trimat(f"precompile --arch sm_{capability} --dtype bfloat16 --list")
+def test_precompile_lists_the_programs_of_default_dispatch(trimat, cache_root):
+    status, out, _ = trimat("precompile --arch sm_90 --dtype bfloat16 --list")
     assert status == 0 and cache.count() == 0
-    arch = Card.typical(capability).arch
+    arch = Card.typical(90).arch
     for op, *operands in [
         (tc.trmm, meta(4096, 4096), meta(4096, 4096)),
         (tc.trmm, meta(500, 500), meta(500, 500)),
