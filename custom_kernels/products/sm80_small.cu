@@ -178,7 +178,9 @@ TRIMAT_INLINE void store(Sums& sums, Sums& imaginary, const EngineArguments& arg
 
 }  // namespace trimat::sm80
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, trimat::kComplex<Config::In> ? 3 : 0)
+// With no bound, ptxas picks too few registers for a triangular b on Ampere, and spills.
+extern "C" __global__ void __launch_bounds__(
+    Config::kThreads, trimat::kComplex<Config::In> ? 3 : Config::kTriangularB && __CUDA_ARCH__ < 900)
     trimat_sm80_small(const __grid_constant__ trimat::EngineArguments args) {
   using namespace trimat;
   using namespace trimat::sm80;
