@@ -197,8 +197,17 @@ def test_a_family_compiles_for_its_own_architecture(kernel):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("capability", [86, 89, 90, 100, 120])
-@pytest.mark.parametrize("kernel", [name for name in KERNELS if not needs_hopper(name)])
+@pytest.mark.parametrize(
+    ("kernel", "capability"),
+    [
+        (name, capability)
+        for name in KERNELS
+        for capability in (86, 89, 90, 100, 120)
+        # A tile needs only the card with the least shared memory, and sm_89 has the limits of sm_86.
+        if not needs_hopper(name)
+        and (EVERYTHING or capability == 86 or not (capability == 89 or re.search(r"_\d+x\d+$", name)))
+    ],
+)
 def test_a_portable_family_fits_other_cards(kernel, capability):
     card = Card.typical(capability)
     by_entry = collections.defaultdict(list)
