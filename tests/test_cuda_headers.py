@@ -53,7 +53,7 @@ static_assert(ProductPipeline<ProductConfig>::kStagingBytes == 16384 && Wide::Wa
 extern "C" __global__ void headers(const __grid_constant__ EngineArguments args,
                                    const __grid_constant__ TensorMap map) {
   const auto products = ProductPipeline<ProductConfig>::start_block(map, map);
-  products.produce(args, map, map);
+  products.produce<false>(args, map, map);
   Narrow(products.shared).keys.fetch(map, 0, {});
   Wide(products.shared).keys.fetch(map, 0, {});
 }
