@@ -38,6 +38,30 @@ TRIMAT_INLINE Complex<T>& operator*=(Complex<T>& a, Factor b) {
   return a = a * b;
 }
 
+// A sum of products that has the same bits whichever factor comes first, as both halves of a symmetric result
+// must. For that, the two products of an imaginary part are added up apart.
+template <class T>
+struct CommutingSum {
+  T sum = {};
+  RealPart<T> other = 0;
+
+  TRIMAT_INLINE void add(T x, T y) {
+    if constexpr (kComplex<T>) {
+      sum = {fma(-x.im, y.im, fma(x.re, y.re, sum.re)), fma(x.re, y.im, sum.im)};
+      other = fma(x.im, y.re, other);
+    } else {
+      sum = fma(x, y, sum);
+    }
+  }
+
+  TRIMAT_INLINE T total() const {
+    if constexpr (kComplex<T>)
+      return {sum.re, sum.im + other};
+    else
+      return sum;
+  }
+};
+
 // A real type has no use for the second.
 template <class T>
 TRIMAT_INLINE T from_parts(double re, double im) {

@@ -18,29 +18,38 @@ struct BackwardWeights {
 };
 
 using In = Config::In;
-using Row = StoredRow<In, Config::kOptions>;
+using Row = StoredRow<In, Config::kOptions, Config::kRun>;
 using Sum = Row::Sum;
 using Factor =
     Either<kSame<In, Half>, float, In>;  // of the last products. Small weights would underflow float16.
 
 // Those of the run that the row has just read.
-TRIMAT_INLINE Row::Run slopes_of(const Row& row, const BackwardWeights& g, int64 first) {
-  Row::Run slopes;
+TRIMAT_INLINE Row::Run slopes_of(const Row& row, const BackwardWeights& g, uint32 first) {
+  Row::Run slopes = row.visible_part(static_cast<const Sum*>(g.slopes), first);
 #pragma unroll
-  for (int i = 0; i < Row::kAtOnce; ++i)
-    slopes.x[i] =
-        row.kept.x[i] * (row.sees[i] ? static_cast<const Sum*>(g.slopes)[row.at(first + i * row.step)] : 0);
+  for (int i = 0; i < Row::kAtOnce; ++i) slopes.x[i] *= row.kept.x[i];
   return slopes;
 }
 
 TRIMAT_INLINE void copy_row(const Row& row, void* to, int64 pitch, const void* from, const Strides& strides,
                             int size, bool finite_only) {
   const In* source = static_cast<const In*>(from) + strides.start(row.batch) + row.query * strides.row;
-#pragma unroll 4
-  for (int col = row.lane; col < size; col += row.step) {
-    const Sum x = convert<Sum>(source[col * strides.col]);
-    const bool counts = row.softmax.sum[0] != 0 && (!finite_only || is_finite(x));
-    static_cast<Factor*>(to)[row.flat * pitch + col] = convert<Factor>(counts ? x : 0);
+  Factor* target = static_cast<Factor*>(to) + row.flat * pitch;
+  // The two may overlap for all that the compiler knows, so no load would pass a store by itself.
+#pragma unroll 1
+  for (uint32 first = row.lane; first < size; first += row.span()) {
+    In held[Row::kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < Row::kAtOnce; ++i) {
+      const uint32 col = first + i * row.step;
+      load_if(col < size && row.softmax.sum[0] != 0, source + col * strides.col, held[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < Row::kAtOnce; ++i) {
+      const uint32 col = first + i * row.step;
+      const Sum x = convert<Sum>(held[i]);
+      store_if(col < size, target + col, convert<Factor>(!finite_only || is_finite(x) ? x : 0));
+    }
   }
 }
 
@@ -49,16 +58,20 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads)
   const Attention& p = g.forward;
   Row row(p, g.block, g.scores);
   Sum mean[1] = {};
-  for (int64 first = row.seen.begin + row.lane; first < row.seen.end; first += Row::kAtOnce * row.step) {
+  const auto add_to_mean = [&](Sum shrink, const Row::Run& weights, const Row::Run& slopes) {
+    mean[0] *= shrink;
+#pragma unroll
+    for (int i = 0; i < Row::kAtOnce; ++i) mean[0] += weights.x[i] * slopes.x[i];
+  };
+  for (uint32 first = row.later_key(); first < row.seen.end; first += row.span()) {
     Row::Run weights = row.read(first);
     const Row::Run slopes = slopes_of(row, g, first);
     row.softmax.absorb(weights, Lanes{1});
-    mean[0] *= row.softmax.shrink.x[0];
-#pragma unroll
-    for (int i = 0; i < Row::kAtOnce; ++i) mean[0] += weights.x[i] * slopes.x[i];
+    add_to_mean(row.softmax.shrink.x[0], weights, slopes);
   }
-  mean[0] *= row.join();
-  join_row_sums(mean, Threads{row.step});
+  Row::Run weights = row.read(row.first_key()), slopes = slopes_of(row, g, row.first_key());
+  add_to_mean(row.finish(weights), weights, slopes);
+  join_row_sums(mean, Threads{int(row.step)});
   if (!row.exists) return;
 
   mean[0] /= row.softmax.sum[0];
@@ -71,20 +84,22 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads)
   }
   const Sum scale = p.scale * p.inner_scale;
   const int end = row.end_of_triangle();
-  for (int64 first = g.block.first_key + row.lane; first < end; first += Row::kAtOnce * row.step) {
-    Row::Run probs = row.read(first);
-    const Row::Run slopes = slopes_of(row, g, first);
-    row.softmax.normalise(probs);
+  for (uint32 first = row.first_key();;) {
+    int64 at = row.at(first);
 #pragma unroll
-    for (int i = 0; i < Row::kAtOnce; ++i) {
-      const int64 key = first + i * row.step;
-      if (key >= end) break;
-      Sum gradient = probs.x[i] * (slopes.x[i] - mean[0]) * scale;
+    for (int i = 0; i < Row::kAtOnce; ++i, at += row.step * g.block.strides.col) {
+      const Sum probability = weights.x[i] * row.inverse;
+      Sum gradient = probability * (slopes.x[i] - mean[0]) * scale;
       if (Config::kOptions & kCapped) gradient *= 1 - row.scores.x[i] * row.scores.x[i];
-      const bool counts = row.sees[i] && row.softmax.sum[0] != 0;
-      static_cast<Factor*>(g.probs)[row.at(key)] = convert<Factor>(counts ? probs.x[i] * row.kept.x[i] : 0);
-      static_cast<Factor*>(g.score_gradients)[row.at(key)] = convert<Factor>(counts ? gradient : 0);
+      const bool is_stored = first + i * row.step < end;
+      store_if(is_stored, static_cast<Factor*>(g.probs) + at,
+               convert<Factor>(row.counts(i) ? probability * row.kept.x[i] : 0));
+      store_if(is_stored, static_cast<Factor*>(g.score_gradients) + at,
+               convert<Factor>(row.counts(i) ? gradient : 0));
     }
+    if ((first += row.span()) >= end) break;
+    weights = row.read(first), slopes = slopes_of(row, g, first);
+    row.weigh(weights);
   }
   copy_row(row, g.seeing_q, g.head_pitch, p.q, p.q_strides, p.head_size, true);
   copy_row(row, g.seeing_grad, g.value_pitch, g.grad_out, g.grad_out_strides, p.value_size, false);

@@ -2,6 +2,7 @@
 // is read once. Later chunks are read a second time, mostly from L2. Vectors past the diagonal cost only
 // their store.
 #include "arch/dependent_launch.cuh"
+#include "arch/predicated.cuh"
 #include "attention/visibility.cuh"
 #include "tile/row_ops.cuh"
 
@@ -11,8 +12,10 @@ using In = Config::In;
 using Out = Config::Out;
 using Sum = Accumulator<In>;
 using Number = RegisterTile<Sum, 1, 1>;
-constexpr bool kContiguous = Config::kContiguous;  // the rows of the scores, the key mask and the result
-constexpr int kVector = 16 / sizeof(In), kVectors = Config::kPerThread / kVector;
+// Otherwise a "vector" is one element, and neighbouring threads take neighbours. That suits any strides, and
+// short rows, whose vectors would mostly be ragged.
+constexpr bool kInVectors = Config::kInVectors;
+constexpr int kVector = kInVectors ? 16 / sizeof(In) : 1, kVectors = Config::kPerThread / kVector;
 constexpr uint32 kWholeVector = (1u << kVector) - 1;
 
 template <class T>
@@ -51,9 +54,11 @@ struct Window {
   Out* out;
   int first, seen_end, end;  // of the first key, and of the ends of the visible part and of the row
 
-  static TRIMAT_INLINE constexpr int position(int v) { return v * Config::kRowLanes * kVector; }
+  TRIMAT_INLINE int position(int v) const {
+    return v * (kInVectors ? Config::kRowLanes * kVector : p.row_threads);
+  }
   static TRIMAT_INLINE int64 offset(int64 at, const Strides& strides) {
-    return kContiguous ? at : at * strides.col;
+    return kInVectors ? at : at * strides.col;
   }
   TRIMAT_INLINE bool whole(int v) const { return (v > 0 || first == 0) && position(v) + kVector <= end; }
 
@@ -68,10 +73,38 @@ struct Window {
   }
 
   TRIMAT_INLINE void load(Chunk& chunk) const {
+    if constexpr (kInVectors)
+      load_vectors(chunk);
+    else
+      load_elements(chunk);
+  }
+
+  TRIMAT_INLINE void load_elements(Chunk& chunk) const {
+    chunk.visible = 0;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) chunk.visible |= uint32(position(v) < seen_end) << v;
+    if (p.key_mask) {
+      uint32 counting = 0;
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v)
+        counting |= uint32(chunk.bits(v) && key_mask[offset(position(v), p.key_mask_strides)]) << v;
+      chunk.visible = counting;
+    }
+    In held[kVectors];
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      held[v] = convert<In>(minus_infinity<float>());
+      load_if(chunk.bits(v), scores + offset(position(v), p.q_strides), held[v]);
+    }
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) chunk.vectors[v].x[0] = convert<Sum>(held[v]);
+  }
+
+  TRIMAT_INLINE void load_vectors(Chunk& chunk) const {
     uint4 words[kVectors] = {};
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (kContiguous && whole(v) && position(v) < seen_end)
+      if (whole(v) && position(v) < seen_end)
         words[v] = *reinterpret_cast<const uint4*>(scores + position(v));
     }
     chunk.visible = 0;
@@ -88,14 +121,13 @@ struct Window {
       if (p.key_mask) {
         uint32 counting = 0;
 #pragma unroll
-        for (int i = 0; i < kVector; ++i)
-          counting |= uint32(bits >> i & 1 && key_mask[offset(at + i, p.key_mask_strides)]) << i;
+        for (int i = 0; i < kVector; ++i) counting |= uint32(bits >> i & 1 && key_mask[at + i]) << i;
         bits = counting;
       }
-      if (!kContiguous || !whole(v)) {
+      if (!whole(v)) {
 #pragma unroll
         for (int i = 0; i < kVector; ++i) {
-          if (bits >> i & 1) chunk.vectors[v].x[i] = convert<Sum>(scores[offset(at + i, p.q_strides)]);
+          if (bits >> i & 1) chunk.vectors[v].x[i] = convert<Sum>(scores[at + i]);
         }
       }
       chunk.visible |= bits << v * kVector;
@@ -104,14 +136,26 @@ struct Window {
   }
 
   // Stores weights as probabilities. Hidden ones are zeros also in a row that NaN has spoilt.
-  TRIMAT_INLINE void store(Chunk& chunk, const Sum (&sum)[1]) const {
-    const bool vector_out = kContiguous && uint64(out) % (sizeof(Out) < sizeof(In) ? 8 : 16) == 0;
+  TRIMAT_INLINE void store(Chunk& chunk, Sum inverse) const {
+    if constexpr (kInVectors) {
+      store_vectors(chunk, inverse);
+    } else {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        const Sum probability = chunk.bits(v) ? chunk.vectors[v].x[0] * inverse : 0;
+        store_if(position(v) < end, out + offset(position(v), p.out_strides), convert<Out>(probability));
+      }
+    }
+  }
+
+  TRIMAT_INLINE void store_vectors(Chunk& chunk, Sum inverse) const {
+    const bool vector_out = uint64(out) % (sizeof(Out) < sizeof(In) ? 8 : 16) == 0;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       const int at = position(v);
       if (at >= end) break;
       if (at < seen_end) {
-        divide_by_sum(chunk.vectors[v], sum);
+        scale_rows(chunk.vectors[v], {inverse});
         chunk.replace_hidden(v, 0);
       }
       if (vector_out && whole(v)) {
@@ -120,15 +164,16 @@ struct Window {
       }
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
-        if ((v > 0 || i >= first) && at + i < end)
-          out[offset(at + i, p.out_strides)] = convert<Out>(chunk.vectors[v].x[i]);
+        if ((v > 0 || i >= first) && at + i < end) out[at + i] = convert<Out>(chunk.vectors[v].x[i]);
       }
     }
   }
 
   template <class T>
   static TRIMAT_INLINE void store_vector(T* to, const Sum (&x)[kVector]) {
-    if constexpr (sizeof(T) < sizeof(In)) {
+    if constexpr (!kInVectors) {
+      return;
+    } else if constexpr (sizeof(T) < sizeof(In)) {
       *reinterpret_cast<uint2*>(to) = {pack_pair<T>(x[0], x[1]), pack_pair<T>(x[2], x[3])};
     } else if constexpr (sizeof(T) == 2) {
       *reinterpret_cast<uint4*>(to) = {pack_pair<T>(x[0], x[1]), pack_pair<T>(x[2], x[3]),
@@ -159,7 +204,8 @@ TRIMAT_INLINE Window first_window(const Attention& p, uint32 matrix, uint32 row,
                       0,
                       exists ? Visibility<1, 1>{p}.keys_of_query(row).end : 0,
                       exists ? p.keys : 0};
-  const int past_boundary = kContiguous ? uint64(window.scores) % 16 / sizeof(In) : 0;
+  if (!kInVectors) return window.moved(thread);
+  const int past_boundary = uint64(window.scores) % 16 / sizeof(In);
   return window.moved(thread / 32 * 32 * Config::kPerThread + thread % 32 * kVector - past_boundary);
 }
 
@@ -213,7 +259,8 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads, Config::kBloc
   window.load(chunk);
   row.absorb(chunk, Threads{p.row_threads});
   join_row_sums(row.sum, Threads{p.row_threads});
-  window.store(chunk, row.sum);
+  const Sum inverse = row.sum[0] == 0 ? 0 : reciprocal(row.sum[0]);  // 0 for a row that saw no key
+  window.store(chunk, inverse);
   if constexpr (Config::kOptions & kStatistics) {
     if ((threadIdx.x & (p.row_threads - 1)) == 0) row.store_statistics(p, flat / p.queries, flat % p.queries);
   }
@@ -222,7 +269,7 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads, Config::kBloc
     const Window later = window.moved(distance);
     later.load(chunk);
     row.weigh(chunk);
-    later.store(chunk, row.sum);
+    later.store(chunk, inverse);
   }
 }
 

@@ -1,6 +1,7 @@
 // Products of rows in global memory, by a warp, in float64. They read only the rows that are wanted, so a
 // hidden NaN stays hidden. They are for the rare results that must be computed again: see recompute.cuh.
 #pragma once
+#include "arch/predicated.cuh"
 #include "arch/shared_memory.cuh"
 #include "tile/band.cuh"
 #include "tile/batch.cuh"
@@ -9,6 +10,12 @@
 namespace trimat {
 
 TRIMAT_INLINE bool any_lane(bool vote) { return __any_sync(kAllLanes, vote); }
+
+// For a launch that looks at all results: the rows that a warp takes at once, so that each has about one
+// turn.
+TRIMAT_INLINE int rows_of_a_warp(int64 all_rows) {
+  return min(ceil_div<int64>(all_rows, gridDim.x * (blockDim.x / 32)), 64LL);
+}
 
 // Finds NaN and Inf in the tiles that it is given. Two entries share an instruction, so huge ones count too.
 template <class T>
@@ -135,6 +142,28 @@ struct WarpRows {
       if (any_lane(bits)) return false;
     }
     return true;
+  }
+
+  // The same for the results that a whole launch must look at, which may be narrow or column-major.
+  TRIMAT_INLINE bool scan_finite(Range rows) const {
+    const uint32 count = rows.end - rows.begin, all = count * cols;
+    const bool is_down = strides.row < strides.col;
+    const uint32 length = is_down ? count : cols;
+    constexpr int kScanned = 8;
+    bool finite = true;
+#pragma unroll 1
+    for (uint32 first = 0; first < all; first += 32 * kScanned) {
+      T held[kScanned] = {};
+#pragma unroll
+      for (int j = 0; j < kScanned; ++j) {
+        const uint32 i = first + 32 * j + lane_index(), line = i / length, along = i - line * length;
+        const int64 at = strides.at(rows.begin + (is_down ? along : line), is_down ? line : along);
+        load_if(i < all, matrix + at, held[j]);
+      }
+#pragma unroll
+      for (T x : held) finite &= is_finite(convert<Accumulator<T>>(x));
+    }
+    return !any_lane(!finite);
   }
 
  private:

@@ -15,12 +15,13 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads, 1)
     trimat_attention_weights(const __grid_constant__ Weights w) {
   using Out = Config::Out;
   const Attention& p = w.attention;
-  StoredRow<Config::In, Config::kOptions> row(p, w.block, w.scores);
-  for (int64 first = row.seen.begin + row.lane; first < row.seen.end; first += row.kAtOnce * row.step) {
+  StoredRow<Config::In, Config::kOptions, Config::kRun> row(p, w.block, w.scores);
+  for (uint32 first = row.later_key(); first < row.seen.end; first += row.span()) {
     auto weights = row.read(first);
     row.softmax.absorb(weights, Lanes{1});
   }
-  row.join();
+  auto weights = row.read(row.first_key());
+  row.finish(weights);
   if (!row.exists) return;
   if (Config::kOptions & kStatistics && row.lane == 0)
     store_statistics<Config::In>(row.softmax, 0, p, row.batch, row.query);
@@ -29,14 +30,16 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads, 1)
   Out* out = static_cast<Out*>(w.weights) + strides.start(row.batch) +
              strides.at(row.query - w.block.top, -w.block.first_key);
   const int end = Config::kKind == kProbs ? p.keys : row.end_of_triangle();
-  for (int64 first = w.block.first_key + row.lane; first < end; first += row.kAtOnce * row.step) {
-    auto probs = row.read(first);
-    row.softmax.normalise(probs);
+  for (uint32 first = row.first_key();;) {
+    Out* to = out + first * strides.col;
 #pragma unroll
-    for (int i = 0; i < row.kAtOnce; ++i) {
-      const int64 key = first + i * row.step;
-      if (key < end) out[key * strides.col] = convert<Out>(row.sees[i] ? probs.x[i] * row.kept.x[i] : 0);
+    for (int i = 0; i < row.kAtOnce; ++i, to += row.step * strides.col) {
+      const auto probability = row.counts(i) ? weights.x[i] * row.inverse * row.kept.x[i] : 0;
+      store_if(first + i * row.step < end, to, convert<Out>(probability));
     }
+    if ((first += row.span()) >= end) return;
+    weights = row.read(first);
+    row.weigh(weights);
   }
 }
 

@@ -1,7 +1,9 @@
 // Short sums, which are bound by the stores or by reading one long operand. Each thread adds up a few results
 // by itself, straight from global memory, so no tile is ever left partly empty. It takes any stride and
 // dtype.
+#include "arch/complex.cuh"
 #include "arch/dependent_launch.cuh"
+#include "arch/predicated.cuh"
 #include "products/product.cuh"
 
 namespace trimat {
@@ -40,46 +42,50 @@ struct Lines {
     conj = p.has(of_a ? kConjA : kConjB);
   }
 
+  TRIMAT_INLINE void go_to_next_matrix(const Product& p, bool of_a) {
+#pragma unroll
+    for (const In*& line : data) line += (of_a ? p.a_strides : p.b_strides).batch[2];
+  }
+
   TRIMAT_INLINE int index(int i) const { return first + i * step; }
 
   TRIMAT_INLINE bool counts(int i, int k) const { return uint32(k - index(i) - low) <= span; }
 
-  template <bool kMasks>
-  TRIMAT_INLINE void read(Sum (&x)[kCount], int k) const {
+  TRIMAT_INLINE void read(In (&x)[kCount], int k, bool wanted) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      x[i] = convert<Sum>(conjugate(data[i][k * k_stride], conj));
-      if (kMasks && unit && k == index(i)) x[i] = convert<Sum>(1.0f);
-    }
+    for (int i = 0; i < kCount; ++i) load_if(wanted, data[i] + k * k_stride, x[i]);
+  }
+
+  template <bool kMasks>
+  TRIMAT_INLINE Sum factor(In loaded, int i, int k) const {
+    return kMasks && unit && k == index(i) ? convert<Sum>(1.0f) : convert<Sum>(conjugate(loaded, conj));
   }
 };
 
 constexpr int kSlow = Config::kSlow, kFast = Config::kFast;
-using Sums = Sum[kSlow][kFast];
-
-// The same bits whichever factor comes first: both products of the imaginary part are rounded, and never
-// fused.
-template <class T>
-TRIMAT_INLINE T commuting_product(T x, T y) {
-  [[maybe_unused]] constexpr RealPart<T> kZero = 0;
-  if constexpr (kComplex<T>)
-    return {fma(x.re, y.re, -(x.im * y.im)), fma(x.re, y.im, kZero) + fma(x.im, y.re, kZero)};
-  else
-    return x * y;
-}
+using Sums = CommutingSum<Sum>[kSlow][kFast];
 
 template <bool kMasks>
 TRIMAT_INLINE void accumulate(Sums& sums, const Lines<kSlow>& slow, const Lines<kFast>& fast, int all_k) {
-#pragma unroll(kSlow* kFast == 1 ? 8 : sizeof(Sum) > 8 ? 2 : 4)
-  for (int k = 0; k < all_k; ++k) {
-    Sum x[kSlow], y[kFast];
-    slow.read<kMasks>(x, k), fast.read<kMasks>(y, k);
+  constexpr int kInFlight = kSlow * kFast == 1 ? 8 : sizeof(Sum) > 8 ? 2 : 4;
+  In of_slow[kInFlight][kSlow] = {}, of_fast[kInFlight][kFast] = {};
+#pragma unroll 1
+  for (int first = 0; first < all_k; first += kInFlight) {
 #pragma unroll
-    for (int i = 0; i < kSlow * kFast; ++i) {
-      // A term that does not count is left out, since either factor may be NaN.
-      if (!kMasks || (slow.counts(i / kFast, k) && fast.counts(i % kFast, k)))
-        sums[i / kFast][i % kFast] =
-            sums[i / kFast][i % kFast] + commuting_product(x[i / kFast], y[i % kFast]);
+    for (int j = 0; j < kInFlight; ++j)
+      slow.read(of_slow[j], first + j, first + j < all_k),
+          fast.read(of_fast[j], first + j, first + j < all_k);
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) {
+      const int k = first + j;
+      if (k >= all_k) return;
+#pragma unroll
+      for (int i = 0; i < kSlow * kFast; ++i) {
+        const int s = i / kFast, f = i % kFast;
+        // A term that does not count is left out, since either factor may be NaN.
+        if (!kMasks || (slow.counts(s, k) && fast.counts(f, k)))
+          sums[s][f].add(slow.factor<kMasks>(of_slow[j][s], s, k), fast.factor<kMasks>(of_fast[j][f], f, k));
+      }
     }
   }
 }
@@ -96,13 +102,17 @@ extern "C" __global__ void __launch_bounds__(128)
   if (matrix >= p.batch_count()) return;
   const BatchIndex batch = BatchIndex::of(matrix, p.batch);
   const bool turned = args.turned;
-  const Lines<kSlow> slow(p, batch, !turned, line % args.slow_threads, args.slow_threads);
-  const Lines<kFast> fast(p, batch, turned, thread % args.fast_threads, args.fast_threads);
+  Lines<kSlow> slow(p, batch, !turned, line % args.slow_threads, args.slow_threads);
+  Lines<kFast> fast(p, batch, turned, thread % args.fast_threads, args.fast_threads);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  Sums sums = {};
-  p.triangular_a() ? accumulate<true>(sums, slow, fast, p.k) : accumulate<false>(sums, slow, fast, p.k);
+  Sums sums;
+#pragma unroll 1
+  for (int left = Config::kSums ? p.summed : 1; left > 0; --left) {
+    p.triangular_a() ? accumulate<true>(sums, slow, fast, p.k) : accumulate<false>(sums, slow, fast, p.k);
+    slow.go_to_next_matrix(p, !turned), fast.go_to_next_matrix(p, turned);
+  }
 
   const Sum alpha = Matrix::scalar<Sum>(p.alpha, p.alpha_imag);
   const int slow_size = turned ? p.n : p.m, fast_size = turned ? p.m : p.n;
@@ -111,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(128)
     for (int i = 0; i < kSlow * kFast; ++i) {
       const int s = slow.index(i / kFast), f = fast.index(i % kFast);
       if (s < slow_size && f < fast_size)
-        Matrix{p, batch}.store(turned ? f : s, turned ? s : f, sums[i / kFast][i % kFast]);
+        Matrix{p, batch}.store(turned ? f : s, turned ? s : f, sums[i / kFast][i % kFast].total());
     }
     return;
   }
@@ -128,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(128)
     for (int j = 0; j < kFast; ++j) {
       const bool inside = p.structure != kResult || band.contains(slow.index(i), fast.index(j));
       const bool is_real = p.has(kHermitian) && slow.index(i) == fast.index(j);
-      const Sum value = drop_imaginary(alpha * drop_imaginary(sums[i][j], is_real), is_real);
+      const Sum value = drop_imaginary(alpha * drop_imaginary(sums[i][j].total(), is_real), is_real);
       if (slow.index(i) < slow_size && fast.index(j) < fast_size && (inside || p.fills))
         d[j * fast.step * fast_stride] = inside ? convert<Out>(value) : fill;
     }

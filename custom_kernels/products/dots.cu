@@ -1,6 +1,7 @@
 // Small results of longer sums, on ordinary cores. Up to a warp's lanes share the k of a patch of results,
 // and patches of different matrices share a block, so no tile is left partly empty. It takes any stride and
 // dtype.
+#include "arch/complex.cuh"
 #include "arch/dependent_launch.cuh"
 #include "products/split_k.cuh"
 #include "tile/shuffle.cuh"
@@ -57,9 +58,26 @@ TRIMAT_INLINE void accumulate(Sum (&sums)[kRows * kCols], const Lines<kRows>& ro
       const int i = term / kWidth, e = term % kWidth;
 #pragma unroll
       for (int at = 0; at < kRows * kCols; ++at)
-        sums[at] = sums[at] + convert<Sum>(conjugate(a[i][at / kCols].x[e], conjugates_rows)) *
-                                  convert<Sum>(b[i][at % kCols].x[e]);
+        sums[at] = fma(convert<Sum>(conjugate(a[i][at / kCols].x[e], conjugates_rows)),
+                       convert<Sum>(b[i][at % kCols].x[e]), sums[at]);
     }
+  }
+}
+
+// A reduce-scatter: at each step a lane keeps half of its sums, and gives the others to the lane `distance`
+// away. It is left with `count` of them, from number `first` on.
+template <int kHalf>
+TRIMAT_INLINE void scatter(Sum (&sums)[kRows * kCols], int lane, int& distance, int& first, int& count) {
+  if constexpr (kHalf > 0) {
+    if (distance == 0) return;
+    const bool keeps_later = lane & distance;
+#pragma unroll
+    for (int i = 0; i < kHalf; ++i) {
+      const Sum early = sums[i], late = sums[kHalf + i];
+      sums[i] = (keeps_later ? late : early) + from_partner_lane(keeps_later ? early : late, distance);
+    }
+    first += keeps_later * kHalf, count = kHalf, distance /= 2;
+    scatter<kHalf / 2>(sums, lane, distance, first, count);
   }
 }
 
@@ -89,18 +107,17 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
   if (exists && p.computed().touches(top, left, kRows, kCols))
     accumulate(sums, rows, cols, own.begin + lane * kWidth, own.end, lanes * kWidth,
                p.has(kConjA) != p.has(kConjB));
+  int first = 0, count = kRows * kCols, distance = lanes / 2;
+  scatter<kRows * kCols / 2>(sums, lane, distance, first, count);
+  const bool stores = exists && (lane & max(2 * distance - 1, 0)) == 0;
 #pragma unroll 1
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
-#pragma unroll
-    for (Sum& sum : sums) sum = sum + from_partner_lane(sum, distance);
-  }
-  // Every lane now has all the sums, and they take turns to store them.
+  for (; distance > 0; distance /= 2) sums[0] = sums[0] + from_partner_lane(sums[0], distance);
 #pragma unroll 1
-  for (int at = lane; exists && at < kRows * kCols; at += lanes) {
-    Sum sum = sums[0];
+  for (int at = 0; stores && at < count; ++at) {
+    const Sum sum = sums[0];
 #pragma unroll
-    for (int i = 1; i < kRows * kCols; ++i) sum = i == at ? sums[i] : sum;
-    const int row = top + at / kCols, col = left + at % kCols;
+    for (int i = 1; i < kRows * kCols; ++i) sums[i - 1] = sums[i];
+    const int row = top + (first + at) / kCols, col = left + (first + at) % kCols;
     if (row < p.m && col < p.n)
       matrix.store(row, col, conjugate(sum, p.has(kConjB)), args.split_k.own_offset());
   }

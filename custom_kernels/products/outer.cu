@@ -1,5 +1,7 @@
-// Large results of a few terms, which are bound by their stores. A block holds its parts of both operands in
-// shared memory, and its lanes run along the lines of the result, across the ends of lines and of matrices.
+// Large results of a few terms, also of small triangles, which are bound by their stores. A block holds its
+// parts of both operands in shared memory, and its lanes run along the lines of the result, across the ends
+// of lines and of matrices.
+#include "arch/complex.cuh"
 #include "arch/dependent_launch.cuh"
 #include "arch/predicated.cuh"
 #include "products/product.cuh"
@@ -31,59 +33,101 @@ struct Divisor {
 };
 
 // Copies `count` rows of a, or columns of b, of each matrix, k by k. Those beyond the matrix repeat its last.
+// Where k is contiguous, a few neighbouring lanes share a line, so that a load touches fewer cache lines.
 TRIMAT_INLINE void stage(Sum* to, const Product& p, bool of_a, uint32 first_matrix, uint32 matrices,
                          int first, uint32 count) {
   const Strides& strides = of_a ? p.a_strides : p.b_strides;
   const int64 line_stride = of_a ? strides.row : strides.col, k_stride = of_a ? strides.col : strides.row;
+  const int log_lanes = k_stride > line_stride ? 0 : p.k > 2 * kRun ? 2 : p.k > kRun, lanes = 1 << log_lanes;
+  const bool has_ones = p.unit && of_a == p.triangular_a();
   const Divisor lines{count};
-  for (uint32 i = threadIdx.x; i < matrices * count; i += kThreads) {
+  for (uint32 i = threadIdx.x >> log_lanes; i < matrices * count; i += kThreads >> log_lanes) {
     const uint32 matrix = lines.quotient(i), line = i - matrix * count;
     const In* from = static_cast<const In*>(of_a ? p.a : p.b) +
                      strides.start(BatchIndex::of(first_matrix + matrix, p.batch)) +
                      min(first + int(line), (of_a ? p.m : p.n) - 1) * line_stride;
     Sum* own = to + matrix * p.k * count + line;
 #pragma unroll 1
-    for (int k = 0; k < p.k; k += kRun) {
-      In held[kRun];
+    for (int k = threadIdx.x & (lanes - 1); k < p.k; k += kRun * lanes) {
+      In held[kRun] = {};
 #pragma unroll
-      for (int j = 0; j < kRun; ++j) held[j] = from[min(k + j, p.k - 1) * k_stride];
+      for (int j = 0; j < kRun; ++j) load_if(k + j * lanes < p.k, from + (k + j * lanes) * k_stride, held[j]);
 #pragma unroll
       for (int j = 0; j < kRun; ++j) {
-        if (k + j < p.k)
-          own[(k + j) * count] = convert<Sum>(conjugate(held[j], p.has(of_a ? kConjA : kConjB)));
+        if (k + j * lanes < p.k)
+          own[(k + j * lanes) * count] = convert<Sum>(conjugate(held[j], p.has(of_a ? kConjA : kConjB)));
       }
     }
+    const int diagonal = first + line;
+    if (has_ones && diagonal < p.k && ((diagonal ^ threadIdx.x) & (lanes - 1)) == 0)
+      own[diagonal * count] = convert<Sum>(1.0f);
   }
 }
 
+// A term that does not count is left out, since either factor may be NaN.
+TRIMAT_INLINE Run multiply(const Product& p, const Run* rows, uint32 runs, const Sum* column, uint32 cols,
+                           int top, int col) {
+  CommutingSum<Sum> sums[kRun];
+  const auto add = [&](int begin, int end, auto counts) {
+#pragma unroll 2
+    for (int k = begin; k < end; ++k) {
+      const Run x = rows[k * runs];
+      const Sum y = column[k * cols];
+      if (Config::kTriangularB && !p.b_band.contains(col, k)) continue;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (counts(top + i, k)) sums[i].add(x.x[i], y);
+      }
+    }
+  };
+  Range whole{0, p.k};  // the terms of all rows
+  if constexpr (Config::kTriangularA) {
+    const Band band = p.a_band();
+    const int last = min(top + kRun, p.m) - 1;
+    const Range any = Range{band.begin(top), band.end(last)}.within(whole);
+    whole = Range{band.begin(last), band.end(top)}.within(any);
+    // One side of the band lies beyond the matrix.
+    const Range cut = p.upper() ? Range{any.begin, whole.begin} : Range{whole.end, any.end};
+    add(cut.begin, cut.end, [&](int row, int k) { return band.contains(row, k); });
+  }
+  add(whole.begin, whole.end, [](int, int) { return true; });
+  Run totals;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) totals.x[i] = sums[i].total();
+  return totals;
+}
+
 TRIMAT_INLINE void store(const Run& sums, const Product& p, BatchIndex batch, int top, int col) {
-  if (p.c || p.structure == kMirrored || (kComplex<In> && (p.mirrors() || p.conjugates >= kConjD))) {
+  if (p.c || p.structure == kMirrored || (kComplex<In> && p.has(kConjD))) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       if (top + i < p.m) Matrix{p, batch}.store(top + i, col, sums.x[i]);
     }
     return;
   }
-  // Nothing is mirrored here: both halves of a real a @ a.mT are the same products in the same order.
+  // Nothing is mirrored here: both halves of a @ a.mT or a @ a.mH are the same products in the same order.
   const Sum alpha = Matrix::scalar<Sum>(p.alpha, p.alpha_imag);
+  const auto result = [&](int i) {
+    const bool is_real = p.has(kHermitian) && top + i == col;
+    return convert<Out>(drop_imaginary(alpha * drop_imaginary(sums.x[i], is_real), is_real));
+  };
   Out* d = static_cast<Out*>(p.d) + p.d_strides.start(batch) + p.d_strides.at(top, col);
   if (p.structure != kResult) {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i, d += p.d_strides.row)
-      store_if(top + i < p.m, d, convert<Out>(alpha * sums.x[i]));
+    for (int i = 0; i < kRun; ++i, d += p.d_strides.row) store_if(top + i < p.m, d, result(i));
     return;
   }
   const Out fill = convert<Out>(p.fill);
 #pragma unroll
   for (int i = 0; i < kRun; ++i, d += p.d_strides.row) {
     const bool inside = p.result_band().contains(top + i, col);
-    store_if(top + i < p.m && (inside || p.fills), d, inside ? convert<Out>(alpha * sums.x[i]) : fill);
+    store_if(top + i < p.m && (inside || p.fills), d, inside ? result(i) : fill);
   }
 }
 
 }  // namespace trimat
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, 4)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, trimat::kComplex<Config::In> ? 3 : 4)
     trimat_outer(const __grid_constant__ trimat::OuterArguments args) {
   using namespace trimat;
   extern __shared__ __align__(128) char memory[];
@@ -108,14 +152,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 4)
     const uint32 matrix = runs.quotient(line), run = line - matrix * runs.value;
     const Run* rows = reinterpret_cast<const Run*>(a) + matrix * p.k * runs.value + run;
     const Sum* column = b + matrix * p.k * cols.value + col;
-    Run sums{};
-#pragma unroll 2
-    for (int k = 0; k < p.k; ++k, rows += runs.value, column += cols.value) {
-      const Run x = *rows;
-      const Sum y = *column;
-#pragma unroll
-      for (int j = 0; j < kRun; ++j) sums.x[j] = sums.x[j] + x.x[j] * y;
-    }
+    const Run sums = multiply(p, rows, runs.value, column, cols.value, top + run * kRun, left + col);
     store(sums, p, BatchIndex::of(first_matrix + matrix, p.batch), top + run * kRun, left + col);
   }
 }

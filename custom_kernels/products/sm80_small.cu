@@ -4,8 +4,8 @@
 #include "arch/dependent_launch.cuh"
 #include "products/epilogue.cuh"
 #include "products/recompute.cuh"
+#include "tile/lane_terms.cuh"
 #include "tile/row_writer.cuh"
-#include "tile/step.cuh"
 
 namespace trimat::sm80 {
 
@@ -13,15 +13,12 @@ using In = Config::In;
 using Sum = Accumulator<In>;
 using Out = Config::Out;
 constexpr int kRows = Config::kRows, kCols = Config::kCols, kWarps = Config::kThreads / 32;
-using Real = RealPart<In>;
-using Operands = Step<Real, Config::k3xTF32, kRows, kCols>;
-using Sums = Accumulator<Real>[kRows / 16][kCols / 2];
+constexpr int kSpan = 16;            // of k, in each turn of the loop
+constexpr int kPerLane = kSpan / 4;  // neighbours
+using Terms = LaneTerms<In, Config::k3xTF32, kRows, kCols, kPerLane>;
+using Real = Terms::Real;
+using Sums = Terms::Sums;
 static_assert(!kComplex<In> || kRows == 16);
-enum Part { kRe, kIm, kMinusIm };
-
-constexpr int kSpan = 16;  // of k, in each turn of the loop
-// The order of k does not matter as long as a and b agree, so a lane takes four neighbours.
-constexpr int kPerLane = kSpan / 4, kPerStep = 8 / sizeof(Real);
 
 // A row of a, or a column of b.
 struct Line {
@@ -44,23 +41,6 @@ struct Line {
     }
   }
 };
-
-// Register number `word` of a lane's elements.
-template <class T>
-TRIMAT_INLINE Operands::Register word_of(const T (&x)[kPerLane], int word, Part part) {
-  if constexpr (kComplex<T>) {
-    const decltype(T::re) parts[kPerLane] = {part == kRe   ? x[word].re
-                                             : part == kIm ? x[word].im
-                                                           : -x[word].im};
-    return word_of(parts, 0, kRe);
-  } else if constexpr (sizeof(T) == 2) {
-    return x[2 * word].bits | uint32(x[2 * word + 1].bits) << 16;
-  } else if constexpr (sizeof(T) == 4) {
-    return __float_as_uint(x[word]);
-  } else {
-    return x[word];
-  }
-}
 
 TRIMAT_INLINE Line row_of_a(const Product& p, BatchIndex batch, int row) {
   const bool triangular = p.triangular_a();
@@ -98,31 +78,13 @@ TRIMAT_INLINE void accumulate(Sums& sums, Sums& imaginary, const Product& p, Bat
   if constexpr (Config::kTriangularB) spans = spans.within(blocks_of_cols<kSpan>(p, left, kCols));
 #pragma unroll 1
   for (int span = spans.begin; span < spans.end; ++span) {
-    In a[kRows / 8][kPerLane], b[kCols / 8][kPerLane];
+    Terms terms;
     const int k = span * kSpan + lane % 4 * kPerLane;
 #pragma unroll
-    for (int i = 0; i < kRows / 8; ++i) rows[i].read(a[i], k);
+    for (int i = 0; i < kRows / 8; ++i) rows[i].read(terms.a[i], k);
 #pragma unroll
-    for (int j = 0; j < kCols / 8; ++j) cols[j].read(b[j], k);
-#pragma unroll
-    for (int step = 0; step < kPerLane / kPerStep; ++step) {
-      const auto add = [&](Sums& to, Part of_a, Part of_b) {
-        constexpr int kWords = Operands::kRegisters / 2;
-        Operands operands;
-#pragma unroll
-        for (int word = 0; word < kWords; ++word) {
-#pragma unroll
-          for (int i = 0; i < kRows / 8; ++i)
-            operands.a[i / 2][2 * word + i % 2] = word_of(a[i], step * kWords + word, of_a);
-#pragma unroll
-          for (int j = 0; j < kCols / 8; ++j) operands.b[j][word] = word_of(b[j], step * kWords + word, of_b);
-        }
-        operands.add_to(to);
-      };
-      add(sums, kRe, kRe);
-      if constexpr (kComplex<In>)
-        add(imaginary, kRe, kIm), add(sums, kMinusIm, kIm), add(imaginary, kIm, kRe);
-    }
+    for (int j = 0; j < kCols / 8; ++j) cols[j].read(terms.b[j], k);
+    terms.add_to(sums, imaginary);
   }
 }
 
@@ -160,8 +122,10 @@ TRIMAT_INLINE void store(Sums& sums, Sums& imaginary, const EngineArguments& arg
   } else {
     if (has_suspects<kSame<Real, float>, Config::kTriangularB>(sums, p)) {
       Parked<Accumulator<Real>, kRows * kCols / 32> parked;
-      recompute_suspects<Real, Config::kTriangularB>(sums, p, batch, top, left, {0, ceil_div(p.k, 16)},
-                                                     parked);
+      const Range once = blocks_of_rows<kSpan>(p, top, kRows);
+      const Range spans = Config::kSums ? Range{0, (once.end - once.begin) * p.summed} : once;
+      recompute_suspects<Real, Config::kTriangularB, kSpan, Config::kSums, kRows>(sums, p, batch, top, left,
+                                                                                  spans, parked);
     }
 #pragma unroll 1
     for (int row = top; row < top + kRows && (kRows == 16 || row < p.m); row += 16) {
@@ -194,7 +158,11 @@ extern "C" __global__ void __launch_bounds__(
   if (!p.stored().touches(top, left, kRows, kCols)) return;
 
   Sums sums = {}, imaginary = {};
-  if (p.computed().touches(top, left, kRows, kCols)) accumulate(sums, imaginary, p, batch, top, left);
+  if (p.computed().touches(top, left, kRows, kCols)) {
+#pragma unroll 1
+    for (uint32 matrix = 0; matrix < (Config::kSums ? p.summed : 1); ++matrix)
+      accumulate(sums, imaginary, p, {batch.outer, batch.middle, batch.inner + matrix}, top, left);
+  }
   let_next_kernel_start();
   store<Sum, Config::kStoresRows>(sums, imaginary, args, batch, top, left);
 }

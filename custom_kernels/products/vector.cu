@@ -1,6 +1,7 @@
 // Products with a few columns, bound by reading `a` once. Threads share a row's k, and their sums are
 // added as a LongTotal in a fixed order. It takes any stride, and needs no tensor core.
 #include "arch/compensated.cuh"
+#include "arch/complex.cuh"
 #include "arch/dependent_launch.cuh"
 #include "products/split_k.cuh"
 
@@ -14,7 +15,7 @@ struct VectorArguments {
 
 }  // namespace trimat
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, trimat::kComplex<Config::In> ? 2 : 3)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSM)
     trimat_vector(const __grid_constant__ trimat::VectorArguments args) {
   using namespace trimat;
   using In = Config::In;
@@ -73,8 +74,8 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, trimat::kComplex<
 #pragma unroll
         for (int e = 0; e < kWidth; ++e) {
           if (kWidth == 1 || reads(first + i * step + e, 1))
-            sums[i % 2] = sums[i % 2] + convert<Sum>(conjugate(held[i].x[e], p.has(kConjA))) *
-                                            convert<Sum>(conjugate(factor.x[e], p.has(kConjB)));
+            sums[i % 2] = fma(convert<Sum>(conjugate(held[i].x[e], p.has(kConjA))),
+                              convert<Sum>(conjugate(factor.x[e], p.has(kConjB))), sums[i % 2]);
         }
       }
       total[j] = total[j] + (convert<Total>(sums[0]) + convert<Total>(sums[1]));

@@ -205,6 +205,14 @@ struct LineWriter {
         store_if(row + 4 * i < rows && col < cols, to + 4 * i * strides.row, vectors[i]);
       return;
     }
+    if (strides.row < strides.col) {  // neighbouring lanes go down a column
+      const int row = lane % kSlabRows, end = row < rows ? min(cols - left, kLine) : 0;
+      Out* to = first + row * strides.row + (left + lane / kSlabRows) * strides.col;
+#pragma unroll 2
+      for (int col = lane / kSlabRows; col < end; col += 2, to += 2 * strides.col)
+        *to = lines.element(row, col * sizeof(Out));
+      return;
+    }
 #pragma unroll 1
     for (int col = lane; col < kLine && left + col < cols; col += 32) {
       Out* to = first + (left + col) * strides.col;

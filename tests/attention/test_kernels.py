@@ -158,8 +158,8 @@ def check_empty_sizes(kernel, dtype):
     "dtype", [BF16, FLOAT, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (HALF, DOUBLE))], ids=str
 )
 def test_the_softmax_of_a_full_card_matches_float64(monkeypatch, dtype):
-    threads = plain._softmax_threads
-    monkeypatch.setattr(plain, "_softmax_threads", lambda *x: threads(*x[:3], x[3]._replace(sm_count=0)))
+    rows = plain._softmax_rows
+    monkeypatch.setattr(plain, "_softmax_rows", lambda p, card: rows(p, card._replace(sm_count=0)))
     check("softmax", cases_of(Kind.SOFTMAX, dtype))
     check_extremes("softmax", Kind.SOFTMAX, dtype)
 

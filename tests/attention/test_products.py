@@ -90,6 +90,16 @@ def test_gradients_by_blocks_match_float64(card, dtype):
     assert not faults, f"{len(faults)} faults:\n" + "\n".join(faults[:8])
 
 
+@pytest.mark.parametrize("options", [{"mask": "left"}, EVERY_OPTION], ids=["key mask", "options"])
+def test_the_rows_of_a_full_card_take_several_runs(card, monkeypatch, options):
+    monkeypatch.setattr(stored, "_BUSY_THREADS", 1)
+    monkeypatch.setattr(stored, "_LONG_ROW", 8)
+    case = Case(
+        Kind.ATTENTION, FLOAT, 100, 100, 20, 9, batch=(1, 2), grouped=True, **options | {"window": 45}
+    )
+    assert not gradient_faults("blocks", case, card, "products")
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", [80, 90, 120])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, DOUBLE], ids=str)

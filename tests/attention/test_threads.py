@@ -53,6 +53,19 @@ def test_a_forward_pass(host_card, kernel, kind):
     assert [fault for case in cases if (fault := fault_of(kernel, case, "cpu"))] == []
 
 
+@pytest.mark.sampled(at_most=2)
+@pytest.mark.parametrize(("keys", "output"), [(27, "tight"), (71, "odd"), (128, "tight"), (9001, "strided")])
+def test_each_way_to_read_the_rows_of_a_softmax(host_card, keys, output):
+    use_card(host_card, 90, 2)
+    case = Case(Kind.SOFTMAX, BF16, 3 if keys > 128 else 20, keys, batch=(1, 2), mask="random", output=output)
+    assert not fault_of("softmax", case, "cpu")
+
+
+def test_a_column_major_result_is_stored_down_its_columns(host_card):
+    use_card(host_card, 90, 2)
+    assert not fault_of("sm80", Case(Kind.ATTENTION, BF16, 21, 21, 40, 37, output="columns"), "cpu")
+
+
 @pytest.mark.parametrize("sm_count", [1, 5, 80])
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
 def test_decoding(host_card, dtype, sm_count):

@@ -133,6 +133,7 @@ def test_the_distance_of_a_point_to_itself_under_the_switch():
         (tc.gemm, 2048, 2048, "cutlass_sm80"),
         (tc.gemm, 1024, 2048, "sm80_strided"),
         (tc.gemm, 8, 8448, "few_rows"),
+        (tc.gemm, 512, 512, "sm80_dots"),
     ],
 )
 def test_a_long_sum_does_not_drift(op, m, n, kernel):

@@ -121,3 +121,19 @@ def test_each_engine_adds_up_a_batch(request, place, kernel, dtype):
             assert compare(op, call, lambda out=out: out)[1].passed
             served += 1
     assert served >= 12
+
+
+@pytest.mark.parametrize("kernel", ["direct", "sm80_small"])
+@pytest.mark.parametrize("place", ["host_threads", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_short_sums_add_up_a_batch_and_hide_nan_behind_the_triangle(request, place, kernel):
+    if place != "cuda":
+        request.getfixturevalue(place)
+    device, op = "cuda" if place == "cuda" else "cpu", summed._SUMMED
+    for upper in (False, True):
+        a, b = make([(2, 3, 19, 19), (2, 3, 19, 21)], torch.float32, device)
+        b[1, 2, 9, 4] = NAN
+        expected = plain(tc.trmm)(wide(a), wide(b).nan_to_num(), upper=upper).sum(-3)
+        expected[1, slice(10) if upper else slice(9, None), 4] = NAN
+        out = torch.full(expected.shape, 77.0, device=device)
+        call = op.call((a, b), (True, False, upper, False, 0), (1.0,), out, None, kernel)
+        torch.testing.assert_close(wide(apply(op, *call)), expected, rtol=0, atol=0, equal_nan=True)

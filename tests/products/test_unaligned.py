@@ -1,4 +1,4 @@
-"""The kernels that read unaligned operands by words, and `outer`, on the CPU's threads and on a GPU."""
+"""The kernels that read unaligned operands where they lie, on the CPU's threads and on a GPU."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from tests.support.product_cases import DENSE, OPERAND, RESULT, SYMMETRIC, Case
 from trimat_cutlass._jit.spec import Card
 from trimat_cutlass._products.dispatch import PRODUCTS
 
-BF16 = torch.bfloat16
+BF16, C64 = torch.bfloat16, torch.complex64
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -50,6 +50,41 @@ def test_dots_loads_as_much_as_the_lines_allow(check):
     labels = [PRODUCTS.choose(problem(case), HOPPER, "dots").plan.main.program.label for case in cases]
     assert [label[-5:] for label in labels] == ["4x4x2", "4x4x4"]
     check("dots", cases)
+
+
+def test_sm80_dots_loads_as_much_as_the_lines_allow(check):
+    forms = {
+        "16x8 kk by 8, square": Case(BF16, SYMMETRIC, 5, 5, 2056, "rcr", c="d"),
+        "16x8 kk by 1": Case(BF16, DENSE, 37, 3, 301, "rcr"),
+        "16x8 km by 2": Case(BF16, RESULT, 7, 7, 134, "rrr", batches=((9,), (9,)), fills=True),
+        "16x8 mk by 4": Case(BF16, DENSE, 37, 3, 72, "ccr"),
+    }
+    for form, case in forms.items():
+        assert PRODUCTS.choose(problem(case), HOPPER, "sm80_dots").plan.main.program.label.endswith(form)
+    check("sm80_dots", list(forms.values()))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(C64, marks=pytest.mark.exhaustive("cpu"))], ids=str
+)
+def test_outer_takes_small_triangles_on_either_side(check, dtype):
+    """A column-major result turns the triangle into `b`. Three rows end within a thread's run."""
+    sizes, sides = ((3, 3), (22, 22), (19, 32), (30, 9)), (False, True)
+    cases = [
+        Case(
+            dtype,
+            OPERAND,
+            m,
+            41,
+            k,
+            layouts,
+            upper=upper,
+            unit=m == k,
+            diagonal=0 if m == k else 2 - 5 * upper,
+        )
+        for (m, k), layouts, upper in itertools.product(sizes, ("rrr", "rcc"), sides)
+    ]
+    check("outer", cases)
 
 
 def test_outer_takes_several_matrices_or_a_part_of_one(check):

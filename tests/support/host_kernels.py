@@ -402,6 +402,7 @@ def run_on_host(seen, workspace):
         "sm90_symmetric": _symmetric,
         "vector": _in_splits,
         "dots": _in_splits,
+        "sm80_dots": _in_splits,
         "few_rows": _in_splits,
         "simt": _in_splits,
         "cutlass": _in_splits,

@@ -161,7 +161,7 @@ FAMILIES = {
     "sm90_large_forms": (large_form_calls, (BF16,), ("sm90_64x64", "sm90_scores", "sm80_small")),
     "sm80": (product_calls, (BF16, F32, F64), ("sm80_64x64", "sm80_small")),
     "no_copy": (product_calls, (BF16, F64), ("dots", "direct", "sm80_strided_32x32", "sm80_small_16x64")),
-    "words": (product_calls, (F32,), ("sm80_words_64x64", "outer")),
+    "words": (product_calls, (F32,), ("sm80_words_64x64", "outer", "sm80_dots")),
     "few_rows": (few_row_calls, (BF16,), ("few_rows",)),
     "cutlass_sm80": (product_calls, (F64, torch.complex64), ("cutlass_sm80",)),
     "hermitian": (hermitian_calls, (torch.complex64,), ("as_real", "cutlass_sm80")),

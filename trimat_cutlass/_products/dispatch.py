@@ -20,6 +20,7 @@ from .kernels import (
     short_k,
     simt,
     sm80,
+    sm80_dots,
     sm90,
     small,
     strided,
@@ -44,6 +45,7 @@ _MODULES = (
     vector,
     few_rows,
     dots,
+    sm80_dots,
     direct,
     outer,
     simt,
@@ -59,6 +61,7 @@ MODELED = {
     "few_rows": "a few rows are bound by reading the other operand once",
     "dots": "a small result would leave most of a tile empty",
     "vector": "a few columns are bound by reading the matrix once",
+    "sm80_dots": "a small or thin result of a long sum is bound by reading the operands once",
     "sm80_small": "small or thin matrices are not worth a pipeline",
     "sm90_scores": "a large result of a short sum is bound by its stores",
     "sm90_short_k": "a large result of a very short sum needs its stores to overlap its products",
@@ -98,7 +101,7 @@ def _multiplications(p: Product) -> int:
 
 def _less_accurate(p: Product, card: Card) -> Collection[str]:
     """Than PyTorch, which adds up a long float32 sum with a small result as a tree."""
-    if p.dtype not in (torch.float32, torch.complex64) or p.tf32 or p.k < _LONG_K:
+    if p.dtype not in (torch.float32, torch.complex64) or p.tf32 or p.summed * p.k < _LONG_K:
         return ()
     width, is_plain = vector.width(p), not (p.sums or p.triangular_b)
     if is_plain and (width == 1 or (width <= _FEW_COLUMNS and p.batch_count * p.m * p.k <= _SMALL_OPERAND)):
@@ -106,14 +109,14 @@ def _less_accurate(p: Product, card: Card) -> Collection[str]:
     if is_plain and p.m * p.n <= _SMALL_RESULT and p.k < _VERY_LONG_K:
         # CUTLASS's complex plans add up short runs, one after the other.
         plans = _CUTLASS * (p.dtype.is_complex and p.k <= _FEW_RUNS_K)
-        return MODELED.keys() - {"dots", "vector", "sm80_strided", *plans}
+        return MODELED.keys() - {"dots", "vector", "sm80_dots", "sm80_strided", *plans}
     return ("sm80_small",)  # it adds up all of k in one run
 
 
 def _drifting(p: Product, card: Card) -> Collection[str]:
     """CUTLASS's real plans let the tensor cores, which truncate, add up all of k."""
     if p.dtype == torch.float64 and is_long_sum(p):
-        return *_CUTLASS, "sm80_small", "sm80_strided"  # these too have one level in float64
+        return *_CUTLASS, "sm80_small", "sm80_dots", "sm80_strided"  # these too have one level in float64
     return _CUTLASS if not p.dtype.is_complex and (p.precision == "float32" or is_long_sum(p)) else ()
 
 
@@ -131,7 +134,11 @@ def _slow_rank_k(p: Product, card: Card) -> Collection[str]:
 def _one_column(p: Product, card: Card) -> Collection[str]:
     """Tiles gain nothing on a complex matrix times a vector, and the model underrates their time there."""
     is_plain = p.dtype.is_complex and not (p.sums or p.triangular_b)
-    return MODELED.keys() - {"direct", "outer", "dots", "vector"} if is_plain and vector.width(p) == 1 else ()
+    return (
+        MODELED.keys() - {"direct", "outer", "dots", "sm80_dots", "vector"}
+        if is_plain and vector.width(p) == 1
+        else ()
+    )
 
 
 def _few_whole_tiles(p: Product, card: Card) -> Collection[str]:

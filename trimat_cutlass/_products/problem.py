@@ -57,7 +57,7 @@ class Traffic(NamedTuple):
     written: float
     uncached: float = 0  # from 0, while L2 keeps it all, towards 1
     unaligned: bool = False
-    straddling: bool = False  # the result's lines do not start on sectors
+    straddling: float = False  # the result's lines do not start on sectors
     transposed: bool = False
     mirrored: bool = False
     adds: bool = False

@@ -28,10 +28,10 @@ _Arguments = cuda_struct(
 def _weigh(g: Backward, block: Block, buffers: list[Matrix], builder: Builder) -> None:
     p, incoming = g.forward, (g.grad_out, g.grad_statistics)
     forward, longest = AttentionArguments.of(p), max(block.keys, p.head_size, p.value_size)
-    forward.row_threads, count, threads = grid(p.batch_count * block.rows, longest, builder.card)
+    run, forward.row_threads, count, threads = grid(p.batch_count * block.rows, longest, builder.card)
     pitches = map(pitch, (p.head_size, p.value_size))
     typed = replace(p, out=g.grad_out)  # the result's type does not matter
-    program = attention_program(typed, "backward_weights", _Arguments, kMostThreads=MOST_THREADS)
+    program = attention_program(typed, "backward_weights", _Arguments, kRun=run, kMostThreads=MOST_THREADS)
     strides = map(Strides.of, incoming)
     arguments = _Arguments(*[None] * 8, forward, block.arguments(buffers[0]), *strides, *pitches)
     own = [x.pointer(p.batch, writes=index >= 2) for index, x in enumerate(buffers)]

@@ -49,8 +49,8 @@ def _weigh_with_options(
     p: Attention, block: Block, scores: Matrix, weights: Matrix, builder: Builder
 ) -> None:
     attention = AttentionArguments.of(p)
-    attention.row_threads, count, threads = grid(p.batch_count * block.rows, block.keys, builder.card)
-    program = attention_program(p, "weights", _Arguments, kMostThreads=MOST_THREADS)
+    run, attention.row_threads, count, threads = grid(p.batch_count * block.rows, block.keys, builder.card)
+    program = attention_program(p, "weights", _Arguments, kRun=run, kMostThreads=MOST_THREADS)
     arguments = _Arguments(None, None, attention, block.arguments(scores), Strides.of(weights))
     values = scores.pointer(p.batch), weights.pointer(p.batch, writes=True), *attention_values(p)
     builder.launch(Launch(program, count, threads, arguments, values, dependent_launch=True))

@@ -22,7 +22,8 @@ _VECTOR = 8  # elements, so that buffers of all types have one pitch
 _SHORT_ROW = 32
 _WIDEST_DECOMPOSED_HEAD = 128  # up to here the fused kernels are more precise than TF32, and so is this
 _FEWEST_THREADS, MOST_THREADS = 128, 512  # of a block of threads that weighs rows
-_PER_THREAD, _PER_THREAD_OF_A_FULL_CARD = 4, 16  # elements of a row
+_SHORT_RUN, _RUN = 2, 8
+_LONG_ROW = 1024
 _BUSY_THREADS = 1024  # of an SM
 BlockArguments = cuda_struct("attention/stored_row.cuh", "StoredBlock")
 
@@ -63,13 +64,23 @@ def blocks(p: Attention, score_bytes: int) -> Iterator[Block]:
             yield Block(top, rows, first, end - first)
 
 
-def grid(rows: int, longest: int, card: Card) -> tuple[int, int, int]:
-    """For attention/stored_row.cuh: the threads of a row, the blocks, and the threads of each."""
-    is_full = rows * longest >= _PER_THREAD_OF_A_FULL_CARD * _BUSY_THREADS * card.sm_count
-    runs = ceil_div(longest, _PER_THREAD_OF_A_FULL_CARD if is_full and longest > 128 else _PER_THREAD)
+class Grid(NamedTuple):
+    """For attention/stored_row.cuh."""
+
+    run: int  # elements of a row that a thread holds
+    row_threads: int
+    blocks: int
+    threads: int  # of each
+
+
+def grid(rows: int, longest: int, card: Card) -> Grid:
+    load = rows * longest / (_BUSY_THREADS * card.sm_count)  # elements for each thread that the card holds
+    # A call that cannot fill the card is over soonest with the shortest code.
+    run = _SHORT_RUN if load <= _SHORT_RUN and longest <= _SHORT_RUN * MOST_THREADS else _RUN
+    runs = ceil_div(longest, 2 * run if load >= 2 * run and longest > _LONG_ROW else run)
     row_threads = min(1 << (runs - 1).bit_length(), MOST_THREADS)
     threads = max(row_threads, _FEWEST_THREADS)
-    return row_threads, ceil_div(rows * row_threads, threads), threads
+    return Grid(run, row_threads, ceil_div(rows * row_threads, threads), threads)
 
 
 def pitch(cols: int) -> int:

@@ -8,9 +8,10 @@ from ..._plan.kernel import LINE_BYTES, ceil_div
 from ..._plan.matrix import Matrix
 from ..._plan.structs import cuda_struct
 from ..cost_model import Features
-from ..problem import TRIANGULAR_B, Product, Structure
+from ..problem import SUMMED_BATCH, TRIANGULAR_B, Product, Structure, Traffic
 from .arguments import ProductArguments, product_program, product_values
 from .modeled import single_kernel
+from .reading import runs_along_k
 from .traits import COMPLEX_TYPES, GENERAL_EPILOGUE, REAL_TYPES
 
 MAX_K = 64  # it adds float32 up in one chain
@@ -41,7 +42,7 @@ def layout(p: Product, card: Card) -> Layout:
 
 
 def _limit(p: Product, card: Card) -> str | None:
-    if p.k > MAX_K:
+    if p.summed * p.k > MAX_K:
         return f"it is for sums of at most {MAX_K} terms"
     if p.batch_count * p.m * p.n > _MAX_THREADS or p.m + p.n > _MAX_THREADS:
         return "it counts results in 32 bits"
@@ -50,9 +51,9 @@ def _limit(p: Product, card: Card) -> str | None:
 
 def _plan(p: Product, builder: Builder) -> None:
     turned, slow, fast, slow_threads, fast_threads = layout(p, builder.card)
-    config = {"kTriangularB": p.triangular_b, "kSlow": slow, "kFast": fast}
+    config = {"kTriangularB": p.triangular_b, "kSums": p.sums, "kSlow": slow, "kFast": fast}
     launch = Launch(
-        product_program("direct", p, _Arguments, f" by {slow}x{fast}", config),
+        product_program("direct", p, _Arguments, f" by {slow}x{fast}" + ", summed" * p.sums, config),
         ceil_div(p.batch_count * slow_threads * fast_threads, _THREADS),
         _THREADS,
         _Arguments(ProductArguments.of(p), slow_threads, fast_threads, turned),
@@ -74,18 +75,30 @@ def _features(p: Product, card: Card) -> tuple[Features, ...]:
         fast * _cache_lines(of_fast, lanes) * (32 / lanes if slow_threads == 1 else 1) / loads,
         slow * _cache_lines(of_slow, 32 / lanes) / loads,
     )
-    return (
-        Features(
-            "direct",
-            p.traffic,
-            p.k,
-            blocks * (slow * fast + 4),
-            blocks * p.k * loads,
-            *scattered,
-            masked=p.structure is not Structure.DENSE,
-            results=slow * fast / 4,
-        ),
+    terms, is_masked = p.summed * p.k, p.structure is Structure.OPERAND
+    main = Features(
+        "direct",
+        stored_whole(p),
+        terms,
+        blocks * (slow * fast + 4),
+        blocks * terms * loads,
+        *scattered,
+        masked=p.structure is not Structure.DENSE,
+        results=slow * fast / 4,
+        neighbors=slow * fast * is_masked,  # the masks lengthen each step, as a neighbour would
+        loaded=p.batch_count * slow_threads * (p.m if turned else p.n) * terms * p.dtype.itemsize / 1e6,
+        reread=p.traffic.read
+        * p.traffic.uncached
+        * runs_along_k(of_fast)
+        * min(p.k * p.dtype.itemsize / LINE_BYTES, 4),
     )
+    return (main,)
+
+
+def stored_whole(p: Product) -> Traffic:
+    """For kernels that compute both halves of a symmetric result, and store along its lines."""
+    mirrors = p.structure is Structure.MIRRORED or (p.mirrors and p.c is not None)
+    return p.traffic._replace(mirrored=mirrors, transposed=mirrors and p.m > 32)  # then by single elements
 
 
 def _cache_lines(operand: Matrix, rows: float) -> float:
@@ -94,5 +107,5 @@ def _cache_lines(operand: Matrix, rows: float) -> float:
     return max(rows * min(pitch / LINE_BYTES, 1), 1)
 
 
-_TRAITS = REAL_TYPES | COMPLEX_TYPES | GENERAL_EPILOGUE | {TRIANGULAR_B}
+_TRAITS = REAL_TYPES | COMPLEX_TYPES | GENERAL_EPILOGUE | {TRIANGULAR_B, SUMMED_BATCH}
 KERNELS = (single_kernel("direct", _TRAITS, _plan, _limit, _features),)

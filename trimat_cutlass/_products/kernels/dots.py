@@ -9,14 +9,14 @@ from ..._plan.kernel import LINE_BYTES, MAX_BLOCKS, ceil_div
 from ..._plan.matrix import Matrix
 from ..._plan.structs import cuda_struct
 from ..cost_model import Features
-from ..problem import Product, Structure, structure_traits
+from ..problem import Product
 from . import split_k
 from .arguments import product_program, product_values
 from .modeled import single_kernel
 from .reading import load_width
 from .split_k import SplitArguments
 from .tiling import work_share
-from .traits import COMPLEX_TYPES, REAL_TYPES
+from .traits import COMPLEX_TYPES, DENSE_OPERANDS, REAL_TYPES
 from .vector import upright
 
 _THREADS = 128
@@ -106,7 +106,7 @@ def _features(p: Product, card: Card) -> tuple[Features, ...]:
 
     of_a = rows * max(of_a_warp / across, 1) * cache_lines(p.a)
     of_b = cols * max(min(of_a_warp, across), of_a_warp / ceil_div(p.m, rows)) * cache_lines(p.b.transposed)
-    jobs = blocks * (rows * cols + 4) * (lanes.bit_length() + 2)
+    jobs = blocks * (rows * cols + 8 + 4 * ceil_div(rows * cols, lanes) + lanes.bit_length())
     steps = blocks * turns * in_flight * terms * work_share(p, _SIDE)
     # Where a patch's lanes take little of a cache line, L1 may lose it before they come for the rest.
     reread = (
@@ -115,14 +115,15 @@ def _features(p: Product, card: Card) -> tuple[Features, ...]:
         * max(LINE_BYTES / (lanes * width * p.dtype.itemsize) - 1, 0)
         * (width > 1)
     )
-    loaded, results = patches * (rows + cols) * p.k * p.dtype.itemsize / 1e6, rows * cols / 16
+    loaded = patches * (rows + cols) * p.k * p.dtype.itemsize / 1e6
+    results = ceil_div(rows * cols, lanes) * min(p.m / rows, 1) * min(p.n / cols, 1) / 4  # of a lane
+    # The terms of a turn lengthen it, as a neighbour on the SM would.
+    length_of_turn = in_flight * terms * (1 + of_a + of_b) / 32
+    masked = p.triangular_result
     main = Features(
-        "dots", traffic, turns, jobs, steps, of_a, of_b, results, p.triangular_result, 0, loaded, reread
+        "dots", traffic, turns, jobs, steps, of_a, of_b, results, masked, length_of_turn, loaded, reread
     )
     return main, *split_k.features(p, card, splits)
 
 
-_WITH_DENSE_OPERANDS = structure_traits(*(set(Structure) - {Structure.OPERAND}), with_c=True)
-KERNELS = (
-    single_kernel("dots", REAL_TYPES | COMPLEX_TYPES | _WITH_DENSE_OPERANDS, _plan, _limit, _features),
-)
+KERNELS = (single_kernel("dots", REAL_TYPES | COMPLEX_TYPES | DENSE_OPERANDS, _plan, _limit, _features),)

@@ -14,7 +14,7 @@ from ..._plan.kernel import LINE_BYTES, Candidate, ceil_div
 from ..._plan.matrix import VECTOR_BYTES, Matrix
 from ..._plan.structs import cuda_struct
 from ..cost_model import Features
-from ..problem import TRIANGULAR_B, Product, Structure
+from ..problem import SUMMED_BATCH, TRIANGULAR_B, Product, Structure
 from .arguments import (
     EngineArguments,
     ProductArguments,
@@ -40,7 +40,7 @@ _CompactArguments = cuda_struct("products/sm80_compact.cu", "sm80::CompactArgume
 
 
 def _limit(p: Product, card: Card) -> str | None:
-    if p.k > _MAX_K:
+    if p.summed * p.k > _MAX_K:
         return f"it is for sums of at most {_MAX_K} terms"
     return size_refusal(p)
 
@@ -51,12 +51,14 @@ def _program(
     config = {
         "kTriangularB": p.triangular_b,
         "k3xTF32": p.dtype in (torch.float32, torch.complex64) and not p.tf32,
+        "kSums": p.sums,
         "kThreads": 32 * _WARPS,
         "kRows": rows,
         "kCols": cols,
         "kStoresRows": stores_rows,
     }
-    return product_program(name, p, arguments, f", {rows}x{cols}" + ", rows" * stores_rows, config)
+    details = f", {rows}x{cols}" + ", rows" * stores_rows + ", summed" * p.sums
+    return product_program(name, p, arguments, details, config)
 
 
 def _mirrors_itself(p: Product) -> bool:
@@ -91,7 +93,7 @@ def is_compact(p: Product, card: Card) -> bool:
     return (
         p.batch_count >= card.sm_count
         and writes_all
-        and not (p.triangular_b or p.dtype.is_complex)
+        and not (p.triangular_b or p.sums or p.dtype.is_complex)
         and max(p.m, p.n) <= _COMPACT_SIDE
         and p.k > 0
         and all(map(_is_tight, (p.a, p.b, p.d)))
@@ -136,8 +138,8 @@ def _plan_compact(p: Product, builder: Builder) -> None:
 def _candidates(
     only: tuple[int, int] | None, p: Product, card: Card, to_beat: Callable[[], float]
 ) -> Iterator[Candidate]:
-    spans, (of_a, of_b) = ceil_div(p.k, _TILE), scattering(p)
-    for rows, cols in [only] if only else TILES[: 1 if p.dtype.is_complex else None]:
+    spans, (of_a, of_b) = p.summed * ceil_div(p.k, _TILE), scattering(p)
+    for rows, cols in [only] if only else TILES[: 1 if p.dtype.is_complex or p.sums else None]:
         if only or not (rows > _TILE >= p.m or cols > _TILE >= p.n):
             is_whole = p.mirrors and cols == 64 and _can_store_rows(p)
             name, share = f"sm80_small_{rows}x{cols}", 1 if is_whole else work_share(p, max(rows, cols))
@@ -169,7 +171,7 @@ KERNELS = tuple(
         REAL_TYPES
         | GENERAL_EPILOGUE
         | {TRIANGULAR_B}
-        | (COMPLEX_TYPES if tile in (None, TILES[0]) else frozenset()),
+        | (COMPLEX_TYPES | {SUMMED_BATCH} if tile in (None, TILES[0]) else frozenset()),
         functools.partial(_candidates, tile),
         _limit,
     )

@@ -10,3 +10,4 @@ COMPLEX_TYPES = dtype_traits(torch.complex64, torch.complex128) | {CONJUGATION}
 GENERAL_EPILOGUE = structure_traits(
     Structure.DENSE, Structure.OPERAND, Structure.RESULT, Structure.SYMMETRIC, Structure.MIRRORED, with_c=True
 )
+DENSE_OPERANDS = structure_traits(*(set(Structure) - {Structure.OPERAND}), with_c=True)

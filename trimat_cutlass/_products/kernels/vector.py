@@ -19,6 +19,7 @@ _THREADS = 256
 _COLUMNS = 4  # that one thread adds up
 _MAX_WIDTH = 64
 _SECTOR_BYTES = 32  # the least that a read fetches
+_LARGE_BYTES = 16 << 20
 _TURN = 8  # loads of a thread that are in flight at once
 _LONG_TURNS = 8  # which take longer than a second launch
 _Arguments = cuda_struct("products/vector.cu", "VectorArguments", SplitArguments)
@@ -56,16 +57,26 @@ def _load_width(p: Product) -> int:
     return per_vector if whole_vectors and p.n == 1 else 1
 
 
+def _blocks_per_sm(p: Product) -> int:
+    """As far as registers go."""
+    return 3 - p.dtype.is_complex + (p.n == 1 and _load_width(p) == 1)
+
+
 def _lanes(p: Product, card: Card, k_fastest: bool, load_width: int) -> int:
     """Threads for each row: as many as fill the card, within what keeps the reads whole."""
-    loads, sector = p.k // load_width, _SECTOR_BYTES // (p.dtype.itemsize * load_width)
-    fewest, most = (sector, _THREADS) if k_fastest else (1, _THREADS // min(sector, p.m))
-    lanes = 1
+    size, loads = p.dtype.itemsize, p.k // load_width
+    if k_fastest:
+        fewest, most, filling = _SECTOR_BYTES // (size * load_width), _THREADS, 6 * card.sm_count
+    else:  # One wave is fastest. Memory needs longer stretches of a column than L2 does.
+        stretch = 2 * LINE_BYTES if p.stored_bytes(p.a) > _LARGE_BYTES else LINE_BYTES if size > 2 else 32
+        fewest, most, filling = 1, _THREADS // min(stretch // size, p.m), _blocks_per_sm(p) * card.sm_count
+    lanes, is_triangle = 1, p.structure is Structure.OPERAND and not k_fastest  # whose rows are uneven
     while 2 * lanes <= most and (
         2 * lanes * p.m <= _THREADS
         or lanes < fewest
         or (k_fastest and 16 * lanes < loads and lanes < 32)
-        or (4 * lanes < loads and _blocks(p, lanes) < (3 if k_fastest else 16) * card.sm_count)
+        or (4 * lanes < loads and 2 * _blocks(p, lanes) <= filling)
+        or (is_triangle and 16 * lanes < loads and _blocks(p, lanes) < 2 * filling)
     ):
         lanes *= 2
     return lanes
@@ -76,8 +87,8 @@ def _layout(p: Product, card: Card) -> tuple[int, int, int, int]:
     load_width = _load_width(p)
     lanes = _lanes(p, card, runs_along_k(p.a), load_width)
     turn = lanes * load_width * _TURN
-    is_long = split_k.reach(p) >= _LONG_TURNS * turn
-    return load_width, lanes, turn, max(3 * card.sm_count // _blocks(p, lanes), 1) if is_long else 1
+    fitting = _blocks_per_sm(p) * card.sm_count // _blocks(p, lanes)
+    return load_width, lanes, turn, max(fitting, 1) if split_k.reach(p) >= _LONG_TURNS * turn else 1
 
 
 def _plan(p: Product, builder: Builder) -> None:
@@ -88,6 +99,7 @@ def _plan(p: Product, builder: Builder) -> None:
     def launch_of(p: Product, split: SplitArguments) -> Launch:
         config = {
             "kThreads": _THREADS,
+            "kBlocksPerSM": _blocks_per_sm(p),
             "kColumns": columns,
             "kWidth": load_width,
             "kCompensated": compensated,
@@ -125,6 +137,9 @@ def _features(p: Product, card: Card) -> tuple[Features, ...]:
         b_lines / load_width**0.5,
         masked=p.structure is not Structure.DENSE,
         results=columns,
+        neighbors=min(blocks, _blocks_per_sm(p)) - 1,
+        loaded=traffic.read * ceil_div(p.n, _COLUMNS),
+        reread=traffic.read * (not runs_along_k(p.a)),
     )
     return main, *split_k.features(p, card, splits)
 
