@@ -148,7 +148,7 @@ COMMAND_LINES = [
     "emit --tf32|--upper|--right|--unit|--add|--no-fill|--key-mask|--column-major",
     "bench|emit --shared|--b-upper|--add-narrow|--mirror|--one-query|--grouped|--window|--documents",
     "bench|emit --column-major|--unaligned a b out",
-    "tune --seconds 5 --seed 1 --jobs 2 --output x --save-timings|--from-timings y",
+    "tune --seconds 5 --seed 1 --jobs 2 --output x --keep z --save-timings|--from-timings y",
     "tune --precision 16-bit tf32 float32 float64 complex64 complex128",
     f"precompile --arch sm_80 sm_90 --dtype float32 {DTYPES} --jobs 2 --list",
     "precompile --kernel sm80 reference",

@@ -116,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(128)
 
   const Sum alpha = Matrix::scalar<Sum>(p.alpha, p.alpha_imag);
   const int slow_size = turned ? p.n : p.m, fast_size = turned ? p.m : p.n;
-  if (p.c || p.structure == kMirrored || (kComplex<In> && p.has(kConjD))) {
+  if (p.c || p.structure == kMirrored) {
 #pragma unroll
     for (int i = 0; i < kSlow * kFast; ++i) {
       const int s = slow.index(i / kFast), f = fast.index(i % kFast);
@@ -138,7 +138,8 @@ extern "C" __global__ void __launch_bounds__(128)
     for (int j = 0; j < kFast; ++j) {
       const bool inside = p.structure != kResult || band.contains(slow.index(i), fast.index(j));
       const bool is_real = p.has(kHermitian) && slow.index(i) == fast.index(j);
-      const Sum value = drop_imaginary(alpha * drop_imaginary(sums[i][j].total(), is_real), is_real);
+      const Sum value = drop_imaginary(
+          conjugate(alpha * drop_imaginary(sums[i][j].total(), is_real), p.has(kConjD)), is_real);
       if (slow.index(i) < slow_size && fast.index(j) < fast_size && (inside || p.fills))
         d[j * fast.step * fast_stride] = inside ? convert<Out>(value) : fill;
     }

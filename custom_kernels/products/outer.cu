@@ -8,7 +8,7 @@
 
 namespace trimat {
 
-// A block takes `rows` by `cols` of so many `matrices`. The rows are whole runs.
+// A block takes `rows` by `cols` of so many `matrices`. Both are whole multiples of a thread's.
 struct OuterArguments {
   Product product;
   uint32 matrices, rows, cols;
@@ -18,7 +18,8 @@ using In = Config::In;
 using Out = Config::Out;
 using Sum = Accumulator<In>;
 using Matrix = Elements<In, Out, Sum>;
-constexpr int kThreads = Config::kThreads, kRun = Config::kRun;  // rows that a thread takes of one column
+// A thread takes a run of rows of a few columns, which lie evenly apart.
+constexpr int kThreads = Config::kThreads, kRun = Config::kRun, kColumns = Config::kColumns;
 
 struct alignas(16) Run {
   Sum x[kRun];
@@ -65,18 +66,22 @@ TRIMAT_INLINE void stage(Sum* to, const Product& p, bool of_a, uint32 first_matr
 }
 
 // A term that does not count is left out, since either factor may be NaN.
-TRIMAT_INLINE Run multiply(const Product& p, const Run* rows, uint32 runs, const Sum* column, uint32 cols,
-                           int top, int col) {
-  CommutingSum<Sum> sums[kRun];
+TRIMAT_INLINE void multiply(CommutingSum<Sum> (&sums)[kColumns][kRun], const Product& p, const Run* rows,
+                            uint32 runs, const Sum* column, uint32 cols, uint32 apart, int top, int col) {
   const auto add = [&](int begin, int end, auto counts) {
-#pragma unroll 2
-    for (int k = begin; k < end; ++k) {
-      const Run x = rows[k * runs];
-      const Sum y = column[k * cols];
-      if (Config::kTriangularB && !p.b_band.contains(col, k)) continue;
+    const Run* of_a = rows + begin * runs;
+    const Sum* of_b = column + begin * cols;
+#pragma unroll(kColumns > 1 ? 1 : 2)
+    for (int k = begin; k < end; ++k, of_a += runs, of_b += cols) {
+      const Run x = *of_a;
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if (counts(top + i, k)) sums[i].add(x.x[i], y);
+      for (int j = 0; j < kColumns; ++j) {
+        const Sum y = of_b[j * apart];
+        if (Config::kTriangularB && !p.b_band.contains(col + j * int(apart), k)) continue;
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) {
+          if (counts(top + i, k)) sums[j][i].add(x.x[i], y);
+        }
       }
     }
   };
@@ -91,14 +96,10 @@ TRIMAT_INLINE Run multiply(const Product& p, const Run* rows, uint32 runs, const
     add(cut.begin, cut.end, [&](int row, int k) { return band.contains(row, k); });
   }
   add(whole.begin, whole.end, [](int, int) { return true; });
-  Run totals;
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) totals.x[i] = sums[i].total();
-  return totals;
 }
 
 TRIMAT_INLINE void store(const Run& sums, const Product& p, BatchIndex batch, int top, int col) {
-  if (p.c || p.structure == kMirrored || (kComplex<In> && p.has(kConjD))) {
+  if (p.c || p.structure == kMirrored) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       if (top + i < p.m) Matrix{p, batch}.store(top + i, col, sums.x[i]);
@@ -109,7 +110,8 @@ TRIMAT_INLINE void store(const Run& sums, const Product& p, BatchIndex batch, in
   const Sum alpha = Matrix::scalar<Sum>(p.alpha, p.alpha_imag);
   const auto result = [&](int i) {
     const bool is_real = p.has(kHermitian) && top + i == col;
-    return convert<Out>(drop_imaginary(alpha * drop_imaginary(sums.x[i], is_real), is_real));
+    const Sum value = alpha * drop_imaginary(sums.x[i], is_real);
+    return convert<Out>(drop_imaginary(conjugate(value, p.has(kConjD)), is_real));
   };
   Out* d = static_cast<Out*>(p.d) + p.d_strides.start(batch) + p.d_strides.at(top, col);
   if (p.structure != kResult) {
@@ -127,7 +129,7 @@ TRIMAT_INLINE void store(const Run& sums, const Product& p, BatchIndex batch, in
 
 }  // namespace trimat
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, trimat::kComplex<Config::In> ? 3 : 4)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSM)
     trimat_outer(const __grid_constant__ trimat::OuterArguments args) {
   using namespace trimat;
   extern __shared__ __align__(128) char memory[];
@@ -136,23 +138,38 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, trimat::kComplex<
   const uint32 first_matrix = blockIdx.x / across / down * args.matrices;
   const uint32 matrices = min(args.matrices, p.batch_count() - first_matrix);
   const int top = blockIdx.x / across % down * args.rows, left = blockIdx.x % across * args.cols;
-  const Divisor cols{min(args.cols, uint32(p.n - left))};
+  const uint32 width = min(args.cols, uint32(p.n - left));
+  const Divisor apart{ceil_div<uint32>(width, kColumns)};
+  const uint32 cols = apart.value * kColumns;
   const Divisor runs{ceil_div<uint32>(min(args.rows, uint32(p.m - top)), kRun)};
   Sum *a = reinterpret_cast<Sum*>(memory), *b = a + args.matrices * p.k * args.rows;
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (p.structure == kResult && !p.fills && !p.computed().touches(top, left, args.rows, args.cols)) return;
   stage(a, p, true, first_matrix, matrices, top, runs.value * kRun);
-  stage(b, p, false, first_matrix, matrices, left, cols.value);
+  stage(b, p, false, first_matrix, matrices, left, cols);
   __syncthreads();
 
 #pragma unroll 1
-  for (uint32 i = threadIdx.x; i < matrices * runs.value * cols.value; i += kThreads) {
-    const uint32 line = cols.quotient(i), col = i - line * cols.value;
+  for (uint32 i = threadIdx.x; i < matrices * runs.value * apart.value; i += kThreads) {
+    const uint32 line = apart.quotient(i), col = i - line * apart.value;
     const uint32 matrix = runs.quotient(line), run = line - matrix * runs.value;
     const Run* rows = reinterpret_cast<const Run*>(a) + matrix * p.k * runs.value + run;
-    const Sum* column = b + matrix * p.k * cols.value + col;
-    const Run sums = multiply(p, rows, runs.value, column, cols.value, top + run * kRun, left + col);
-    store(sums, p, BatchIndex::of(first_matrix + matrix, p.batch), top + run * kRun, left + col);
+    CommutingSum<Sum> sums[kColumns][kRun];
+    multiply(sums, p, rows, runs.value, b + matrix * p.k * cols + col, cols, apart.value, top + run * kRun,
+             left + col);
+    const BatchIndex batch = BatchIndex::of(first_matrix + matrix, p.batch);
+#pragma unroll 1
+    for (uint32 own = col; own < width; own += apart.value) {
+      Run totals;
+#pragma unroll
+      for (int row = 0; row < kRun; ++row) {
+        totals.x[row] = sums[0][row].total();
+#pragma unroll
+        for (int j = 1; j < kColumns; ++j) sums[j - 1][row] = sums[j][row];
+      }
+      store(totals, p, batch, top + run * kRun, left + own);
+      if (kColumns == 1) break;
+    }
   }
 }

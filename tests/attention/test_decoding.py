@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import trimat_cutlass as tc
-from tests.support.attention_harness import Case, fault_of
+from tests.support.attention_harness import Case, fault_of, use_card
 from trimat_cutlass._attention.problem import Kind
 
 BF16, HALF = torch.bfloat16, torch.float16
@@ -87,6 +87,17 @@ def cases_of(dtype):
 def test_it_matches_float64(dtype):
     faults = [fault for case in cases_of(dtype) if (fault := fault_of("decode", case, "cuda"))]
     assert not faults, f"{len(faults)} faults:\n" + "\n".join(faults[:8])
+
+
+@pytest.mark.parametrize("place", ["host_card", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_values_beyond_256_take_a_launch_for_each_block(request, place):
+    if place == "host_card":
+        use_card(request.getfixturevalue(place), 90, 4)
+    elif torch.cuda.get_device_properties().shared_memory_per_block_optin < 232_000:
+        pytest.skip("needs Hopper's shared memory")
+    base = Case(Kind.ATTENTION, BF16, 1, 200, 576, 512, batch=(1, 2), grouped=True, mask="left")
+    cases = base, replace(base, queries=20, keys=20, head=570, value=509, inputs="odd", output="columns")
+    assert not [x for case in cases if (x := fault_of("decode", case, "cuda" if place == "cuda" else "cpu"))]
 
 
 @pytest.mark.gpu

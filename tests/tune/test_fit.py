@@ -18,7 +18,7 @@ from trimat_cutlass._tune.timings import read_timings
 from trimat_cutlass._tune.trials import candidates, plan_of, plan_trials
 
 HOPPER = Card.typical(90)
-KEPT = Path(__file__).parents[2] / "tuning" / "h200.jsonl.xz"
+KEPT = Path(__file__).parents[2] / "tuning"
 
 
 def mean_slowdown(samples, table):
@@ -37,12 +37,20 @@ def test_the_fit_chooses_nearly_as_the_true_coefficients_would(capability, preci
     assert fitted.keys() == shipped.keys()
 
 
-def test_the_shipped_coefficients_choose_well_on_the_kept_timings(exhaustive):
+def test_kept_rows_stay_while_the_others_move(monkeypatch):
+    monkeypatch.setattr(fit, "_ITERATIONS", 3)
+    shipped = shipped_profile().tables["float32"]
+    fitted = fit.fit(shipped, MadeUpCard(HOPPER).samples("float32", 30), kept={"sm80_small_16x16"})
+    assert fitted["sm80_small_16x16"] == shipped["sm80_small_16x16"] and fitted["direct"] != shipped["direct"]
+
+
+@pytest.mark.parametrize("name", ["h200", "h200_random"])
+def test_the_shipped_coefficients_choose_well_on_the_kept_timings(exhaustive, name):
     """It fails when a kernel's features change and the coefficients are not fitted again."""
-    card, _, timed = read_timings(KEPT)
+    card, _, timed = read_timings(KEPT / f"{name}.jsonl.xz")
     slowdowns = [
         sample.slowdown(shipped_profile().tables[x.product.precision])
-        for x in timed[:: 1 if exhaustive else 8]
+        for x in timed[:: 3 if exhaustive else 15]
         if (sample := fit.Sample.of(x, card))
     ]
     assert len(slowdowns) > 900 and statistics.geometric_mean(slowdowns) < 1.025

@@ -17,7 +17,7 @@ BACKWARD_KERNELS = {kernel.name: kernel for kernel in (*backward.KERNELS, backwa
 
 _MOST_SPLIT_QUERIES = 128
 _FEW_KEYS, _SHORT_KEYS = 4, 64
-_TINY_HEAD = 8
+_TINY_HEAD, _WIDE_HEAD = 8, 256
 _SMALL_AREAS = {2: 512, 4: 1024, 8: 1024}  # of a head's keys, by the bytes of an element
 _PADDING = "most of a fused kernel's tiles would be padding"
 # One block of a fused kernel would add up a query's gradient alone.
@@ -46,7 +46,8 @@ def _heuristic(p: Attention, card: Card) -> Iterator[tuple[str, str]]:
 def _for_products(p: Attention, card: Card) -> str | None:
     """Why storing the scores beats a fused kernel, if it does. Timed on an H200."""
     if p.kind is Kind.ATTENTION:
-        is_tiny = p.one_position and p.has_kv_cache and max(p.head_size, p.value_size) <= _TINY_HEAD
+        tiny = _TINY_HEAD * (1 + (p.dtype == torch.float64 and _has_many_heads(p, card)))
+        is_tiny = p.one_position and p.has_kv_cache and max(p.head_size, p.value_size) <= tiny
         return _PADDING if is_tiny or _is_mostly_padding(p, card) else None
     is_thin = p.keys <= _FEW_KEYS or (p.queries <= decode.QUERY_TILE and p.has_kv_cache)
     if is_thin or (p.keys <= _SHORT_KEYS and _has_many_heads(p, card)):
@@ -76,6 +77,8 @@ def _is_decoding(p: Attention, card: Card) -> bool:
     """It must not depend on the length of a KV cache, since all lengths share a plan."""
     most_queries = _MOST_SPLIT_QUERIES if p.dtype in HALF_TYPES else 0
     leaves_card_idle = p.queries <= most_queries and decode.job_count(p) <= card.sm_count
+    if p.dtype in HALF_TYPES and max(p.head_size, p.value_size) > _WIDE_HEAD and not p.has_kv_cache:
+        return decode.job_count(p) <= card.sm_count  # `sm80` would have a quarter as many blocks
     is_first_token = p.one_position and not _has_many_heads(p, card)
     return (p.has_kv_cache or is_first_token) and (p.queries <= decode.QUERY_TILE or leaves_card_idle)
 

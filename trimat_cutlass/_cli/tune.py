@@ -1,6 +1,7 @@
 """`trimat tune`: measures the card, and stores its profile for dispatch."""
 
 import argparse
+import fnmatch
 import logging
 import os
 import statistics
@@ -32,6 +33,7 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     add("--seed", type=int, default=0, help="of the shapes (default: 0)")
     add("--jobs", type=options.positive, default=cores(), help="compiles at a time (default: %(default)s)")
     add("--output", type=Path, metavar="FILE", help="write the profile here, and leave the card's alone")
+    add("--keep", nargs="+", default=[], metavar="PATTERN", help="rows of coefficients to leave as they are")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--save-timings", type=Path, metavar="FILE", help="also keep every timing, as it is taken")
     add("--from-timings", type=Path, nargs="+", metavar="FILE", help="fit saved timings; no GPU is needed")
@@ -55,10 +57,11 @@ def _run(arguments: argparse.Namespace) -> int:
     print("The time of the chosen candidate over that of the best one measured, on a held-out third:\n")
     lines = [_COLUMNS.format("Precision", "Shapes", "Before: mean, worst", "Fitted: mean, worst", "Result")]
     for name, own in tqdm(samples.items(), "Fitting"):
-        trained = fit(tables[name], [x for index, x in enumerate(own) if index % 3])
+        kept = {row for pattern in arguments.keep for row in fnmatch.filter(tables[name], pattern)}
+        trained = fit(tables[name], [x for index, x in enumerate(own) if index % 3], kept)
         before, after = ([x.slowdown(table) for x in own[::3]] for table in (tables[name], trained))
         if is_better := statistics.geometric_mean(after) < statistics.geometric_mean(before):
-            tables, tuned = {**tables, name: fit(tables[name], own)}, tuned | {name}
+            tables, tuned = {**tables, name: fit(tables[name], own, kept)}, tuned | {name}
         figures = (f"{statistics.geometric_mean(x):.3f}, {max(x):.2f}" for x in (before, after))
         lines.append(_COLUMNS.format(name, len(own), *figures, "fitted" if is_better else "kept"))
     path = arguments.output or profile_path(card)

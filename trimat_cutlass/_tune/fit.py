@@ -1,7 +1,8 @@
 """Fits a table of coefficients to timings, through the cost model's own formula."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import scipy.optimize
@@ -21,6 +22,8 @@ _LEAST_COEFFICIENT = 1e-7
 _FAVOR = 1.03
 _OUTLIER = 0.05  # errors beyond this count in proportion, not squared
 _FORGIVEN = 0.5  # of an error that all candidates of a product share, which changes no choice
+# One bad choice counts for more than several near misses, up to where a wrong timing is as likely.
+_BAD_REGRET, _WORST_REGRET = 0.15, 0.7
 _PULL_TO_START = 0.02  # so that a coefficient that no timing tests keeps its value
 # The weight of regret, and the temperature of the softmin that stands for dispatch. A cold one has no
 # gradient where a choice is far off.
@@ -63,12 +66,18 @@ class Sample(NamedTuple):
         return chosen.microseconds / self.best
 
 
-def fit(start: Table, samples: Sequence[Sample]) -> Table:
-    """First to the logarithms of the times. The least error does not choose best, so then also to regret."""
+def fit(start: Table, samples: Sequence[Sample], kept: Collection[str] = ()) -> Table:
+    """First to the logarithms of the times. The least error does not choose best, so then also to regret.
+
+    The `kept` rows stay as they are.
+    """
     loss = _Loss(start, samples)
     most = Coefficients(*[MOST_COEFFICIENT] * len(Coefficients._fields))._replace(overlap=MOST_OVERLAP)
-    bounds = [(math.log(_LEAST_COEFFICIENT), math.log(x)) for x in most for _ in start]
     logarithms = loss.start.flatten().numpy()
+    bounds = [
+        (own, own) if row in kept else (math.log(_LEAST_COEFFICIENT), math.log(highest))
+        for own, (highest, row) in zip(logarithms, itertools.product(most, start), strict=True)
+    ]
     for stage in _STAGES:
         logarithms = scipy.optimize.minimize(
             loss,
@@ -81,7 +90,8 @@ def fit(start: Table, samples: Sequence[Sample]) -> Table:
         ).x
     rows = torch.tensor(logarithms).view_as(loss.start).exp().T.tolist()
     return {
-        name: Coefficients(*(float(f"{x:.4g}") for x in row)) for name, row in zip(start, rows, strict=True)
+        name: start[name] if name in kept else Coefficients(*(float(f"{x:.4g}") for x in row))
+        for name, row in zip(start, rows, strict=True)
     }
 
 
@@ -99,6 +109,7 @@ class _Loss:
         self._features = Features("", Traffic(*traffic.T.contiguous()), *others.T.contiguous())
         self._measured = _tensor([x.microseconds for *_, x in trials]).log()
         self._regret = (self._measured - _tensor([best for _, best, _ in trials]).log()).clamp(min=0)
+        self._penalty = self._regret * (1 + self._regret.clamp(max=_WORST_REGRET) / _BAD_REGRET)
         self._is_allowed = torch.tensor([x.is_allowed for *_, x in trials])
         self._weights = _tensor([sample.weight for sample in samples])[self._sample_of]
 
@@ -115,7 +126,7 @@ class _Loss:
         odds = ((self._measured - self._regret - estimates) / temperature).clamp(
             -300, 300
         ).exp() * self._is_allowed
-        loss += regret_weight * (self._weights * self._regret * odds / self._total(odds)).sum()
+        loss += regret_weight * (self._weights * self._penalty * odds / self._total(odds)).sum()
         loss += _PULL_TO_START * (logarithms - self.start).square().sum()
         return loss.item(), torch.autograd.grad(loss, logarithms)[0].flatten().numpy()
 

@@ -10,7 +10,7 @@ from ..problem import LONG_KV_CACHE, SHORT_KV_CACHE, Attention, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
 from .documents import with_ranges
 from .operands import padded, prepare_operands
-from .tensor_cores import size_limit, tensor_core_limit
+from .tensor_cores import WIDEST_SM80_HEAD, size_limit, tensor_core_limit, value_blocks
 
 QUERY_TILE = 16
 _KEY_TILE = 64
@@ -29,7 +29,6 @@ DecodeArguments = cuda_struct("attention/decode.cuh", "Decode", AttentionArgumen
 class _Main(NamedTuple):
     """The launch that reads the keys."""
 
-    p: Attention  # as it sees the problem
     program: Program
     threads: int
     shared_bytes: int
@@ -59,9 +58,9 @@ def _limit(p: Attention, card: Card) -> str | None:
             return refusal
         if p.out.dtype != p.dtype:
             return "its result has the dtype of the operands"
-    elif refusal := tensor_core_limit(p):
+    elif refusal := tensor_core_limit(p, WIDEST_SM80_HEAD):
         return refusal
-    elif _shared_bytes(p, 2) > card.shared_bytes:
+    elif _shared_bytes(next(value_blocks(p)), 2) > card.shared_bytes:
         return "two tiles of these keys and values do not fit in this card's shared memory"
     return f"it takes at most {MAX_BLOCKS} tiles of queries" if job_count(p) > MAX_BLOCKS else None
 
@@ -76,8 +75,8 @@ def _splits(p: Attention, card: Card, occupancy: int) -> int:
     return max(1, occupancy * card.sm_count // job_count(p)) if p.keys > SHORT_KV_CACHE else 1
 
 
-def _on_tensor_cores(p: Attention, builder: Builder) -> _Main:
-    card, jobs = builder.card, job_count(p)
+def _on_tensor_cores(p: Attention, card: Card) -> _Main:
+    jobs = job_count(p)
     is_long, shares = p.keys > LONG_KV_CACHE, p.key_mask or max(p.head_size, p.value_size) <= _NARROW_HEAD
     ring_bytes = _SHARING_RING_BYTES if shares else _RING_BYTES
     if p.keys <= SHORT_KV_CACHE:  # two stages hold it all, and leave room for other blocks
@@ -90,36 +89,42 @@ def _on_tensor_cores(p: Attention, builder: Builder) -> _Main:
     fitting = (card.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
     occupancy = min(_SHARING_BLOCKS if shares else 1 if fills else 2, fitting)
     program = _program(p, "sm80_decode", kHead=padded(p.head_size), kStages=stages, kIsLong=is_long)
-    return _Main(prepare_operands(p, builder), program, 128, shared_bytes, _splits(p, card, occupancy))
+    return _Main(program, 128, shared_bytes, _splits(p, card, occupancy))
 
 
-def _on_cuda_cores(p: Attention, builder: Builder) -> _Main:
+def _on_cuda_cores(p: Attention, card: Card) -> _Main:
     head, rows = padded(p.head_size), _query_tile(p)
     # A lane's registers for one key and its value, and as many for each query and its sums.
     words = (head + padded(p.value_size)) * p.dtype.itemsize // 128
     at_once = min(_KEY_TILE // _PLAIN_WARPS // (1 + (rows > 1)), 1 << (_LOAD_WORDS // words).bit_length() - 1)
     occupancy = 2 if (rows + at_once) * words <= _WORDS_OF_TWO_BLOCKS else 1
     # Many short caches fill the card with a warp each, where most warps of a block would have no key.
-    is_crowded = p.keys <= SHORT_KV_CACHE and job_count(p) >= _PLAIN_WARPS * builder.card.sm_count
+    is_crowded = p.keys <= SHORT_KV_CACHE and job_count(p) >= _PLAIN_WARPS * card.sm_count
     warps = 1 if is_crowded else _PLAIN_WARPS
     blocks = occupancy * _PLAIN_WARPS // warps
     program = _program(p, "plain_decode", kHead=head, kKeysAtOnce=at_once, kWarps=warps, kBlocksPerSM=blocks)
-    splits = _splits(p, builder.card, occupancy)
-    shared_bytes = warps * rows * _part_bytes(p)
-    return _Main(with_ranges(p, builder), program, 32 * warps, shared_bytes, splits)
+    return _Main(program, 32 * warps, warps * rows * _part_bytes(p), _splits(p, card, occupancy))
 
 
 def _plan(p: Attention, builder: Builder) -> None:
     """It asks only whether a KV cache is short or long, so a plan can be patched as the cache grows."""
-    main = (_on_tensor_cores if p.dtype in HALF_TYPES else _on_cuda_cores)(p, builder)
+    if p.dtype not in HALF_TYPES:
+        _launch(with_ranges(p, builder), _on_cuda_cores(p, builder.card), builder)
+        return
+    for own, prepared in zip(value_blocks(p), value_blocks(prepare_operands(p, builder)), strict=True):
+        with builder:
+            _launch(prepared, _on_tensor_cores(own, builder.card), builder)
+
+
+def _launch(p: Attention, main: _Main, builder: Builder) -> None:
     rows = p.batch_count * p.queries
     parts = builder.buffer("parts", rows * main.splits * _part_bytes(p)) if main.splits > 1 else None
     launch = Launch(
         main.program,
         job_count(p) * main.splits,
         main.threads,
-        DecodeArguments(attention=AttentionArguments.of(main.p), splits=main.splits),
-        (parts and parts._replace(writes=True), *attention_values(main.p)),
+        DecodeArguments(attention=AttentionArguments.of(p), splits=main.splits),
+        (parts and parts._replace(writes=True), *attention_values(p)),
         main.shared_bytes,
         dependent_launch=True,
         blocks_per_length=0,

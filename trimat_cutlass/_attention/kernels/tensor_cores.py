@@ -18,7 +18,7 @@ from .by_rows import by_rows
 from .operands import PANEL, padded, piece_count, prepare_operands
 
 _WIDEST_VALUES = 256  # whose sums fit in registers
-_WIDEST_SM80_HEAD = 576
+WIDEST_SM80_HEAD = 576
 _MAX_LENGTH = 2**29  # the kernels add up positions in 32 bits
 SM80_QUERY_TILE, _SHORT_QUERY_TILE = 64, 32
 SM90_QUERY_TILE = 128
@@ -79,7 +79,7 @@ def _arguments(p: Attention, prepared: Attention) -> tuple[ctypes.Structure, tup
     return arguments, (*(x and x.pointer(p.batch) for x in packed), *attention_values(p))
 
 
-def _value_blocks(p: Attention) -> Iterator[Attention]:
+def value_blocks(p: Attention) -> Iterator[Attention]:
     """Values that are too wide take several launches, each of which computes the scores."""
     if p.v is None or p.value_size <= _WIDEST_VALUES:
         yield p
@@ -101,17 +101,17 @@ def _sm80_tiling(p: Attention) -> tuple[int, int, int]:
 
 
 def _sm80_limit(p: Attention, card: Card) -> str | None:
-    if refusal := tensor_core_limit(p, _WIDEST_SM80_HEAD):
+    if refusal := tensor_core_limit(p, WIDEST_SM80_HEAD):
         return refusal
-    fits = _sm80_tiling(next(_value_blocks(p)))[2] <= card.shared_bytes
+    fits = _sm80_tiling(next(value_blocks(p)))[2] <= card.shared_bytes
     return None if fits else f"heads of {p.head_size} do not fit in this card's shared memory"
 
 
 def _sm80(whole: Attention, builder: Builder) -> None:
     operands = prepare_operands(whole, builder)
     # Pieces of float32 are wider than their values, which one launch takes.
-    blocks = _value_blocks(operands) if whole.value_size > _WIDEST_VALUES else [operands]
-    for p, prepared in zip(_value_blocks(whole), blocks, strict=True):
+    blocks = value_blocks(operands) if whole.value_size > _WIDEST_VALUES else [operands]
+    for p, prepared in zip(value_blocks(whole), blocks, strict=True):
         query_tile, key_tile, shared_bytes = _sm80_tiling(p)
         main = Launch(
             _program(p, "sm80", kQueryTile=query_tile, kKeyTile=key_tile),

@@ -13,7 +13,7 @@ from ..problem import Product
 from . import split_k
 from .arguments import product_program, product_values
 from .modeled import single_kernel
-from .reading import load_width
+from .reading import SECTOR_BYTES, load_width, runs_along_k, sector_waste
 from .split_k import SplitArguments
 from .tiling import work_share
 from .traits import COMPLEX_TYPES, DENSE_OPERANDS, REAL_TYPES
@@ -115,7 +115,10 @@ def _features(p: Product, card: Card) -> tuple[Features, ...]:
         * max(LINE_BYTES / (lanes * width * p.dtype.itemsize) - 1, 0)
         * (width > 1)
     )
-    loaded = patches * (rows + cols) * p.k * p.dtype.itemsize / 1e6
+    # A patch uses only a part of the sectors that run across k.
+    crosswise = SECTOR_BYTES / (rows * p.dtype.itemsize) if not runs_along_k(p.a) else 1
+    waste = max(sector_waste(p), crosswise)
+    loaded = patches * (rows + cols) * p.k * p.dtype.itemsize * waste / 1e6
     results = ceil_div(rows * cols, lanes) * min(p.m / rows, 1) * min(p.n / cols, 1) / 4  # of a lane
     # The terms of a turn lengthen it, as a neighbour on the SM would.
     length_of_turn = in_flight * terms * (1 + of_a + of_b) / 32

@@ -12,6 +12,8 @@ from ..._plan.pack import block_count, is_readable, pack, packs_by_columns
 from ..cost_model import Features
 from ..problem import Product, Structure, Traffic
 
+SECTOR_BYTES = 32  # the least that a read fetches
+
 
 class Reading(NamedTuple):
     """The default is that of an engine which reads aligned lines in either direction."""
@@ -108,3 +110,9 @@ def scattering(p: Product) -> tuple[float, float]:
         return runs_along_k(operand)
 
     return of(p.a), of(p.b.transposed)
+
+
+def sector_waste(p: Product) -> float:
+    """The bytes that loads fetch for each that they use. Between gaps, an element comes with a sector."""
+    has_gaps = not all(x.row_major or x.transposed.row_major for x in (p.a, p.b))
+    return SECTOR_BYTES / p.dtype.itemsize if has_gaps else 1

@@ -18,14 +18,13 @@ from . import split_k
 from .arguments import product_program, product_values
 from .engine import size_refusal
 from .modeled import modeled_kernel, scored
-from .reading import word_bytes
+from .reading import sector_waste, word_bytes
 from .split_k import SplitArguments
 from .tiling import work_share
 from .traits import COMPLEX_TYPES, DENSE_OPERANDS, REAL_TYPES
 from .vector import upright
 
 _MAX_WIDTH, _MAX_AREA = 32, 512 * 512  # of a thin result, and of any other
-_SECTOR_BYTES = 32
 _LONGEST_RUN = 256  # turns that a warp adds up one after the other
 _LONG_TURNS = 3  # which take longer than a second launch
 _SPLITS_PER_TURN = 128  # that are added up in the time of one
@@ -141,9 +140,7 @@ def _cache_lines(operand: Matrix, height: int, along_k: bool, run: int) -> float
 
 
 def _candidates(p: Product, card: Card, to_beat: Callable[[], float]) -> Iterator[Candidate]:
-    whole, p = p, upright(p)
-    has_gaps = not all(x.row_major or x.transposed.row_major for x in (p.a, p.b))
-    waste = _SECTOR_BYTES / p.dtype.itemsize if has_gaps else 1  # each element comes with a sector
+    whole, p, waste = p, upright(p), sector_waste(p)
     for tile in _COMPLEX_TILES if p.dtype.is_complex else _REAL_TILES:
         if tile.cols > 8 >= p.n or tile.rows > 16 >= p.m:
             return

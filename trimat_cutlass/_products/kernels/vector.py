@@ -10,7 +10,7 @@ from ..problem import Product, Structure
 from . import split_k
 from .arguments import product_program, product_values
 from .modeled import single_kernel
-from .reading import runs_along_k
+from .reading import SECTOR_BYTES, runs_along_k
 from .split_k import SplitArguments
 from .tiling import work_share
 from .traits import COMPLEX_TYPES, GENERAL_EPILOGUE, REAL_TYPES
@@ -18,7 +18,6 @@ from .traits import COMPLEX_TYPES, GENERAL_EPILOGUE, REAL_TYPES
 _THREADS = 256
 _COLUMNS = 4  # that one thread adds up
 _MAX_WIDTH = 64
-_SECTOR_BYTES = 32  # the least that a read fetches
 _LARGE_BYTES = 16 << 20
 _TURN = 8  # loads of a thread that are in flight at once
 _LONG_TURNS = 8  # which take longer than a second launch
@@ -66,9 +65,11 @@ def _lanes(p: Product, card: Card, k_fastest: bool, load_width: int) -> int:
     """Threads for each row: as many as fill the card, within what keeps the reads whole."""
     size, loads = p.dtype.itemsize, p.k // load_width
     if k_fastest:
-        fewest, most, filling = _SECTOR_BYTES // (size * load_width), _THREADS, 6 * card.sm_count
+        fewest, most, filling = SECTOR_BYTES // (size * load_width), _THREADS, 6 * card.sm_count
     else:  # One wave is fastest. Memory needs longer stretches of a column than L2 does.
-        stretch = 2 * LINE_BYTES if p.stored_bytes(p.a) > _LARGE_BYTES else LINE_BYTES if size > 2 else 32
+        stretch = (
+            2 * LINE_BYTES if p.stored_bytes(p.a) > _LARGE_BYTES else LINE_BYTES if size > 2 else SECTOR_BYTES
+        )
         fewest, most, filling = 1, _THREADS // min(stretch // size, p.m), _blocks_per_sm(p) * card.sm_count
     lanes, is_triangle = 1, p.structure is Structure.OPERAND and not k_fastest  # whose rows are uneven
     while 2 * lanes <= most and (
