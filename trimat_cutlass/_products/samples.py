@@ -249,7 +249,7 @@ _SPREAD = (
     *((96, 32, 32, 8192), (1, 16, 16, 16384), (1, 4095, 3, 4095), (32, 1, 16384, 128), (96, 1, 4095, 64)),
     *((1, 1, 4096, 1024), (16, 256, 1024, 256), (1, 256, 16384, 256), (1, 4096, 4096, 16384)),
     *((16, 64, 4096, 64), (1, 64, 64, 16384), (1, 100, 100, 100), (1, 500, 1, 500), (1, 4096, 8, 4096)),
-    *((1, 500, 64, 500), (1, 1025, 4, 1025)),
+    (1, 500, 64, 500),
     *((4096, size, size, size) for size in (16, 32, 40, 50, 64)),
 )
 _SQUARE_OPERANDS = [(count, m, n) for count, m, n, k in _SPREAD if m == k]
@@ -288,7 +288,9 @@ _OF_TRTRMM = {**_UPPER, "b_upper": Flag("b upper", "the upper triangle of b")}
 GPT2_SIZES = (8, 1024, 12, 64)
 _LARGE, _LARGEST, _LARGEST_HEADS = (1, 4096, 4096), (2**16, 2**21, 2**21), (2**10, 2**17, 2**7, 2**10)
 _BLAS = ("matmul", "cublas")
-_TRMM_SPREAD = partial(_spread, [*_SQUARE_OPERANDS, (16, 1024, 1024, 64)], "upper", "unit", "upper unit")
+_TRMM_SPREAD = partial(
+    _spread, [*_SQUARE_OPERANDS, (16, 1024, 1024, 64), (1, 16, 4, 16385)], "upper", "unit", "upper unit"
+)
 _GEMM_SPREAD = partial(_spread, _SPREAD, *_ADDENDS)
 _GEMMT_SPREAD = partial(
     _spread, _SQUARE_RESULTS, "upper", "no_fill", "upper no_fill", "add", "mirror", "add mirror"
