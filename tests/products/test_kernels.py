@@ -73,13 +73,15 @@ def cases_for(kernel, dtype, card):
 
 
 def traits_of(case, programs):
-    """What a share must have: each structure, each value in a Config, and each pair of layouts."""
+    """What a share must have: each structure, each value in a Config, on 64 rows each pair of layouts."""
     traits = {case.structure, *(program.entry for program in programs)}
     for program, config in zip(programs, map(config_of, programs), strict=True):
         if case.dtype == torch.float16:  # its programs are those of bfloat16 but for the type
             traits.add((program.entry, config.get("Out")))
         elif program.entry not in HELPERS:
-            traits |= {*config.items(), (config.get("kAKMajor"), config.get("kBKMajor"))}
+            traits |= config.items()
+            if config.get("kTileM") == 64:
+                traits.add((config.get("kAKMajor"), config.get("kBKMajor")))
     return traits
 
 
@@ -150,14 +152,18 @@ def serves(kernel, dtype):
 # Slow compiles go first. The kernels that pick a tile go last, when the cache has their programs.
 ORDER = sorted(KERNELS, key=lambda kernel: (not kernel.startswith("cutlass"), kernel in ("sm80", "sm90")))
 PAIRS = [pair for pair in itertools.product(ORDER, DTYPES) if serves(*pair)]
-# A name that only picks among tiles, which have their own cases, runs in one dtype by default.
+# A name that only picks among tiles, which have their own cases, runs by default only if it has few.
 PICKERS = {kernel.rpartition("_")[0] for kernel in KERNELS if re.search(r"_\d+x\d+$", kernel)}
 
 
 def is_exhaustive(kernel, dtype):
     if kernel.startswith("sm80_words") or (kernel == "outer" and dtype.itemsize == 2):
         return True  # test_unaligned.py runs a few programs of these
-    return kernel in PICKERS and dtype != torch.float32
+    if dtype == torch.float16 and re.search(r"_\d+x\d+$", kernel):  # bfloat16 runs the same code
+        return not kernel.endswith(("_64x64", "_16x16"))
+    if kernel == "panels":  # PyTorch multiplies, and only 16-bit types get it by default
+        return dtype.itemsize > 2
+    return kernel in PICKERS and (dtype != torch.float32 or kernel in ("sm80", "sm90"))
 
 
 each_pair = pytest.mark.parametrize(

@@ -189,7 +189,13 @@ _TOGETHER = (
 PROCESSES = (*((name,) for name in FAMILIES if not any(name in group for group in _TOGETHER)), *_TOGETHER)
 
 
+# Only with --exhaustive: the first is never a default, and the others differ little from a family that runs.
+_SELDOM = ("steps", "sm90_tf32", "cutlass_sm90")
+
+
 def run(family, exhaustive):
+    if family in _SELDOM and not exhaustive:
+        return
     calls, dtypes, kernels = FAMILIES[family]
     unused, choose = set(kernels), Random(0).choice
     # Where all dtypes have the same calls, by default a kernel gets each call in one of them.

@@ -289,7 +289,7 @@ GPT2_SIZES = (8, 1024, 12, 64)
 _LARGE, _LARGEST, _LARGEST_HEADS = (1, 4096, 4096), (2**16, 2**21, 2**21), (2**10, 2**17, 2**7, 2**10)
 _BLAS = ("matmul", "cublas")
 _TRMM_SPREAD = partial(
-    _spread, [*_SQUARE_OPERANDS, (16, 1024, 1024, 64), (1, 16, 4, 16385)], "upper", "unit", "upper unit"
+    _spread, [*_SQUARE_OPERANDS, (16, 1024, 1024, 64), (1, 8, 48, 16385)], "upper", "unit", "upper unit"
 )
 _GEMM_SPREAD = partial(_spread, _SPREAD, *_ADDENDS)
 _GEMMT_SPREAD = partial(
