@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 from ..._jit.spec import Card, Launch
 from ..._plan.builder import Builder
 from ..._plan.kernel import LINE_BYTES, ceil_div
@@ -14,7 +16,7 @@ from .modeled import single_kernel
 from .reading import runs_along_k
 from .traits import COMPLEX_TYPES, GENERAL_EPILOGUE, REAL_TYPES
 
-MAX_K = 64  # it adds float32 up in one chain
+_MAX_K, _MAX_DOUBLE_K = 64, 128  # it adds them up in one chain
 _THREADS = 128
 _RESULTS = 4  # of a thread along one side
 _WARP_LINES = 4 * 32  # from here on, a warp can take four runs of neighbours
@@ -42,8 +44,9 @@ def layout(p: Product, card: Card) -> Layout:
 
 
 def _limit(p: Product, card: Card) -> str | None:
-    if p.summed * p.k > MAX_K:
-        return f"it is for sums of at most {MAX_K} terms"
+    most = _MAX_DOUBLE_K if p.dtype.to_real() == torch.float64 else _MAX_K
+    if p.summed * p.k > most:
+        return f"it is for sums of at most {most} terms"
     if p.batch_count * p.m * p.n > _MAX_THREADS or p.m + p.n > _MAX_THREADS:
         return "it counts results in 32 bits"
     return None
