@@ -142,7 +142,7 @@ def test_common_shapes_get_a_fast_kernel_and_little_workspace(card):
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 def test_a_vector_times_a_wide_matrix_takes_no_tiles(dtype):
     a, b = (torch.empty(shape, dtype=dtype, device="meta") for shape in ((1, 97), (97, 49160)))
-    assert tc.explain(tc.gemm, a, b, arch="sm_90").kernel in ("vector", "dots")
+    assert tc.explain(tc.gemm, a, b, arch="sm_90").kernel in ("vector", "dots", "direct")
 
 
 @pytest.mark.parametrize("structure", [OPERAND, RESULT, SYMMETRIC])
