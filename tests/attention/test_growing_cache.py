@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import trimat_cutlass as tc
+from tests.support.attention_harness import use_card
 from tests.support.attention_ops import causal_attention
 from tests.support.product_ops import NAN
 from trimat_cutlass._attention.problem import LONG_KV_CACHE
@@ -141,3 +142,13 @@ def test_a_cache_that_grows_long_gets_the_program_for_long_sums(host_card):
     for length in range(LONG_KV_CACHE - 2, LONG_KV_CACHE + 4):
         tc.causal_attention(q, keys[:length], keys[:length])
     assert ["IsLong=True" in x for x in labels if "IsLong" in x] == [False] * 3 + [True] * 3
+
+
+def test_wide_values_are_patched_in_both_of_their_launches(host_card):
+    use_card(host_card, 90, 4)
+    q, keys = torch.randn(1, 1, 320).bfloat16(), torch.randn(1, 300, 320).bfloat16()
+    for length in (130, 131, 300, 193):
+        k = keys[:, :length]
+        expected = causal_attention(q.double(), k.double(), k.double())
+        torch.testing.assert_close(tc.causal_attention(q, k, k).double(), expected, rtol=0, atol=2**-7)
+    assert [len(plan.launches) for plan in host_card.planned] == [4] * 3
