@@ -142,9 +142,12 @@ TRIMAT_INLINE void store(Sums& sums, Sums& imaginary, const EngineArguments& arg
 
 }  // namespace trimat::sm80
 
-// With no bound, ptxas picks too few registers for a triangular b on Ampere, and spills.
-extern "C" __global__ void __launch_bounds__(
-    Config::kThreads, trimat::kComplex<Config::In> ? 3 : Config::kTriangularB && __CUDA_ARCH__ < 900)
+// With no bound, ptxas picks too few registers on Ampere for a triangular b or a square 3xTF32 tile, and
+// spills.
+constexpr bool kNeedsRoom =
+    __CUDA_ARCH__ < 900 && (Config::kTriangularB || (Config::k3xTF32 && Config::kRows == 32));
+
+extern "C" __global__ void __launch_bounds__(Config::kThreads, trimat::kComplex<Config::In> ? 3 : kNeedsRoom)
     trimat_sm80_small(const __grid_constant__ trimat::EngineArguments args) {
   using namespace trimat;
   using namespace trimat::sm80;

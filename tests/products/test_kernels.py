@@ -306,7 +306,7 @@ def test_operands_fetched_early_are_those_that_the_previous_kernel_wrote():
         assert torch.equal(tc.gemmt(heads, heads.mT), (heads @ heads.mT).tril())
 
 
-@pytest.mark.parametrize("kernel", ["sm90_128x128", "sm80_small"])
+@pytest.mark.parametrize("kernel", ["sm90_64x128", "sm80_small"])
 def test_a_share_of_the_cases_has_every_structure_and_layout(kernel):
     def kinds(cases):
         configs = [config_of(PRODUCTS.choose(problem(x), HOPPER, kernel).plan.main.program) for x in cases]
