@@ -144,10 +144,11 @@ TRIMAT_INLINE void store(Sums& sums, Sums& imaginary, const EngineArguments& arg
 
 // With no bound, ptxas picks too few registers on Ampere for a triangular b or a square 3xTF32 tile, and
 // spills.
-constexpr bool kNeedsRoom =
-    __CUDA_ARCH__ < 900 && (Config::kTriangularB || (Config::k3xTF32 && Config::kRows == 32));
+[[maybe_unused]] constexpr bool kNeedsRoom = Config::kTriangularB || (Config::k3xTF32 && Config::kRows == 32);
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, trimat::kComplex<Config::In> ? 3 : kNeedsRoom)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, trimat::kComplex<Config::In>
+                                                                   ? 3
+                                                                   : kNeedsRoom && __CUDA_ARCH__ < 900)
     trimat_sm80_small(const __grid_constant__ trimat::EngineArguments args) {
   using namespace trimat;
   using namespace trimat::sm80;
