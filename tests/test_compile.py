@@ -46,6 +46,7 @@ RARE_CALLS = [
     ("gemm", (1, 9999, 99, 2), F32, Variant()),
     ("trmm", (1, 4096, 1), BF16, Variant()),
     ("trmm", (99999, 17, 17), BF16, Variant()),
+    ("causal_softmax", (1, 4096, 2), BF16, Variant()),
     ("causal_attention", (1, 4096, 2, 64), BF16, Variant(("one_query",))),
     ("causal_attention_backward", (100, 64, 8, 64), F32, Variant()),
     ("causal_attention_backward", (1, 512, 4, 64), F64, Variant(("documents",))),

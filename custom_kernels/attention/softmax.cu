@@ -1,10 +1,7 @@
-// Causal softmax of stored scores. The threads of a row keep its first chunk in registers, so a row that fits
-// is read once. Later chunks are read a second time, mostly from L2. Vectors past the diagonal cost only
+// Causal softmax of long stored rows. The threads of a row keep its first chunk in registers, so a row that
+// fits is read once. Later chunks are read a second time, mostly from L2. Vectors past the diagonal cost only
 // their store.
-#include "arch/dependent_launch.cuh"
-#include "arch/predicated.cuh"
-#include "attention/visibility.cuh"
-#include "tile/row_ops.cuh"
+#include "attention/softmax_row.cuh"
 
 namespace trimat {
 
@@ -12,8 +9,7 @@ using In = Config::In;
 using Out = Config::Out;
 using Sum = Accumulator<In>;
 using Number = RegisterTile<Sum, 1, 1>;
-// Otherwise a "vector" is one element, and neighbouring threads take neighbours. That suits any strides, and
-// short rows, whose vectors would mostly be ragged.
+// Otherwise a "vector" is one element, and neighbouring threads take neighbours. That suits any strides.
 constexpr bool kInVectors = Config::kInVectors;
 constexpr int kVector = kInVectors ? 16 / sizeof(In) : 1, kVectors = Config::kPerThread / kVector;
 constexpr uint32 kWholeVector = (1u << kVector) - 1;
@@ -54,9 +50,7 @@ struct Window {
   Out* out;
   int first, seen_end, end;  // of the first key, and of the ends of the visible part and of the row
 
-  TRIMAT_INLINE int position(int v) const {
-    return v * (kInVectors ? Config::kRowLanes * kVector : p.row_threads);
-  }
+  TRIMAT_INLINE int position(int v) const { return v * (kInVectors ? 32 * kVector : p.row_threads); }
   static TRIMAT_INLINE int64 offset(int64 at, const Strides& strides) {
     return kInVectors ? at : at * strides.col;
   }
@@ -188,22 +182,10 @@ struct Window {
 };
 
 // The window of one thread on the first chunk of a row. It starts at the 16-byte boundary at or before the
-// first score, so that rows of any length are read in vectors. A row past the last is empty: its threads only
-// keep the others company in the reductions.
-TRIMAT_INLINE Window first_window(const Attention& p, uint32 matrix, uint32 row, int thread) {
-  const BatchIndex batch = BatchIndex::of(matrix, p.batch);
-  const bool exists = matrix < p.batch_count();
-  int64 scores = p.q_strides.start(batch) + row * p.q_strides.row, key_mask = p.key_mask_strides.start(batch);
-  int64 out = p.out_strides.start(batch) + row * p.out_strides.row;
-  // Finished here, these take fewer registers than the parts that the compiler would keep for later.
-  asm volatile("" : "+l"(scores), "+l"(key_mask), "+l"(out));
-  const Window window{p,
-                      static_cast<const In*>(p.q) + scores,
-                      p.key_mask + key_mask,
-                      static_cast<Out*>(p.out) + out,
-                      0,
-                      exists ? Visibility<1, 1>{p}.keys_of_query(row).end : 0,
-                      exists ? p.keys : 0};
+// first score, so that rows of any length are read in vectors.
+TRIMAT_INLINE Window first_window(const Attention& p, uint64 flat, int thread) {
+  const auto row = SoftmaxRow<In, Out>::of(p, flat);
+  const Window window{p, row.scores, row.key_mask, row.out, 0, row.seen_end, row.end};
   if (!kInVectors) return window.moved(thread);
   const int past_boundary = uint64(window.scores) % 16 / sizeof(In);
   return window.moved(thread / 32 * 32 * Config::kPerThread + thread % 32 * kVector - past_boundary);
@@ -228,24 +210,13 @@ struct RunningRow {
     chunk.for_each_visible([&](auto& vector) { row_sum(vector, of_chunk); });
     sum[0] = sum[0] * shrink.x[0] + of_chunk[0];
   }
-
-  // As a step of attention, whose scale the scores already have. It comes as `inner_scale`.
-  TRIMAT_INLINE void store_statistics(const Attention& p, uint32 matrix, uint32 row) const {
-    if (matrix >= p.batch_count()) return;
-    const Strides& strides = p.statistics_strides;
-    Sum* pair =
-        static_cast<Sum*>(p.statistics) + strides.start(BatchIndex::of(matrix, p.batch)) + row * strides.row;
-    pair[0] = sum[0] == 0 || p.inner_scale == 0 ? 0 : base[0] / p.inner_scale;
-    pair[1] = sum[0];
-  }
 };
 
 extern "C" __global__ void __launch_bounds__(Config::kMostThreads, Config::kBlocksPerSM)
     trimat_softmax(const __grid_constant__ Attention p) {
   const int log_threads = __ffs(p.row_threads) - 1;
   const uint64 flat = uint64(blockIdx.x) * (blockDim.x >> log_threads) + (threadIdx.x >> log_threads);
-  const Window window =
-      first_window(p, flat / p.queries, flat % p.queries, threadIdx.x & (p.row_threads - 1));
+  const Window window = first_window(p, flat, threadIdx.x & (p.row_threads - 1));
   const int chunk_size = p.row_threads * Config::kPerThread;
   wait_for_previous_kernel();
   if (Config::kBlocksPerSM == 1) let_next_kernel_start();
@@ -262,7 +233,7 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads, Config::kBloc
   const Sum inverse = row.sum[0] == 0 ? 0 : reciprocal(row.sum[0]);  // 0 for a row that saw no key
   window.store(chunk, inverse);
   if constexpr (Config::kOptions & kStatistics) {
-    if ((threadIdx.x & (p.row_threads - 1)) == 0) row.store_statistics(p, flat / p.queries, flat % p.queries);
+    if ((threadIdx.x & (p.row_threads - 1)) == 0) store_row_statistics(p, flat, row.base[0], row.sum[0]);
   }
 
   for (int64 distance = chunk_size; distance < window.end; distance += chunk_size) {

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.attention_harness import Case, eager, fault_of, run, visible_of
-from trimat_cutlass._attention.kernels import plain
+from trimat_cutlass._attention.kernels import softmax
 from trimat_cutlass._attention.problem import Kind
 
 pytestmark = pytest.mark.gpu
@@ -38,7 +38,7 @@ def cases_of(kind, dtype):
     yield replace(base, queries=1, keys=777, grouped=True, batch=(2, 2, 4), mask="left")
     yield replace(base, queries=33, keys=40, batch=(2, 2, 2, 3), inputs="packed", grouped=True, mask="random")
     if kind is Kind.SOFTMAX:
-        for keys in (1023, 1024, 1025, 2047, 4096, 8191, 8193, 20001):
+        for keys in (8, 512, 513, 768, 1023, 1024, 1025, 2047, 4096, 8191, 8193, 20001):
             yield replace(base, queries=9, keys=keys)
             yield replace(base, queries=9, keys=keys, diagonal=keys // 2, mask="left", inputs="odd")
     choose = random.Random(f"{kind.name} {dtype}").choice
@@ -158,8 +158,8 @@ def check_empty_sizes(kernel, dtype):
     "dtype", [BF16, FLOAT, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (HALF, DOUBLE))], ids=str
 )
 def test_the_softmax_of_a_full_card_matches_float64(monkeypatch, dtype):
-    rows = plain._softmax_rows
-    monkeypatch.setattr(plain, "_softmax_rows", lambda p, card: rows(p, card._replace(sm_count=0)))
+    layout = softmax._layout
+    monkeypatch.setattr(softmax, "_layout", lambda p, card: layout(p, card._replace(sm_count=0)))
     check("softmax", cases_of(Kind.SOFTMAX, dtype))
     check_extremes("softmax", Kind.SOFTMAX, dtype)
 

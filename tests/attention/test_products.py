@@ -176,7 +176,11 @@ def test_large_column_major_scores_are_transposed(card, kind):
     assert not fault_of("softmax" if kind is Kind.SOFTMAX else "sm80", case, card)
     x = torch.empty(4, 200, 200, device="meta").mT
     launches = tc.explain(tc.causal_softmax, x, out=x.clone(), arch="sm_90")._choice.plan.launches
-    assert [launch.program.entry for launch in launches] == ["trimat_move", "trimat_softmax", "trimat_move"]
+    assert [launch.program.entry for launch in launches] == [
+        "trimat_move",
+        "trimat_softmax_short",
+        "trimat_move",
+    ]
 
 
 def test_the_workspace_grows_no_faster_than_the_length():

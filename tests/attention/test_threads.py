@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import trimat_cutlass as tc
 from tests.support.attention_gradients import gradient_faults
 from tests.support.attention_harness import Case, fault_of, use_card
 from trimat_cutlass._attention.problem import Kind
@@ -53,12 +54,24 @@ def test_a_forward_pass(host_card, kernel, kind):
     assert [fault for case in cases if (fault := fault_of(kernel, case, "cpu"))] == []
 
 
-@pytest.mark.sampled(at_most=2)
-@pytest.mark.parametrize(("keys", "output"), [(27, "tight"), (71, "odd"), (128, "tight"), (9001, "strided")])
+@pytest.mark.sampled(at_most=3)
+@pytest.mark.parametrize(
+    ("keys", "output"),
+    [(3, "tight"), (27, "strided"), (201, "odd"), (601, "tight"), (1100, "odd"), (9001, "strided")],
+)
 def test_each_way_to_read_the_rows_of_a_softmax(host_card, keys, output):
     use_card(host_card, 90, 2)
-    case = Case(Kind.SOFTMAX, BF16, 3 if keys > 128 else 20, keys, batch=(1, 2), mask="random", output=output)
+    case = Case(Kind.SOFTMAX, BF16, 5 if keys > 256 else 20, keys, batch=(1, 2), mask="random", output=output)
     assert not fault_of("softmax", case, "cpu")
+
+
+def test_hidden_keys_of_a_short_row_get_zeros_beside_nan(host_card):
+    use_card(host_card, 90, 2)
+    scores, key_mask = torch.zeros(1, 140, 140, dtype=BF16), torch.arange(140) % 3 > 0
+    scores[..., 1] = torch.nan
+    visible = torch.ones(1, 140, 140, dtype=torch.bool).tril() & key_mask
+    probs = tc.causal_softmax(scores, key_mask=key_mask, out=torch.ones_like(scores))
+    assert torch.equal(probs.isnan(), visible) and not probs[~visible].any()
 
 
 def test_a_column_major_result_is_stored_down_its_columns(host_card):

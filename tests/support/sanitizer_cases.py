@@ -79,6 +79,7 @@ def attention_calls(dtype):
     yield tc.causal_probs, (random(dtype, 3, 9, 64),) * 2, {}
     yield tc.causal_attention, (random(dtype, 3, 9, 64),) * 3, {}
     yield tc.causal_softmax, (random(dtype, 3, 9, 9),), {}
+    yield tc.causal_softmax, (random(dtype, 1101, 33).mT,), {}
     if dtype == BF16:
         q = random(dtype, 2, 1, 600, 128)  # enough steps for every stage to be used again
         yield _causal_attention_gradients, (q, q, q, q, *_causal_attention_saving(q, q, q)), {}

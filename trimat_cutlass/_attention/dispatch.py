@@ -7,11 +7,12 @@ import torch
 from .._jit.spec import Card
 from .._plan.family import Family
 from .._plan.kernel import HALF_TYPES, ceil_div
-from .kernels import backward, backward_blocks, decode, operands, plain, products, tensor_cores
+from .kernels import backward, backward_blocks, decode, operands, plain, products, softmax, tensor_cores
 from .problem import Attention, Backward, Kind
 
 KERNELS = {
-    kernel.name: kernel for kernel in (*tensor_cores.KERNELS, decode.KERNEL, products.KERNEL, *plain.KERNELS)
+    kernel.name: kernel
+    for kernel in (*tensor_cores.KERNELS, decode.KERNEL, products.KERNEL, softmax.KERNEL, *plain.KERNELS)
 }
 BACKWARD_KERNELS = {kernel.name: kernel for kernel in (*backward.KERNELS, backward_blocks.KERNEL)}
 

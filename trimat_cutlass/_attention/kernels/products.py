@@ -19,8 +19,8 @@ from ..problem import OPTION_TRAITS, Attention, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
 from .by_rows import by_rows
 from .documents import with_ranges
-from .plain import plan_softmax
 from .repair import repair_results
+from .softmax import plan_softmax
 from .stored import MOST_THREADS, Block, BlockArguments, blocks, buffer, first_key, grid, multiply
 
 _Arguments = cuda_struct("attention/weights.cu", "Weights", AttentionArguments, BlockArguments)
