@@ -11,6 +11,7 @@ from .structs import cuda_struct
 
 _THREADS = 256
 _RUN = 8
+_SQUARE = 32
 _Arguments = cuda_struct("tile/move.cu", "Move")
 
 
@@ -43,14 +44,20 @@ def move(
         low, high = -high, -low
     dtype = (source or target).dtype
     gate_bytes = gate.dtype.itemsize if gate else 0
-    config = {"kRun": _RUN, "kChange": int(change), "kGateBytes": gate_bytes}
+    turns = bool(source and not gate and change is not Change.PLUS_TRANSPOSE and _is_worth_turning(source))
+    config = {"kRun": _RUN, "kChange": int(change), "kGateBytes": gate_bytes, "kTurns": turns}
     config["kConjugates"] = bool(source and source.conj != target.conj)
     label = f"{dtype_name(dtype)} to {dtype_name(target.dtype)}"
     label += f", {change.name.lower().replace('_', ' ')}" * bool(change)
     label += ", conjugated" * config["kConjugates"]
-    label += f", {gate_bytes}-byte gate" * bool(gate)
+    label += f", {gate_bytes}-byte gate" * bool(gate) + ", turned" * turns
     code = program("move", "tile/move.cu", label, _Arguments, In=dtype, Out=target.dtype, **config)
-    blocks = ceil_div(math.prod(batch) * ceil_div(target.rows, _RUN) * target.cols, _THREADS)
+    if turns:
+        threads = _SQUARE**2 // _RUN
+        blocks = math.prod(batch) * ceil_div(target.rows, _SQUARE) * ceil_div(target.cols, _SQUARE)
+    else:
+        threads = _THREADS
+        blocks = ceil_div(math.prod(batch) * ceil_div(target.rows, _RUN) * target.cols, threads)
     strides = map(Strides.of, (source, target, gate))
     arguments = _Arguments(None, None, None, *strides, batch, target.rows, target.cols, low, high)
     values = (
@@ -58,7 +65,11 @@ def move(
         target.pointer(batch, writes=True),
         gate and gate.pointer(batch),
     )
-    builder.launch_helper(code, blocks, _THREADS, arguments, values)
+    builder.launch_helper(code, blocks, threads, arguments, values)
+
+
+def _is_worth_turning(source: Matrix) -> bool:
+    return is_column_major(source) and min(source.rows, source.cols) > _SQUARE // 2
 
 
 def is_column_major(x: Matrix) -> bool:
