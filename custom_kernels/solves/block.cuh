@@ -84,6 +84,34 @@ struct Block {
     return result;
   }
 
+  // The same for a real corner in shared memory, with fewer instructions but a longer critical path: the
+  // lanes of a row take turns, each with its pair.
+  template <class Tile>
+  TRIMAT_INLINE Block solved_by_pairs(Tile corner) const {
+    const Tile rows = corner.from(col(), 0), own = corner.from(col(), col());
+    const T first = own(0, 0), below = own(1, 0), second = own(1, 1);
+    const auto finished = [&](const Block& rest) {
+      return of([&](int half) {
+        const T x = rest.values[2 * half] * first;
+        return Pair<T>{x, fma(-x, below, rest.values[2 * half + 1]) * second};
+      });
+    };
+    Block rest = *this;
+#pragma unroll
+    for (int k = 0; k < 6; k += 2) {
+      const Pair<T> factors[] = {rows.pair(0, k), rows.pair(1, k)};
+      Block known = finished(rest);
+#pragma unroll
+      for (T& x : known.values) x = from_lane(x, k / 2, 4);
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        const T updated = fma(-known.values[i & 2], factors[i % 2].first, rest.values[i]);
+        if (col() > k) rest.values[i] = fma(-known.values[i | 1], factors[i % 2].second, updated);
+      }
+    }
+    return finished(rest);
+  }
+
   // The same from shared memory, for complex128, whose corner would fill half of a thread's registers.
   template <bool kOfFactor, class Tile>
   TRIMAT_INLINE Block solved_across_lanes(Tile corner) const {

@@ -55,11 +55,22 @@ struct Panel {
   // Starts to load the elements up to `last_diagonal` right of the tile's own.
   TRIMAT_INLINE void load(View<const T> source, int last_diagonal) {
     if (!warp_has_rows()) return;
+    const bool by_pairs = source.col_stride == 1 && (source.row_stride | cols) % 2 == 0 &&
+                          uint64(&source(0, 0)) % sizeof(Pair<T>) == 0 && last_diagonal >= cols;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       const int row = Block<T>::row(half), left = Block<T>::col();
       const int count = row < rows ? min(cols, row + last_diagonal + 1) - left : 0;
       const T* from = &source(row, left);
+      if (kSame<T, float> && by_pairs) {
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          Pair<T> pair{};
+          if (8 * j < count) pair = reinterpret_cast<const Pair<T>*>(from)[4 * j];
+          blocks[j].values[2 * half] = pair.first, blocks[j].values[2 * half + 1] = pair.second;
+        }
+        continue;
+      }
 #pragma unroll
       for (int j = 0; j < 8; ++j, from = opaque(from + 8 * source.col_stride)) {
         load_if(8 * j < count, from, blocks[j].values[2 * half]);
@@ -249,6 +260,8 @@ struct Panel {
     if constexpr (kSame<T, Complex<double>>) {
       blocks[kFirst] =
           blocks[kFirst].template solved_across_lanes<kFactors>(triangle.from(8 * kFirst, 8 * kFirst));
+    } else if constexpr (kSame<T, float> && Config::kBlocksPerSM > 2) {  // other blocks fill its waits
+      blocks[kFirst] = blocks[kFirst].solved_by_pairs(triangle.from(8 * kFirst, 8 * kFirst));
     } else {
       blocks[kFirst] = blocks[kFirst].template solved<kFactors>(Corner<T>::read(triangle, 8 * kFirst));
     }
