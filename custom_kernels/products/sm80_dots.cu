@@ -1,6 +1,7 @@
 // Small or thin results of long sums, which are bound by reading the operands once. The warps of a block
 // share out the k of a tile, and load their fragments straight from global memory, so that nothing is padded
 // but registers. It takes any stride and dtype.
+#include "arch/complex.cuh"
 #include "arch/dependent_launch.cuh"
 #include "products/split_k.cuh"
 #include "tile/fragment.cuh"
@@ -91,14 +92,6 @@ TRIMAT_INLINE void accumulate(Sums& sums, Sums& imaginary, const Product& p, Bat
   }
 }
 
-template <class T, class Real>
-TRIMAT_INLINE T joined(Real re, Real im) {
-  if constexpr (kComplex<T>)
-    return {re, im};
-  else
-    return re;
-}
-
 }  // namespace trimat::sm80
 
 extern "C" __global__ void __launch_bounds__(32 * Config::kWarps, Config::kBlocksPerSM)
@@ -123,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(32 * Config::kWarps, Config::kBlock
 #pragma unroll
   for (int slab = 0; slab < kRows / 16; ++slab) {
     for_each_in_slab<kCols / 2>(16 * slab, 0, [&](int i, int row, int col) {
-      of_warps[warp][row][col] = joined<Sum>(sums[slab][i], imaginary[slab][i]);
+      of_warps[warp][row][col] = from_parts<Sum>(sums[slab][i], imaginary[slab][i]);
     });
   }
   __syncthreads();

@@ -133,9 +133,9 @@ def _plan(tile: Tile, sharers: int, splits: int, length: int, p: Product, builde
 def _cache_lines(operand: Matrix, height: int, along_k: bool, run: int) -> float:
     """Those that a warp touches for one term of each lane. `operand` is `a`, or `b` transposed."""
     size, rows = operand.dtype.itemsize, min(operand.rows, height)
-    if along_k:
-        return max(rows * min(operand.row_stride * size / LINE_BYTES, 1), height / 8) / run
     of_rows = max(rows * min(operand.row_stride * size / LINE_BYTES, 1), height / 8)
+    if along_k:
+        return of_rows / run
     return of_rows * min(max(4 * run * operand.col_stride * size / LINE_BYTES, 1), 4)
 
 
