@@ -15,14 +15,16 @@ TRIMAT_INLINE void add_c(Sum (&x)[kCount], const Product& p, BatchIndex batch, i
     C x[2];
   };
   const bool has_pairs = p.c_strides.col == 1 && p.c_strides.row % 2 == 0 && uint64(c) % sizeof(Pair) == 0;
-  if (kPairs && has_pairs && row + 16 <= p.m && col + 2 * kCount <= p.n) {
-    const int lane = opaque(threadIdx.x) % 32;
-    const auto* own = reinterpret_cast<const Pair*>(c + (row + lane / 4) * p.c_strides.row + col) + lane % 4;
+  if (kPairs && has_pairs && (p.n % 2 == 0 || col + 2 * kCount <= p.n)) {
+    const int lane = opaque(threadIdx.x) % 32, left = col + lane % 4 * 2;
 #pragma unroll
-    for (int down = 0; down < 4; down += 2, own = opaque(own + 4 * p.c_strides.row)) {
+    for (int down = 0; down < 4; down += 2) {
+      const auto* own = opaque(reinterpret_cast<const Pair*>(
+          c + min(row + lane / 4 + 4 * down, p.m - 1) * p.c_strides.row + left));
 #pragma unroll
       for (int i = down; i < kCount; i += 4) {
-        const Pair pair = own[fragment_column(i) / 2];
+        Pair pair{};
+        if (fragment_column(i) < p.n - left) pair = own[fragment_column(i) / 2];
         x[i] += beta * convert<Sum>(pair.x[0]), x[i + 1] += beta * convert<Sum>(pair.x[1]);
       }
     }
@@ -32,7 +34,7 @@ TRIMAT_INLINE void add_c(Sum (&x)[kCount], const Product& p, BatchIndex batch, i
   // has registers for half its loads and their addresses.
   constexpr int kAtOnce = kCount < 32 ? kCount : kCount / 2;
 #pragma unroll 1
-  for (int first = 0; first < kCount; first += kAtOnce) {
+  for (int first = 0; first < kCount && col + 2 * first < p.n; first += kAtOnce) {
     Sum terms[kAtOnce];
     for_each_in_slab<kAtOnce>(row, col + 2 * first, [&](int i, int r, int j) {
       terms[i] = convert<Sum>(c[p.c_strides.at(min(r, p.m - 1), min(j, p.n - 1))]);

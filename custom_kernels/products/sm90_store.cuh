@@ -22,6 +22,11 @@ struct ChunkWriter {
   // threads.
   static constexpr uint32 kPlain = 1, kSpecial = 1 << 8, kStaged = 1 << 16;
 
+  // Both halves of a square on the diagonal are the same products in the same order, except with 3xTF32.
+  static TRIMAT_INLINE bool mirrors_itself(const Product& p, int row, int col, bool is_3xtf32) {
+    return p.structure == kSymmetric && !p.c && !is_3xtf32 && col / 64 == row / 64;
+  }
+
   template <int kCols, bool k3xTF32>
   static TRIMAT_INLINE uint32 classify(const EngineArguments& args, int row, int first_col, bool narrow) {
     const Product& p = args.product;
@@ -31,16 +36,13 @@ struct ChunkWriter {
     };
     const bool transposes = args.output.transposed || p.mirrors();
     const bool addressable = args.output.vectors && (!transposes || whole_vectors(row + 64, p.m));
-    // Both halves of a square on the diagonal are the same products in the same order, except with
-    // 3xTF32.
-    const bool mirrors_itself = p.structure == kSymmetric && !p.c && !k3xTF32;
     uint32 ways = 0;
 #pragma unroll
     for (int chunk = 0; chunk < kCols / kSide; ++chunk) {
       if (narrow && chunk * kSide >= kCols / 2) break;
       const int col = first_col + chunk * kSide;
       const bool whole =
-          p.computed().band().covers(row, col, 64, kSide) || (mirrors_itself && col / 64 == row / 64);
+          p.computed().band().covers(row, col, 64, kSide) || mirrors_itself(p, row, col, k3xTF32);
       const bool staged =
           addressable && (args.output.transposed || whole_vectors(col + kSide, p.n)) && (whole || p.fills);
       const bool plain = staged && whole && !p.c;
@@ -119,14 +121,17 @@ struct ChunkWriter {
   // From registers, unaligned 16-bit results would go out two bytes at a time.
   TRIMAT_INLINE void write_ragged(const float (&x)[kCount], BatchIndex batch, int row, int col) {
     const Product& p = args.product;
+    const bool is_whole = mirrors_itself(p, row, col, sizeof(In) == 4);
+    const int last = args.output.transposed || (p.mirrors() && !is_whole);
 #pragma unroll 1
-    for (int turned = args.output.transposed; turned <= (args.output.transposed || p.mirrors()); ++turned) {
+    for (int turned = args.output.transposed; turned <= last; ++turned) {
       if (turned)
         boxes.stage_transposed(x);
       else
         stage(x);
       boxes.await_chunk();
-      const Region region = turned ? p.stored().transposed() : p.stored();
+      Region region = turned ? p.stored().transposed() : p.stored();
+      if (is_whole) region.low = -kSide, region.high = kSide;
       const int top = (turned ? col : row) + 16 * boxes.warp, left = turned ? row : col;
       Out* d = static_cast<Out*>(p.d) + p.d_strides.start(opaque(batch));
       RowWriter<Out>{d, args.output.line_stride, region}.store(boxes.rows(), top, left);

@@ -51,16 +51,23 @@ struct StagedRows {
   TRIMAT_INLINE Out element(uint32 row, uint32 byte) const {
     return load_shared<Out>(address(row, byte % kBytes));
   }
+  // From the two aligned vectors around it. Single words would meet four at a time in a bank.
   TRIMAT_INLINE uint4 unaligned_vector(uint32 row, uint32 byte) const {
-    uint32 words[5];
+    const uint32 first = byte & -kVectorBytes;
+    const uint4 x = vector(row, first % kBytes), y = vector(row, (first + kVectorBytes) % kBytes);
+    uint32 words[] = {x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w};
 #pragma unroll
-    for (int i = 0; i < 4 + (sizeof(Out) == 2); ++i)
-      words[i] = __float_as_uint(load_shared<float>(address(row, (byte / 4 + i) * 4 % kBytes)));
+    for (int i = 0; i < 6; ++i) words[i] = byte & 8 ? words[i + 2] : words[i];
+#pragma unroll
+    for (int i = 0; i < 5; ++i) words[i] = byte & 4 ? words[i + 1] : words[i];
     const auto word = [&](int i) {
       return sizeof(Out) == 2 ? __funnelshift_r(words[i], words[i + 1], 8 * byte) : words[i];
     };
     return {word(0), word(1), word(2), word(3)};
   }
+
+  // The swizzle repeats itself there.
+  TRIMAT_INLINE StagedRows lower_half() const { return {staging + 8 * kBytes}; }
 };
 
 // The same, where all elements have one value.
@@ -70,6 +77,7 @@ struct FilledRows {
 
   Out value;
 
+  TRIMAT_INLINE FilledRows lower_half() const { return *this; }
   TRIMAT_INLINE Out element(uint32, uint32) const { return value; }
   TRIMAT_INLINE uint4 unaligned_vector(uint32 row, uint32 byte) const { return vector(row, byte); }
   TRIMAT_INLINE uint4 vector(uint32, uint32) const {
@@ -97,16 +105,18 @@ struct RowWriter {
   TRIMAT_INLINE void store(const Rows& rows, int top, int left) const {
     constexpr int kCols = Rows::kBytes / sizeof(Out);
     static_assert(Rows::kBytes <= 32 * kVectorBytes);
-    if (aligned && top + 16 <= region.rows && left + kCols <= region.cols &&
-        region.band().covers(top, left, 16, kCols)) {
-      store_whole(rows, top, left);
-    } else if (region.touches(top, left, 16, kCols)) {
+    const int width = min(region.cols - left, kCols), height = min(region.rows - top, 16);
+    if (!region.touches(top, left, 16, kCols)) return;
+    if (!region.band().covers(top, left, height, width))
       store_ragged(rows, top, left);
-    }
+    else if (aligned && height == 16 && width == kCols)
+      store_whole(rows, top, left);
+    else
+      store_rectangle(rows, matrix + top * stride + left, height, width * sizeof(Out));
   }
 
  private:
-  TRIMAT_INLINE void store_vector_if(bool wanted, Out* at, uint4 vector) const {
+  TRIMAT_INLINE void store_vector_if(bool wanted, void* at, uint4 vector) const {
     if (streams)
       stream_if(wanted, at, vector);
     else
@@ -128,6 +138,36 @@ struct RowWriter {
   }
 
   // Each row is a head of single elements up to a 16-byte boundary, vectors, and a tail of single elements.
+  // Rows that lie eight apart have the same, and share the work of finding them.
+  template <class Rows>
+  TRIMAT_INLINE void store_rectangle(const Rows& rows, Out* first, int height, uint32 bytes) const {
+    constexpr int kLanesPerRow = Rows::kBytes / kVectorBytes, kRowsAtOnce = 32 / kLanesPerRow;
+    const uint32 lane = opaque(threadIdx.x) % 32;
+    const int64 pitch = stride * sizeof(Out);
+    const uint32 place = lane % kLanesPerRow;
+    char* line = reinterpret_cast<char*>(first) + lane / kLanesPerRow * pitch;
+#pragma unroll(kRowsAtOnce > 2 ? 1 : 2)
+    for (int row = lane / kLanesPerRow; row < 8; row += kRowsAtOnce, line += kRowsAtOnce * pitch) {
+      const uint32 head = min(-uint32(uint64(line)) % kVectorBytes, bytes),
+                   body = bytes - head & -kVectorBytes;
+      const uint32 byte = head + place * kVectorBytes;
+      const uint4 upper = rows.unaligned_vector(row, byte),
+                  lower = rows.lower_half().unaligned_vector(row, byte);
+      store_vector_if(byte < head + body && row < height, line + byte, upper);
+      store_vector_if(byte < head + body && row + 8 < height, line + byte + 8 * pitch, lower);
+      // These must follow at once: memory is read for a sector that stays incomplete.
+#pragma unroll
+      for (int turn = 0; turn < 2 * kPerVector; turn += kLanesPerRow) {
+        if (turn && bytes % kVectorBytes == 0) break;  // a head and a tail then make one vector
+        const uint32 rest = (turn + place) * sizeof(Out), single = rest < head ? rest : rest + body;
+        store_if(single < bytes && row < height, line + single, rows.element(row, single));
+        store_if(single < bytes && row + 8 < height, line + single + 8 * pitch,
+                 rows.lower_half().element(row, single));
+      }
+    }
+  }
+
+  // The same where an edge of the band cuts the rows.
   template <class Rows>
   TRIMAT_INLINE void store_ragged(const Rows& rows, int top, int left) const {
     constexpr int kCols = Rows::kBytes / sizeof(Out), kLanesPerRow = Rows::kBytes / kVectorBytes,
