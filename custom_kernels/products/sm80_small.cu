@@ -155,17 +155,22 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, trimat::kComplex<
   const Product& p = args.product;
   const uint32 tile = blockIdx.x * kWarps + warp_index();
   if (tile >= args.schedule.jobs) return;
-  const uint32 row_of_tiles = tile / args.schedule.cols;
-  const BatchIndex batch = BatchIndex::of(row_of_tiles / args.schedule.rows, p.batch);
-  const int top = row_of_tiles % args.schedule.rows * kRows, left = tile % args.schedule.cols * kCols;
+  // Neighbouring warps take the short way across a flat result, and so share what they read of b.
+  const uint32 rows = args.schedule.rows, cols = args.schedule.cols;
+  const bool goes_down = rows < cols && rows <= 2 * kWarps;
+  const uint32 length = goes_down ? rows : cols, lines = goes_down ? cols : rows;
+  const uint32 line = tile / length, place = tile - line * length, matrix = line / lines,
+               other = line - matrix * lines;
+  const BatchIndex batch = BatchIndex::of(matrix, p.batch);
+  const int top = (goes_down ? place : other) * kRows, left = (goes_down ? other : place) * kCols;
   wait_for_previous_kernel();
   if (!p.stored().touches(top, left, kRows, kCols)) return;
 
   Sums sums = {}, imaginary = {};
   if (p.computed().touches(top, left, kRows, kCols)) {
 #pragma unroll 1
-    for (uint32 matrix = 0; matrix < (Config::kSums ? p.summed : 1); ++matrix)
-      accumulate(sums, imaginary, p, {batch.outer, batch.middle, batch.inner + matrix}, top, left);
+    for (uint32 i = 0; i < (Config::kSums ? p.summed : 1); ++i)
+      accumulate(sums, imaginary, p, {batch.outer, batch.middle, batch.inner + i}, top, left);
   }
   let_next_kernel_start();
   store<Sum, Config::kStoresRows>(sums, imaginary, args, batch, top, left);
