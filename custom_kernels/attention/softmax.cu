@@ -1,7 +1,9 @@
 // Causal softmax of long stored rows. The threads of a row keep its first chunk in registers, so a row that
 // fits is read once. Later chunks are read a second time, mostly from L2. Vectors past the diagonal cost only
 // their store.
+#include "arch/shared_memory.cuh"
 #include "attention/softmax_row.cuh"
+#include "tile/shuffle.cuh"
 
 namespace trimat {
 
@@ -147,20 +149,36 @@ struct Window {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       const int at = position(v);
-      if (at >= end) break;
+      if (at - lane_index() * kVector >= end) break;
       if (at < seen_end) {
         scale_rows(chunk.vectors[v], {inverse});
         chunk.replace_hidden(v, 0);
       }
-      if (vector_out && whole(v)) {
+      if (!vector_out) {
+        store_turned(chunk.vectors[v].x, v);
+      } else if (whole(v)) {
         store_vector(out + at, chunk.vectors[v].x);
-        continue;
-      }
+      } else {
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) {
-        if ((v > 0 || i >= first) && at + i < end) out[at + i] = convert<Out>(chunk.vectors[v].x[i]);
+        for (int i = 0; i < kVector; ++i) {
+          if ((v > 0 || i >= first) && at + i < end) out[at + i] = convert<Out>(chunk.vectors[v].x[i]);
+        }
       }
     }
+  }
+
+  // For a result that is aligned unlike the scores. Through shared memory, lanes store neighbours.
+  TRIMAT_INLINE void store_turned(const Sum (&x)[kVector], int v) const {
+    __shared__ Vector<Out> vectors[Config::kMostThreads];
+    const int lane = lane_index(), start = position(v) - lane * kVector,
+              skipped = v ? 0 : from_lane(first, 0);
+    __syncwarp();
+    store_vector(vectors[threadIdx.x].x, x);
+    __syncwarp();
+#pragma unroll
+    for (int i = lane; i < lane + 32 * kVector; i += 32)
+      store_if(i >= skipped && start + i < end, out + start + i,
+               vectors[threadIdx.x - lane + i / kVector].x[i % kVector]);
   }
 
   template <class T>
@@ -236,7 +254,7 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads, Config::kBloc
     if ((threadIdx.x & (p.row_threads - 1)) == 0) store_row_statistics(p, flat, row.base[0], row.sum[0]);
   }
 
-  for (int64 distance = chunk_size; distance < window.end; distance += chunk_size) {
+  for (int64 distance = chunk_size; distance - lane_index() * kVector < window.end; distance += chunk_size) {
     const Window later = window.moved(distance);
     later.load(chunk);
     row.weigh(chunk);
