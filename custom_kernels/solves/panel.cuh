@@ -62,7 +62,7 @@ struct Panel {
       const int row = Block<T>::row(half), left = Block<T>::col();
       const int count = row < rows ? min(cols, row + last_diagonal + 1) - left : 0;
       const T* from = &source(row, left);
-      if (kSame<T, float> && by_pairs) {
+      if (kFactors && kSame<T, float> && by_pairs) {
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
           Pair<T> pair{};
