@@ -102,7 +102,12 @@ def test_extra_memory_is_none_or_at_most_three_times_the_operands(head, capabili
     assert head % 8 or extra(torch.half, 0) == 0
 
 
-@pytest.mark.parametrize("kind", Kind)
+def test_a_growing_softmax_needs_few_programs():
+    rows = (problem(Kind.SOFTMAX, queries=1, keys=keys) for keys in (*range(1, 1100), 9000, 70000))
+    assert len({ATTENTION.choose(p, HOPPER).plan.main.program for p in rows}) == 8
+
+
+@pytest.mark.parametrize("kind", FUSED)
 def test_a_new_length_needs_no_new_program(kind):
     lengths = ((300, 250), (777, 777), (1023, 1023), (4096, 4096), (300, 70000))
     programs = {

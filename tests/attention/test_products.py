@@ -142,8 +142,7 @@ def test_the_log_sum_exp_and_the_gradients_are_right(card, scale):
     ("heads", "queries", "keys", "kernel"),
     [
         *((8, *sizes, "products") for sizes in ((1, 9999), (1, 6), (3, 3), (500, 500))),
-        (8, 16, 16, "sm80"),
-        (800, 16, 16, "products"),
+        *((heads, 16, 16, "products") for heads in (8, 800)),
         (80, 17, 99, "sm90"),
     ],
 )

@@ -17,7 +17,7 @@ KERNELS = {
 BACKWARD_KERNELS = {kernel.name: kernel for kernel in (*backward.KERNELS, backward_blocks.KERNEL)}
 
 _MOST_SPLIT_QUERIES = 128
-_FEW_KEYS, _SHORT_KEYS = 4, 64
+_SHORT_KEYS = 64
 _TINY_HEAD, _WIDE_HEAD = 8, 256
 _SMALL_AREAS = {2: 512, 4: 1024, 8: 1024}  # of a head's keys, by the bytes of an element
 _PADDING = "most of a fused kernel's tiles would be padding"
@@ -50,12 +50,12 @@ def _for_products(p: Attention, card: Card) -> str | None:
         tiny = _TINY_HEAD * (1 + (p.dtype == torch.float64 and _has_many_heads(p, card)))
         is_tiny = p.one_position and p.has_kv_cache and max(p.head_size, p.value_size) <= tiny
         return _PADDING if is_tiny or _is_mostly_padding(p, card) else None
-    is_thin = p.keys <= _FEW_KEYS or (p.queries <= decode.QUERY_TILE and p.has_kv_cache)
-    if is_thin or (p.keys <= _SHORT_KEYS and _has_many_heads(p, card)):
+    is_half = p.dtype in HALF_TYPES
+    most_keys = _SHORT_KEYS * (4 if not is_half else 2 if p.head_size > operands.PANEL else 1)
+    if p.keys <= most_keys or (p.queries <= decode.QUERY_TILE and p.has_kv_cache):
         return _PADDING
     tiles = p.batch_count * ceil_div(p.queries, tensor_cores.SM90_QUERY_TILE)
-    is_half = p.dtype in HALF_TYPES
-    if (p.keys > _SHORT_KEYS or not is_half) and tiles * (1 + is_half) <= card.sm_count:
+    if tiles * (1 + is_half) <= card.sm_count:
         return "a fused kernel would have too few tiles of queries to fill the card"
     return None
 
