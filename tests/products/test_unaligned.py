@@ -11,6 +11,7 @@ from tests.support.host_threads import run_threads
 from tests.support.product_cases import DENSE, OPERAND, RESULT, SYMMETRIC, Case
 from trimat_cutlass._jit.spec import Card
 from trimat_cutlass._products.dispatch import PRODUCTS
+from trimat_cutlass._products.kernels import reading
 
 BF16, C64 = torch.bfloat16, torch.complex64
 
@@ -49,6 +50,19 @@ def test_dots_loads_as_much_as_the_lines_allow(check):
     cases = [Case(BF16, SYMMETRIC, 5, 5, k, "rcr") for k in (134, 132)]
     labels = [PRODUCTS.choose(problem(case), HOPPER, "dots").plan.main.program.label for case in cases]
     assert [label[-5:] for label in labels] == ["4x4x2", "4x4x4"]
+    check("dots", cases)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_dots_peels_the_ragged_ends_of_a_matrix_times_a_vector(check, dtype):
+    """The last has k split, and a vector with gaps."""
+    cases = [Case(dtype, DENSE, m, 1, k, "rcr") for m, k in ((25, 65), (70, 131))]
+    cases += [
+        Case(dtype, DENSE, 1, 67, 72, "rcr", batches=((2,), (2,)), placements=("odd",) * 3, c="d"),
+        Case(dtype, DENSE, 25, 1, 9001, "rrr", placements=("tight", "odd", "tight")),
+    ]
+    for case in cases:
+        assert PRODUCTS.choose(problem(case), HOPPER, "dots").plan.main.program.label.endswith("peeled")
     check("dots", cases)
 
 
@@ -96,3 +110,25 @@ def test_outer_takes_several_matrices_or_a_part_of_one(check):
         )
     ]
     check("outer", cases)
+
+
+def test_a_hot_operand_is_copied_to_whole_cache_lines(check, monkeypatch):
+    def pitches(case):
+        maps = PRODUCTS.choose(problem(case), HOPPER, "sm90").plan.main.tensor_maps
+        return [x.byte_strides[0] for x in maps[:2]]
+
+    assert pitches(Case(BF16, DENSE, 300000, 16, 208, "rrr")) == [416, 128]
+    assert pitches(Case(BF16, DENSE, 3000, 16, 208, "rrr")) == [416, 32]
+    for name in ("_HOT_ROWS", "_HOT_MEGABYTES"):
+        monkeypatch.setattr(reading, name, 0)
+    cases = [Case(BF16, DENSE, 520, 16, 72, "rrr"), Case(BF16, OPERAND, 24, 768, 24, "crr", unit=True)]
+    assert list(map(pitches, cases)) == [[144, 128], [128, 1536]]
+    check("sm90", cases)
+
+
+@pytest.mark.parametrize("kernel", ["sm90_64x64", "sm90_scores", "sm80_small_16x64"])
+def test_unaligned_rows_are_stored_to_their_last_element(check, kernel):
+    """Their heads and tails take up to seven elements each, and the shortest rows are less than one."""
+    sizes = ((17, 3), (40, 64), (9, 127), (24, 143))
+    cases = [Case(BF16, DENSE, m, n, 24, "rcr", placements=("tight", "tight", "odd")) for m, n in sizes]
+    check(kernel, [*cases, Case(BF16, SYMMETRIC, 106, 106, 24, "rcr")])

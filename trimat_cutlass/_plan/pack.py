@@ -22,15 +22,16 @@ def pack(
     *,
     row_major: Sequence[bool] = (False, False),
     bands: Sequence[tuple[int, int] | None] = (None, None),
+    spread: Sequence[bool] = (False, False),
 ) -> list[Matrix]:
     """One or two matrices of one dtype as engines can read them, copied where they need it.
 
     A copy keeps the orientation of its source, unless `row_major` is asked for. Of a matrix with a band,
-    only the part near that is copied.
+    only the part near that is copied. One to `spread` is always copied, to lines that start on cache lines.
     """
     usable, copies, sources, targets = [], [], [], []
-    for matrix, by_rows, band in zip(matrices, row_major, bands, strict=False):
-        if is_readable(matrix, by_rows):
+    for matrix, by_rows, band, spreads in zip(matrices, row_major, bands, spread, strict=False):
+        if is_readable(matrix, by_rows) and not spreads:
             usable.append(matrix)
             continue
         low, high = band or (-matrix.rows, matrix.cols)
@@ -38,7 +39,9 @@ def pack(
         if by_columns:
             matrix, low, high = matrix.transposed, -high, -low
         sizes = matrix.own_sizes(batch)
-        packed = builder.matrix("packed", matrix.dtype, sizes, matrix.rows, matrix.cols, _pitch(matrix))
+        packed = builder.matrix(
+            "packed", matrix.dtype, sizes, matrix.rows, matrix.cols, _pitch(matrix, spreads)
+        )
         tiles = block_count(matrix, math.prod(sizes))
         copies.append(
             _Copy(Strides.of(matrix), Strides.of(packed), sizes, tiles, matrix.rows, matrix.cols, low, high)
@@ -77,8 +80,10 @@ def packs_by_columns(matrix: Matrix, row_major: bool) -> bool:
     return matrix.row_stride == 1
 
 
-def _pitch(matrix: Matrix) -> int:
+def _pitch(matrix: Matrix, spreads: bool) -> int:
     itemsize = matrix.dtype.itemsize
     # Long rows start on cache lines, where the padding costs little.
-    multiple = (LINE_BYTES if matrix.cols * itemsize > 2 * LINE_BYTES else VECTOR_BYTES) // itemsize
+    multiple = (
+        LINE_BYTES if spreads or matrix.cols * itemsize > 2 * LINE_BYTES else VECTOR_BYTES
+    ) // itemsize
     return ceil_div(matrix.cols, multiple) * multiple

@@ -13,6 +13,9 @@ from ..cost_model import Features
 from ..problem import Product, Structure, Traffic
 
 SECTOR_BYTES = 32  # the least that a read fetches
+# Of a hot operand: the rows of the other that meet each of its matrices, and the megabytes of the call.
+_HOT_ROWS, _HOT_RATIO, _HOT_MEGABYTES = 8192, 32, 12
+_HOT_LINES = 8
 
 
 class Reading(NamedTuple):
@@ -21,6 +24,7 @@ class Reading(NamedTuple):
     turned: bool = False  # whether it computes d.mT = b.mT @ a.mT
     k_major: tuple[bool, bool] = (False, False)  # whether the lines of a and of b must run along k
     by_words: bool = False  # whether lines that are aligned to 4 bytes will do
+    by_tma: bool = False
 
 
 def tf32_reading(p: Product) -> Reading:
@@ -31,8 +35,8 @@ def tf32_reading(p: Product) -> Reading:
     )
     copies_less = a.vector_rows or not a.has_vector_lines or p.stored_bytes(a) < p.stored_bytes(b)
     if can_turn and copies_less and b.has_vector_lines and not b.vector_rows:
-        return Reading(turned=True, k_major=(True, False))
-    return Reading(k_major=(p.structure is Structure.SYMMETRIC or not a.has_vector_lines, True))
+        return Reading(turned=True, k_major=(True, False), by_tma=True)
+    return Reading(k_major=(p.structure is Structure.SYMMETRIC or not a.has_vector_lines, True), by_tma=True)
 
 
 def copy_features(p: Product, card: Card, reading: Reading) -> tuple[Features, ...]:
@@ -53,7 +57,11 @@ def with_readable_operands(p: Product, builder: Builder, reading: Reading) -> Pr
         return p
     operands, bands = _operands(p), (p.band if p.structure is Structure.OPERAND else None, p.b_band)
     sources, k_major = zip(*copied.values(), strict=True)
-    copies = pack(builder, sources, p.batch, row_major=k_major, bands=[bands[index] for index in copied])
+    own_bands, spread = (
+        [bands[i] for i in copied],
+        [reading.by_tma and _is_hot(p, operands[i]) for i in copied],
+    )
+    copies = pack(builder, sources, p.batch, row_major=k_major, bands=own_bands, spread=spread)
     for index, copy in zip(copied, copies, strict=True):
         operands[index] = copy
     return replace(p, a=operands[0], b=operands[-1].transposed)
@@ -65,7 +73,27 @@ def _copied(p: Product, reading: Reading) -> dict[int, tuple[Matrix, bool]]:
         index: (x, k_major)
         for index, (x, k_major) in enumerate(zip(_operands(p), reading.k_major, strict=False))
         if not (is_readable(x, k_major) or (reading.by_words and word_bytes(x) + word_bytes(x.transposed)))
+        or (reading.by_tma and _is_hot(p, x) and _pitch_bytes(x) % LINE_BYTES)
     }
+
+
+def _is_hot(p: Product, operand: Matrix) -> bool:
+    """Whether it is small, and all SMs read it again and again.
+
+    TMA asks L2 for each line of a box, and the requests for one cache line wait for each other. So lines that
+    share or straddle cache lines can take longer than all of the large operand.
+    """
+    others = p.m + p.n - operand.rows
+    if others < _HOT_RATIO * operand.rows or not p.spare_bytes or p.triangular_result or p.sums:
+        return False
+    pays = (
+        p.traffic.read + p.traffic.written >= _HOT_MEGABYTES and min(operand.rows, operand.cols) >= _HOT_LINES
+    )
+    return pays and others * p.batch_count >= _HOT_ROWS * p.count(operand)
+
+
+def _pitch_bytes(operand: Matrix) -> int:
+    return max(operand.row_stride, operand.col_stride) * operand.dtype.itemsize
 
 
 def word_bytes(x: Matrix) -> int:
@@ -90,15 +118,19 @@ def runs_along_k(operand: Matrix) -> bool:
     return operand.rows == 1 or operand.col_stride <= operand.row_stride
 
 
-def straddling(p: Product) -> tuple[float, float]:
+def straddling(p: Product, by_tma: bool = False) -> tuple[float, float]:
     """The share of a step's lines that lie in two cache lines, in a and in b. A packed copy has none."""
 
     def share(operand: Matrix) -> float:
-        pitch = max(operand.row_stride, operand.col_stride) * p.dtype.itemsize
+        pitch = _pitch_bytes(operand)
         is_whole = pitch <= 2 * LINE_BYTES or pitch % LINE_BYTES == 0 or not operand.has_vector_lines
-        return 0 if is_whole else 1 - math.gcd(pitch, LINE_BYTES) / LINE_BYTES
+        return (
+            0
+            if is_whole or (by_tma and _is_hot(p, operand))
+            else 1 - math.gcd(pitch, LINE_BYTES) / LINE_BYTES
+        )
 
-    return share(p.a), share(p.b)
+    return share(p.a), share(p.b.transposed)
 
 
 def scattering(p: Product) -> tuple[float, float]:

@@ -71,6 +71,10 @@ def _shared_bytes(p: Product, tile: Passes) -> int:
     return tile.rows * tile.row_bytes + blocks * _block_bytes(p, tile) + 8
 
 
+def _reading(p: Product) -> Reading:
+    return Reading(k_major=(p.tf32, p.tf32), by_tma=True)
+
+
 def _limit(p: Product, card: Card) -> str | None:
     if not p.d.row_major:
         return "it stores contiguous rows"
@@ -108,7 +112,7 @@ def _arguments(p: Product, tile: Passes, lead: int) -> ctypes.Structure:
 def _plan(p: Product, builder: Builder) -> None:
     card = builder.card
     tile = _tile(p, card)
-    p = with_readable_operands(p, builder, Reading(k_major=(p.tf32, p.tf32)))
+    p = with_readable_operands(p, builder, _reading(p))
     if p.mirrors:  # its halves are the same products in the same order
         p = replace(p, structure=Structure.DENSE)
     operands = Operands.of(p)
@@ -152,7 +156,7 @@ def _features(p: Product, card: Card) -> tuple[Features, ...]:
     main = Features(
         "sm90_scores", p.traffic, steps, jobs, computed * steps, alone, p.fills, 1 + ragged, masked
     )
-    return main, *copy_features(p, card, Reading(k_major=(p.tf32, p.tf32)))
+    return main, *copy_features(p, card, _reading(p))
 
 
 _TRAITS = dtype_traits(*HALF_TYPES, torch.float32) | structure_traits(

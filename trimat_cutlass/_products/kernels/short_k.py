@@ -33,7 +33,7 @@ def _blocks(p: Product) -> int:
 
 
 def _reading(p: Product) -> Reading:
-    return Reading(k_major=(False, p.tf32))
+    return Reading(k_major=(False, p.tf32), by_tma=True)
 
 
 def _limit(p: Product, card: Card) -> str | None:

@@ -195,7 +195,8 @@ def pipeline(
 
 
 def _reading(p: Product) -> Reading:
-    return tf32_reading(p) if p.tf32 else Reading()
+    return tf32_reading(p) if p.tf32 else Reading(by_tma=True)
 
 
-KERNELS = Engine("sm90", TILES, main_launch, straddling, limit, _reading, persistent=True).kernels()
+_scattering = functools.partial(straddling, by_tma=True)
+KERNELS = Engine("sm90", TILES, main_launch, _scattering, limit, _reading, persistent=True).kernels()
