@@ -16,6 +16,11 @@ constexpr bool kInVectors = Config::kInVectors;
 constexpr int kVector = kInVectors ? 16 / sizeof(In) : 1, kVectors = Config::kPerThread / kVector;
 constexpr uint32 kWholeVector = (1u << kVector) - 1;
 
+// For a result that may be aligned unlike the scores. A warp's lanes then store together, and so go on for as
+// long as its first does, which is this many keys behind.
+constexpr bool kTurnsStores = Config::kTurnsStores;
+TRIMAT_INLINE int lead() { return kTurnsStores ? lane_index() * kVector : 0; }
+
 template <class T>
 struct alignas(16) Vector {
   T x[kVector];
@@ -149,14 +154,14 @@ struct Window {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       const int at = position(v);
-      if (at - lane_index() * kVector >= end) break;
+      if (at - lead() >= end) break;
       if (at < seen_end) {
         scale_rows(chunk.vectors[v], {inverse});
         chunk.replace_hidden(v, 0);
       }
-      if (!vector_out) {
+      if (kTurnsStores && !vector_out) {
         store_turned(chunk.vectors[v].x, v);
-      } else if (whole(v)) {
+      } else if (vector_out && whole(v)) {
         store_vector(out + at, chunk.vectors[v].x);
       } else {
 #pragma unroll
@@ -167,11 +172,10 @@ struct Window {
     }
   }
 
-  // For a result that is aligned unlike the scores. Through shared memory, lanes store neighbours.
+  // Through shared memory, so that lanes store neighbours.
   TRIMAT_INLINE void store_turned(const Sum (&x)[kVector], int v) const {
     __shared__ Vector<Out> vectors[Config::kMostThreads];
-    const int lane = lane_index(), start = position(v) - lane * kVector,
-              skipped = v ? 0 : from_lane(first, 0);
+    const int lane = lane_index(), start = position(v) - lead(), skipped = v ? 0 : from_lane(first, 0);
     __syncwarp();
     store_vector(vectors[threadIdx.x].x, x);
     __syncwarp();
@@ -254,7 +258,7 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads, Config::kBloc
     if ((threadIdx.x & (p.row_threads - 1)) == 0) store_row_statistics(p, flat, row.base[0], row.sum[0]);
   }
 
-  for (int64 distance = chunk_size; distance - lane_index() * kVector < window.end; distance += chunk_size) {
+  for (int64 distance = chunk_size; distance - lead() < window.end; distance += chunk_size) {
     const Window later = window.moved(distance);
     later.load(chunk);
     row.weigh(chunk);

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..._jit.spec import Card, Launch, Program, Value
 from ..._plan.builder import Builder
 from ..._plan.kernel import MAX_BLOCKS, Kernel, ceil_div
-from ..._plan.matrix import VECTOR_BYTES
+from ..._plan.matrix import VECTOR_BYTES, Matrix
 from ..problem import Attention, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
 from .by_rows import by_rows
@@ -24,6 +24,11 @@ class _Layout(NamedTuple):
 
 def _is_contiguous(p: Attention) -> bool:
     return all(x.row_major for x in (p.q, p.key_mask, p.out) if x)
+
+
+def _are_aligned_alike(x: Matrix, y: Matrix) -> bool:
+    steps = [(each.dtype, each.row_stride, each.batch_strides) for each in (x, y)]
+    return (x.vector_rows and y.vector_rows) or (x.aligned and y.aligned and steps[0] == steps[1])
 
 
 def _short(p: Attention, lanes: int, per_thread: int) -> _Layout:
@@ -57,6 +62,7 @@ def _long(p: Attention, per_thread: int, most_threads: int, blocks_per_sm: int) 
         "softmax",
         kPerThread=per_thread,
         kInVectors=in_vectors,
+        kTurnsStores=in_vectors and p.dtype.itemsize < 8 and not _are_aligned_alike(p.q, p.out),
         kMostThreads=most_threads,
         kBlocksPerSM=blocks_per_sm,
     )
@@ -76,7 +82,7 @@ def _layout(p: Attention, card: Card) -> _Layout:
     if rows * span * words <= _FILLING_WORDS * card.sm_count or rows <= card.sm_count:
         return _long(p, 8 // words if span * words**2 <= _FILLING_WORDS else 16, 1024 // words, 1)
     # Loads in flight need many threads: as many blocks as fit without spills.
-    return _long(p, 32, 256, 3) if words == 1 else _long(p, 8, 512, 2)
+    return _long(p, 32, 256, 3) if words == 1 else _long(p, 16, 256, 2)
 
 
 def plan_softmax(p: Attention, builder: Builder, scalars: tuple[Value, ...] = Attention.SCALARS) -> None:
