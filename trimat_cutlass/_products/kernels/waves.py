@@ -83,7 +83,7 @@ def ways(
             adding = () if in_cluster else split_k.features(p, card, splits, area)
             after = microseconds(adding[0], of_adding) if adding else 0
             if adding and least + after >= to_beat():
-                break
+                continue  # the most splits share their sums among more threads, and may be quicker again
             own_split = split * (splits > 1)
             whole, parts = (tiles - own_split) / grid.units, own_split * splits / grid.units
             if not (uneven or halves):
