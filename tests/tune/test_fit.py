@@ -60,7 +60,7 @@ def test_the_shipped_coefficients_choose_well_on_the_kept_timings(exhaustive, na
 @pytest.mark.parametrize("precision", DTYPES)
 def test_every_row_is_shipped_and_pruning_loses_no_winner(precision):
     rows, excesses = set(), []
-    for p in itertools.islice(products(precision, 0), 150):
+    for p in itertools.islice(products(precision, 0), 320):
         found, filtered = candidates(p, HOPPER).values(), PRODUCTS.filtered(p, HOPPER)
         rows.update(launch.row for _, x in found for launch in x.features)
         least = min((x.score for name, x in found if name not in filtered), default=math.inf)

@@ -14,7 +14,7 @@ from ..problem import Product, Structure, Traffic
 
 SECTOR_BYTES = 32  # the least that a read fetches
 # Of a hot operand: the rows of the other that meet each of its matrices, and the megabytes of the call.
-_HOT_ROWS, _HOT_RATIO, _HOT_MEGABYTES = 8192, 32, 12
+_HOT_ROWS, _HOT_RATIO, _HOT_MEGABYTES = 8192, 32, 24
 _HOT_LINES = 8
 
 
@@ -73,23 +73,26 @@ def _copied(p: Product, reading: Reading) -> dict[int, tuple[Matrix, bool]]:
         index: (x, k_major)
         for index, (x, k_major) in enumerate(zip(_operands(p), reading.k_major, strict=False))
         if not (is_readable(x, k_major) or (reading.by_words and word_bytes(x) + word_bytes(x.transposed)))
-        or (reading.by_tma and _is_hot(p, x) and _pitch_bytes(x) % LINE_BYTES)
+        or (reading.by_tma and _is_hot(p, x))
     }
 
 
 def _is_hot(p: Product, operand: Matrix) -> bool:
-    """Whether it is small, and all SMs read it again and again.
+    """Whether it is small, all SMs read it again and again, and its lines are crowded or cut sectors.
 
-    TMA asks L2 for each line of a box, and the requests for one cache line wait for each other. So lines that
-    share or straddle cache lines can take longer than all of the large operand.
+    TMA asks L2 for each line of a box, and the requests for one cache line wait for each other. That can take
+    longer than all of the large operand, unless the call is short or 3xTF32 bounds it.
     """
-    others = p.m + p.n - operand.rows
+    others, pitch = p.m + p.n - operand.rows, _pitch_bytes(operand)
     if others < _HOT_RATIO * operand.rows or not p.spare_bytes or p.triangular_result or p.sums:
         return False
-    pays = (
-        p.traffic.read + p.traffic.written >= _HOT_MEGABYTES and min(operand.rows, operand.cols) >= _HOT_LINES
+    is_crowded = pitch % SECTOR_BYTES > 0 or (pitch < LINE_BYTES and p.dtype.itemsize == 2)
+    is_shared = (
+        others * p.batch_count >= _HOT_ROWS * p.count(operand)
+        and min(operand.rows, operand.cols) >= _HOT_LINES
     )
-    return pays and others * p.batch_count >= _HOT_ROWS * p.count(operand)
+    is_long = p.traffic.read + p.traffic.written >= _HOT_MEGABYTES
+    return is_crowded and is_shared and is_long and p.precision != "float32"
 
 
 def _pitch_bytes(operand: Matrix) -> int:
