@@ -24,7 +24,7 @@ class Reading(NamedTuple):
     turned: bool = False  # whether it computes d.mT = b.mT @ a.mT
     k_major: tuple[bool, bool] = (False, False)  # whether the lines of a and of b must run along k
     by_words: bool = False  # whether lines that are aligned to 4 bytes will do
-    by_tma: bool = False
+    by_tma: bool = False  # which a hot operand slows
 
 
 def tf32_reading(p: Product) -> Reading:
@@ -57,11 +57,10 @@ def with_readable_operands(p: Product, builder: Builder, reading: Reading) -> Pr
         return p
     operands, bands = _operands(p), (p.band if p.structure is Structure.OPERAND else None, p.b_band)
     sources, k_major = zip(*copied.values(), strict=True)
-    own_bands, spread = (
-        [bands[i] for i in copied],
-        [reading.by_tma and _is_hot(p, operands[i]) for i in copied],
+    spread = [reading.by_tma and _is_hot(p, x) for x in sources]
+    copies = pack(
+        builder, sources, p.batch, row_major=k_major, bands=[bands[i] for i in copied], spread=spread
     )
-    copies = pack(builder, sources, p.batch, row_major=k_major, bands=own_bands, spread=spread)
     for index, copy in zip(copied, copies, strict=True):
         operands[index] = copy
     return replace(p, a=operands[0], b=operands[-1].transposed)
@@ -127,11 +126,8 @@ def straddling(p: Product, by_tma: bool = False) -> tuple[float, float]:
     def share(operand: Matrix) -> float:
         pitch = _pitch_bytes(operand)
         is_whole = pitch <= 2 * LINE_BYTES or pitch % LINE_BYTES == 0 or not operand.has_vector_lines
-        return (
-            0
-            if is_whole or (by_tma and _is_hot(p, operand))
-            else 1 - math.gcd(pitch, LINE_BYTES) / LINE_BYTES
-        )
+        is_spread = by_tma and _is_hot(p, operand)
+        return 0 if is_whole or is_spread else 1 - math.gcd(pitch, LINE_BYTES) / LINE_BYTES
 
     return share(p.a), share(p.b.transposed)
 
