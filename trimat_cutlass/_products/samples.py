@@ -288,9 +288,8 @@ _OF_TRTRMM = {**_UPPER, "b_upper": Flag("b upper", "the upper triangle of b")}
 GPT2_SIZES = (8, 1024, 12, 64)
 _LARGE, _LARGEST, _LARGEST_HEADS = (1, 4096, 4096), (2**16, 2**21, 2**21), (2**10, 2**17, 2**7, 2**10)
 _BLAS = ("matmul", "cublas")
-_TRMM_SPREAD = partial(
-    _spread, [*_SQUARE_OPERANDS, (16, 1024, 1024, 64), (1, 8, 48, 16385)], "upper", "unit", "upper unit"
-)
+_TRAPEZOIDS = (16, 1016, 1024, 32), (16, 1024, 1024, 64), (1, 8, 48, 16385)
+_TRMM_SPREAD = partial(_spread, [*_SQUARE_OPERANDS, *_TRAPEZOIDS], "upper", "unit", "upper unit")
 _GEMM_SPREAD = partial(_spread, _SPREAD, *_ADDENDS)
 _GEMMT_SPREAD = partial(
     _spread, _SQUARE_RESULTS, "upper", "no_fill", "upper no_fill", "add", "mirror", "add mirror"
