@@ -82,7 +82,7 @@ def _layout(p: Attention, card: Card) -> _Layout:
     if rows * span * words <= _FILLING_WORDS * card.sm_count or rows <= card.sm_count:
         return _long(p, 8 // words if span * words**2 <= _FILLING_WORDS else 16, 1024 // words, 1)
     # Loads in flight need many threads: as many blocks as fit without spills.
-    return _long(p, 32, 256, 3) if words == 1 else _long(p, 16, 256, 2)
+    return _long(p, 32, 256, 3) if words == 1 else _long(p, 8, 256, 3)
 
 
 def plan_softmax(p: Attention, builder: Builder, scalars: tuple[Value, ...] = Attention.SCALARS) -> None:

@@ -29,7 +29,7 @@ _BUSY_THREADS = 768  # of an SM
 _BYTES_IN_FLIGHT = 256  # of a thread
 _FEW_LOADS = 1024  # of an SM
 _LONG_ROW_LOADS = 768
-_LEAST_STRETCH_BYTES = 64  # of a row, that its lanes read together
+_LEAST_STRETCH_BYTES = 64  # of a row, that its lanes read together; memory needs a whole cache line
 _MAX_PARTIAL_SUMS = 2**26
 _Arguments = cuda_struct("products/dots.cu", "DotsArguments", SplitArguments)
 
@@ -78,7 +78,8 @@ def _matrix_vector_layout(p: Product, card: Card) -> Layout:
     loads = ceil_div(p.k, width)
     # A call that cannot fill the card is over soonest with one load for each lane.
     lanes = ceil_div(loads, 1 if all_rows * loads < _FEW_LOADS * card.sm_count else 6)
-    lanes = min(_power_of_two(max(lanes, step, min(_LEAST_STRETCH_BYTES // (width * size), loads))), 32)
+    stretch = LINE_BYTES if width == vector and p.traffic.uncached > 0.5 else _LEAST_STRETCH_BYTES
+    lanes = min(_power_of_two(max(lanes, step, min(stretch // (width * size), loads))), 32)
     needs_splits = loads > _LONG_ROW_LOADS and all_rows * lanes < 3 * busy
 
     # More rows share the loads of b, which cost most where they are of single 16-bit elements.
