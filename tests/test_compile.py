@@ -63,10 +63,6 @@ RARE_CALLS = [
 ONE_IN, FEWEST_CALLS = 32, 12
 REGISTERS_PER_BLOCK, RESERVED_STACK_BYTES = 65536, 1024
 SLOW_CODE = re.compile(r"\b[1-9]\d* bytes spill|instructions are serialized|setmaxnreg.*ignored")
-# The one known spill, by its program's label. More than this still fails.
-KNOWN_SPILLS = {
-    "128x128 float64 to float64 mm, triangular b, 7 stages": "16 bytes spill stores, 16 bytes spill loads"
-}
 
 
 def is_tuned(kernel):
@@ -123,8 +119,6 @@ def faults(launch, card, tuned):
     log = ptxas_report(launch.program, card.arch)
     registers = int(re.search(r"Used (\d+) registers", log)[1])
     shared = launch.shared_bytes + sum(map(int, re.findall(r"(\d+) bytes smem", log)))
-    if known := KNOWN_SPILLS.get(launch.program.label):
-        log = log.replace(f" {known}", "")
     found = [line for line in log.splitlines() if tuned and SLOW_CODE.search(line)]
     if shared > card.shared_bytes:
         found.append(f"{shared} bytes of shared memory, of {card.shared_bytes}")

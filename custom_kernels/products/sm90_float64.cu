@@ -14,7 +14,7 @@ using Out = Config::Out;
 using TileA = Pipeline::TileA;
 constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kBlockK = Pipeline::kBlockK;
 constexpr int kWarpM = Config::kWarpM, kWarpN = Config::kWarpN, kSlabs = kWarpM / 16, kPerSlab = kWarpN / 2;
-constexpr int kDepth = 2, kTurns = TileA::kSteps / kDepth;  // a turn is kDepth steps, in one instruction
+constexpr int kSteps = TileA::kSteps, kOfB = kWarpN / 8;  // one instruction takes all steps of a block
 using Sums = double[kSlabs][kPerSlab];
 
 // Which k of a block a lane takes in a step. Any order serves if a and b agree, and this one is free of
@@ -38,12 +38,13 @@ struct LaneTile {
   }
 
   // x[i] is of row `row` + 8 * (i % kHalves) + lane / 4.
-  template <int kHalves>
-  TRIMAT_INLINE void load(double (&x)[kHalves * kDepth], int row, int turn) const {
+  template <int kCount>
+  TRIMAT_INLINE void load(double (&x)[kCount], int row) const {
+    constexpr int kHalves = kCount / kSteps;
 #pragma unroll
-    for (int i = 0; i < kHalves * kDepth; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       const int mine = row + i % kHalves * 8, in_panel = kKMajor ? 0 : mine % 16;
-      const uint32 within = Tile{0}.element(in_panel, 2 * (turn * kDepth + i / kHalves));
+      const uint32 within = Tile{0}.element(in_panel, 2 * (i / kHalves));
       x[i] = load_shared<double>(Tile{first ^ within}.from_row(mine - in_panel).address);
     }
   }
@@ -51,40 +52,13 @@ struct LaneTile {
 using LaneA = LaneTile<Config::kAKMajor>;
 using LaneB = LaneTile<Config::kBKMajor>;
 
-// What a warp holds of one turn.
-struct Fragments {
-  double a[kSlabs][2 * kDepth], b[kWarpN / 8][kDepth];
+// A lane's part of 16 rows of a block of a.
+struct Slab {
+  double x[2 * kSteps];
 
-  TRIMAT_INLINE void load_a(LaneA tile, int slab, int turn) { tile.load<2>(a[slab], 16 * slab, turn); }
-  TRIMAT_INLINE void load_b(LaneB tile, int turn) {
-#pragma unroll
-    for (int j = 0; j < kWarpN / 8; ++j) tile.load<1>(b[j], 8 * j, turn);
-  }
-  TRIMAT_INLINE void load(LaneA a_tile, LaneB b_tile, int turn) {
-    load_b(b_tile, turn);
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) load_a(a_tile, slab, turn);
-  }
-
-  TRIMAT_INLINE void add_slab(Sums& sums, int slab) const {
-#pragma unroll
-    for (int i = 0; i < kWarpN / 8; ++i) {
-      const int j = slab % 2 ? kWarpN / 8 - 1 - i : i;  // back and forth, to reuse a register of b
-      mma(sums[slab] + 4 * j, a[slab], b[j]);
-    }
-  }
-
-  // Adds this turn's products and becomes another turn. To save registers, a slab of a is loaded only
-  // once the one that it replaces has been used.
-  TRIMAT_INLINE void add_and_load(Sums& sums, LaneA a_tile, LaneB b_tile, int turn) {
-    Fragments next;
-    next.load_b(b_tile, turn);
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      add_slab(sums, slab);
-      next.load_a(a_tile, slab, turn);
-    }
-    *this = next;
+  static TRIMAT_INLINE Slab of(LaneA a, int slab) {
+    Slab own;
+    return a.load(own.x, 16 * slab), own;
   }
 };
 
@@ -114,38 +88,46 @@ struct Consumer {
     at.advance();
   }
 
+  // To save registers, a warp holds two slabs of a, and loads each part of b as its last use ends.
   TRIMAT_INLINE void multiply_whole(Sums& sums, int blocks) {
-    static_assert(kTurns == 2);
-    Fragments fragments;
+    double y[kOfB][kSteps];
     wait();
-    fragments.load(a, b, 0);
+    Slab rows = Slab::of(a, 0);
+#pragma unroll
+    for (int j = 0; j < kOfB; ++j) b.load(y[j], 8 * j);
 #pragma unroll 1
     while (true) {
       const bool has_arrived = next_has_arrived();
-      fragments.add_and_load(sums, a, b, 1);
+#pragma unroll
+      for (int slab = 0; slab < kSlabs - 1; ++slab) {
+        const Slab next = Slab::of(a, slab + 1);
+#pragma unroll
+        for (int j = 0; j < kOfB; ++j) mma(sums[slab] + 4 * j, rows.x, y[j]);
+        rows = next;
+      }
       release();
       if (--blocks == 0) break;
       wait(has_arrived);
-      fragments.add_and_load(sums, a, b, 0);
+      const Slab next = Slab::of(a, 0);
+#pragma unroll
+      for (int j = 0; j < kOfB; ++j) mma(sums[kSlabs - 1] + 4 * j, rows.x, y[j]), b.load(y[j], 8 * j);
+      rows = next;
     }
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) fragments.add_slab(sums, slab);
+    for (int j = 0; j < kOfB; ++j) mma(sums[kSlabs - 1] + 4 * j, rows.x, y[j]);
   }
 
   // A block that meets the diagonal. Slabs beyond it are skipped, and only those that it cuts are masked.
   // The mask selects, because the other triangle may hold NaN.
   TRIMAT_INLINE void multiply_masked(Sums& sums, int row, int col, int k) {
-    constexpr int kOfB = kWarpN / 8;
-    double y[kTurns][kOfB][kDepth];
+    double y[kOfB][kSteps];
     wait();
 #pragma unroll
-    for (int i = 0; i < kTurns * kOfB; ++i) {
-      const int turn = i / kOfB, j = i % kOfB;
-      b.load<1>(y[turn][j], 8 * j, turn);
+    for (int j = 0; j < kOfB; ++j) {
+      b.load(y[j], 8 * j);
 #pragma unroll
-      for (int step = 0; Config::kTriangularB && step < kDepth; ++step) {
-        if (!p.b_band.contains<int>(col + 8 * j + threadIdx.x % 32 / 4, k + lane_k(turn * kDepth + step)))
-          y[turn][j][step] = 0;
+      for (int step = 0; Config::kTriangularB && step < kSteps; ++step) {
+        if (!p.b_band.contains<int>(col + 8 * j + threadIdx.x % 32 / 4, k + lane_k(step))) y[j][step] = 0;
       }
     }
 #pragma unroll
@@ -153,20 +135,16 @@ struct Consumer {
       const Band& band = p.a_band_in_place();
       const int corner = k - row - 16 * slab;  // column - row
       if (!band.touches(0, corner, 16, 16)) continue;
-      double x[kTurns][2 * kDepth];
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) a.load<2>(x[turn], 16 * slab, turn);
+      Slab rows = Slab::of(a, slab);
       if (!band.narrowed(p.unit).covers(0, corner, 16, 16)) {
 #pragma unroll
-        for (int i = 0; i < kTurns * 2 * kDepth; ++i) {
+        for (int i = 0; i < 2 * kSteps; ++i) {
           const int offset = corner + lane_k(i / 2) - i % 2 * 8 - threadIdx.x % 32 / 4;
-          double& entry = x[i / (2 * kDepth)][i % (2 * kDepth)];
-          entry = p.unit && offset == 0 ? 1 : band.contains(0, offset) ? entry : 0;
+          rows.x[i] = p.unit && offset == 0 ? 1 : band.contains(0, offset) ? rows.x[i] : 0;
         }
       }
 #pragma unroll
-      for (int i = 0; i < kTurns * kOfB; ++i)
-        mma(sums[slab] + 4 * (i % kOfB), x[i / kOfB], y[i / kOfB][i % kOfB]);
+      for (int j = 0; j < kOfB; ++j) mma(sums[slab] + 4 * j, rows.x, y[j]);
     }
     release();
   }
@@ -238,7 +216,7 @@ TRIMAT_INLINE void consume(const EngineArguments& args, Pipeline pipeline, int w
     const int row = Pipeline::block_row(job) + top, col = job.col + consumer.left;
     return Task{job.batch, row, col, job.partial, Pipeline::Share::of(p, all, row, col, kWarpM, kWarpN)};
   };
-  Pipeline::for_each_job(args, plan, [&](const Task& task) {
+  Pipeline::for_each_job<(kSlabs > 2)>(args, plan, [&](const Task& task) {
     Sums sums = {};
     consumer.first_a = LaneA::at(pipeline.a_of(0), task.row % kTileM);
     pipeline.skip(consumer.at, task.share.skipped_before);

@@ -3,6 +3,7 @@
 #pragma once
 #include "arch/dependent_launch.cuh"
 #include "products/fill.cuh"
+#include "tile/carry.cuh"
 #include "tile/operand_tile.cuh"
 #include "tile/ring.cuh"
 #include "tile/tensor_map.cuh"
@@ -94,8 +95,9 @@ struct ProductPipeline {
   };
 
   // Calls run(plan(job, blocks)) for each job of this cluster. A warp plans 32 jobs at once, one in each
-  // lane: where k is short, planning would otherwise take as long as the products.
-  template <class Plan, class Run>
+  // lane: where k is short, planning would otherwise take as long as the products. With kParks, the plans
+  // wait in local memory, for a `run` that needs every register.
+  template <bool kParks = false, class Plan, class Run>
   static TRIMAT_INLINE void for_each_job(const EngineArguments& args, Plan plan, Run run) {
     const Schedule& schedule = args.schedule;
     const uint32 worker = blockIdx.x / kCluster, workers = gridDim.x / kCluster;
@@ -106,6 +108,9 @@ struct ProductPipeline {
       const int count = __popc(__ballot_sync(kAllLanes, index < schedule.jobs));
       const Job job = job_of(opaque(schedule), args.product, min(index, schedule.jobs - 1));
       const Task ahead = plan(job, blocks_of(args, job));
+      const auto& words = reinterpret_cast<const uint32(&)[sizeof(Task) / 4]>(ahead);
+      Parked<uint32, sizeof(Task) / 4> parked;
+      if constexpr (kParks) parked.put(words);
       if (!args.runs_beside) wait_for_previous_kernel();
 #pragma unroll 1
       for (int lane = 0; lane < count; ++lane) {
@@ -113,7 +118,7 @@ struct ProductPipeline {
 #pragma unroll
         for (int word = 0; word < sizeof(Task) / 4; ++word) {
           reinterpret_cast<uint32*>(&task)[word] =
-              __shfl_sync(kAllLanes, reinterpret_cast<const uint32*>(&ahead)[word], lane);
+              __shfl_sync(kAllLanes, kParks ? parked[word] : words[word], lane);
         }
         run(task);
       }

@@ -31,8 +31,10 @@ struct OperandTile {
   static TRIMAT_INLINE void for_each_box(int top, int first, int block, Visit visit) {
     constexpr int kBoxRows = kKMajor ? kRows : kBlockK;
     static_assert(kRows % kBoxRows == 0);
-#pragma unroll
-    for (int box = 0; box < kRows / kBoxRows; ++box) {
+    // The eight boxes of a wide float64 tile would take more registers than a producer has.
+    constexpr int kBoxes = kRows / kBoxRows, kUnrolled = sizeof(T) == 8 && kBoxes == 8 ? 2 : kBoxes;
+#pragma unroll kUnrolled
+    for (int box = 0; box < kBoxes; ++box) {
       const int row = first + box * kBoxRows, k = block * kBlockK;
       visit(row * kLineBytes, kKMajor ? k : top + row, kKMajor ? top + row : k);
     }

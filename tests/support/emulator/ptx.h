@@ -230,7 +230,8 @@ inline void multicast_box(unsigned shared, const TensorMap& map, int along, int 
   host::multicast_box({&map, shared, {along, line, batch.inner, batch.middle, batch.outer}}, done.address,
                       ranks);
 }
-inline void store_box(unsigned shared, const TensorMap& map, int along, int line, BoxBatch batch, bool = false) {
+inline void store_box(unsigned shared, const TensorMap& map, int along, int line, BoxBatch batch,
+                      bool = false) {
   host::store_box({&map, shared, {along, line, batch.inner, batch.middle, batch.outer}});
 }
 inline void commit_stores() { host::commit_stores(); }
@@ -245,8 +246,8 @@ void store_matrices(unsigned address, unsigned x, unsigned y, unsigned z, unsign
   host::move_matrices(address, words, kTransposed, true);
 }
 
-inline void mma(double* d, const double (&a)[4], const double (&b)[2]) {
-  host::mma(host::kDouble, 8, d, a, b);
+inline void mma(double* d, const double (&a)[8], const double (&b)[4]) {
+  host::mma(host::kDouble, 16, d, a, b);
 }
 
 template <template <bool, int> class Operand, bool kKMajor, int kPanelBytes>

@@ -90,7 +90,7 @@ struct Fragments {
 
 // float64 is a chain of FMAs.
 void multiply_doubles(const Fragments* const* lanes, int depth) {
-  double a[16][8], b[8][8];
+  double a[16][16], b[16][8];
   for (int lane = 0; lane < 32; ++lane) {
     for (int r = 0; r < depth / 2; ++r)
       a[lane / 4 + r % 2 * 8][r / 2 * 4 + lane % 4] = static_cast<const double*>(lanes[lane]->a)[r];
