@@ -47,8 +47,10 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
     recompute_suspects<Config::In, Config::kTriangularB>(sums, p, batch, top, left, {0, ceil_div(p.k, 16)},
                                                          parked);
     const Elements<Config::In, Config::Out, Sum> matrix{p, batch};
-    for_each_in_slab<kCount>(top, left, [&](int i, int row, int col) {
-      if (spoiled >> i & 1) matrix.store(row, col, sums[0][i]);
-    });
+    for (; spoiled; spoiled &= spoiled - 1) {
+      const int i = __ffsll(spoiled) - 1;
+      matrix.store(top + lane_index() / 4 + fragment_row(i), left + lane_index() % 4 * 2 + fragment_column(i),
+                   parked[i]);
+    }
   }
 }

@@ -11,12 +11,14 @@ struct RawLayout {
 
   TRIMAT_INLINE int64 matrices() const {
     int64 count = 1;
+#pragma unroll 1
     for (int axis = 0; axis < rank; ++axis) count *= sizes[axis];
     return count;
   }
 
   TRIMAT_INLINE int64 start(int64 matrix) const {
     int64 offset = 0;
+#pragma unroll 1  // each division is long, and would be slow to compile
     for (int axis = rank - 1; axis >= 0; matrix /= sizes[axis--])
       offset += matrix % sizes[axis] * strides[axis];
     return offset;

@@ -301,7 +301,7 @@ ALL = {"softcap": 1.5, "sinks": True, "dropout_p": 0.2}
     ("kernel", "dtype", "head", "options"),
     [
         ("sm90", BF16, 128, {}),
-        ("sm90", BF16, 64, {}),
+        pytest.param("sm90", BF16, 64, {}, marks=pytest.mark.exhaustive),
         ("sm90", BF16, 128, ALL),
         ("sm90", FLOAT, 64, ALL),
         ("sm80", HALF, 64, ALL),

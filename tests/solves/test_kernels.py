@@ -91,10 +91,20 @@ def check(op, kernel, n, dtype, device, rng, widths=None):
         assert_same(out, out.cpu().mH, case)
 
 
+def is_slow_to_compile(kernel, op, dtype):
+    """Each layout takes a plan of CUTLASS, and this kernel is never a default."""
+    return kernel == "cutlass_sm80" and (dtype != F32 or op not in (trsm, cholesky))
+
+
 @pytest.mark.sampled("kernel", "op")
-@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
-@pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.__name__)
-@pytest.mark.parametrize("kernel", ORDERS)
+@pytest.mark.parametrize(
+    ("kernel", "op", "dtype"),
+    [
+        pytest.param(*x, marks=[pytest.mark.exhaustive("gpu")] * is_slow_to_compile(*x))
+        for x in itertools.product(ORDERS, PLAIN, (F32, F64))
+    ],
+    ids=lambda x: getattr(x, "__name__", str(x)),
+)
 def test_a_kernel_gives_the_result(card, early_recursion, kernel, op, dtype):
     if kernel not in FACTORIZERS and op is cholesky:
         with pytest.raises(ValueError, match="does not take a factorization"):

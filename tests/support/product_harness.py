@@ -120,6 +120,10 @@ def _make_extreme(values, case, is_a):
         values *= {"tiny": (2.0**80, 2.0**-147), "huge": (2.0**-100, 2.0**100)}[case.extreme][is_a]
 
 
+def _masked_product(x, y, of_x, of_y):
+    return x.where(of_x, 0) @ y.where(of_y, 0)
+
+
 def sum_of_terms(x, y, of_x, of_y):
     """x @ y over the entries that count, so that no other meets NaN or Inf."""
     x, y = x.where(of_x, 0), y.where(of_y, 0)
@@ -192,12 +196,14 @@ def _expectation(case, tensors, alpha, beta):
     a, b, c, d = tensors.values()
     x, y, *masks = _populate_factors(case, a, b)
     z = _populate_addend(case, c, d) if case.c else torch.zeros((), device=d.device)
-    exact = _with_real_diagonal(case, alpha * sum_of_terms(x, y, *masks) + beta * z, d)
+    # The search for NaN and Inf waits for the GPU, which is slow where many workers share it.
+    product = sum_of_terms if case.extreme == "non-finite" else _masked_product
+    exact = _with_real_diagonal(case, alpha * product(x, y, *masks) + beta * z, d)
     if case.integers:  # every sum is exact, so only the last rounding is left
         exact, allowed = exact.to(d.dtype).to(exact.dtype), torch.zeros_like(exact.real)
     else:
         limits = torch.finfo(d.dtype)
-        magnitude = abs(alpha) * sum_of_terms(x.abs(), y.abs(), *masks) + abs(beta) * z.abs()
+        magnitude = abs(alpha) * product(x.abs(), y.abs(), *masks) + abs(beta) * z.abs()
         allowed = _sum_tolerance(case) * magnitude + limits.eps / 2 * (exact.abs() + limits.tiny)
     if case.structure in (SYMMETRIC, MIRRORED):
         inside = _triangle(d, case.upper, 0)

@@ -85,7 +85,7 @@ def kernel_matrix(kind, n, length):
         points = torch.linspace(0, 1, n, dtype=torch.float64)[:, None]
     elif kind == "sorted":
         points = points[points[:, 0].argsort()]
-    squares = (points[:, None] - points).square().sum(-1) / length**2
+    squares = sum((x[:, None] - x).square() for x in points.mT.contiguous()) / length**2
     if kind == "matern":
         return (1 + (5 * squares).sqrt() + 5 * squares / 3) * (-(5 * squares).sqrt()).exp()
     return 1 / (1 + squares) if kind == "rational" else (-squares / 2).exp()

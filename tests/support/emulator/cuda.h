@@ -72,6 +72,7 @@ HOST_INLINE constexpr auto max(A a, B b) {
 #define memcpy __builtin_memcpy
 #define llabs __builtin_llabs
 #define __ffs __builtin_ffs
+#define __ffsll __builtin_ffsll
 #define __popc __builtin_popcount
 #define __ldg(pointer) (*(pointer))
 #define __ldca __ldg
