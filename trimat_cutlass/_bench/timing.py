@@ -56,6 +56,9 @@ class WallTimer:
         """The median time of each call, which has run once before, and its results."""
         estimates = self._round(calls, 1)
         count = _calls_in_a_row(estimates, budget_ms, _LOOP_US)
+        if count > 1:  # a single call finds the host cold, and would make the loop too short
+            estimates = self._round(calls, count)
+            count = _calls_in_a_row(estimates, budget_ms, _LOOP_US)
         wanted = _rounds(budget_ms, count * sum(estimates), fewest_rounds)
         rounds = [estimates] * (count == 1)
         rounds += [self._round(calls, count) for _ in range(wanted - len(rounds))]
@@ -72,6 +75,8 @@ class WallTimer:
     def _round(self, calls: Calls, count: int) -> list[float]:
         times = []
         for call in calls.values():
+            if count > 1:  # after another's loop, the first call takes the host five times as long
+                call()
             self.synchronize()
             start = time.perf_counter()
             for _ in range(count):
