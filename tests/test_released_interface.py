@@ -113,6 +113,7 @@ KERNELS = {
     "Every operation": "reference torch",
     "Products and causal scores": "sm90 sm80 sm80_strided sm90_scores sm80_small vector simt panels dots "
     "sm90_short_k few_rows sm90_symmetric sm90_fp16x3 direct as_real cutlass_sm80 cutlass_sm90 "
+    "sm80_skinny folded "
     "sm80_words sm80_dots outer tri_naive tri_registers tri_vectorized tri_shared tiled",
     "Solves and Cholesky": "blocked sm80 strips vector batched resident small cutlass_sm80",
     "LU": "blocked sm80 small cutlass_sm80",

@@ -56,3 +56,12 @@ def test_verify_finds_a_fault_of_planning(request, monkeypatch, place):
     report = tc.verify(tc.trmm, a, b)
     call_cache.clear()
     assert not report.passed
+
+
+def test_a_narrow_batch_is_folded_into_one_product(target):
+    large = torch.empty(1024, 1024, device="meta"), torch.empty(1000, 1024, 4, device="meta")
+    assert tc.explain(tc.trmm, *large, arch="sm_90").kernel == "folded"
+    a, b = (integers(*shape, dtype=torch.float32, device=target) for shape in ((40, 40), (2, 5, 40, 3)))
+    out = torch.full_like(b, NAN)
+    tc.trmm(a, b, out=out, kernel="folded" if call_cache.card_of(target) else None)
+    assert_same(out, a.cpu().tril() @ b.cpu())

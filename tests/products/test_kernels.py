@@ -25,6 +25,7 @@ from tests.support.product_cases import (
     Case,
     extreme_cases,
     general_cases,
+    narrow_batch_cases,
     plan_cases,
     symmetric_cases,
     tight_cases,
@@ -56,9 +57,16 @@ def served(kernel, cases, card):
     return (case for case in cases if KERNELS[kernel].refusal(problem(case), card) is None)
 
 
+def own_cases(kernel, dtype):
+    """Of a kernel that serves few of the general ones."""
+    if kernel == "folded":
+        return narrow_batch_cases(dtype)
+    return symmetric_cases(dtype) if kernel.startswith("sm90_symmetric") else None
+
+
 def cases_for(kernel, dtype, card):
-    if kernel.startswith("sm90_symmetric"):
-        return list(served(kernel, symmetric_cases(dtype), card))
+    if cases := own_cases(kernel, dtype):
+        return list(served(kernel, cases, card))
     if not kernel.startswith("cutlass"):
         limit = 3e9 if kernel in SLOW_KERNELS else math.inf
         return [case for case in served(kernel, general_cases(dtype), card) if multiplications(case) < limit]
@@ -87,7 +95,7 @@ def traits_of(case, programs):
 
 def share_of(kernel, cases, card):
     """The cases of a few of a kernel's programs, since each takes seconds to compile."""
-    if kernel.startswith("tri_"):
+    if kernel.startswith("tri_") or kernel == "folded":
         return cases
     if kernel == "as_real":  # the real kernels have their own cases
         needs = {
@@ -145,7 +153,7 @@ def assert_all_right(cases, device, prepare):
 
 
 def serves(kernel, dtype):
-    cases = symmetric_cases(dtype) if kernel.startswith("sm90_symmetric") else general_cases(dtype)[::4]
+    cases = own_cases(kernel, dtype) or general_cases(dtype)[::4]
     return (kernel, dtype) in PLANS or any(served(kernel, cases, HOPPER))
 
 
@@ -157,12 +165,16 @@ PICKERS = {kernel.rpartition("_")[0] for kernel in KERNELS if re.search(r"_\d+x\
 
 
 def is_exhaustive(kernel, dtype):
+    if kernel == "sm80_skinny":  # test_skinny.py has the other types
+        return dtype != torch.float16
     if kernel.startswith("sm80_words") or (kernel == "outer" and dtype.itemsize == 2):
         return True  # test_unaligned.py runs a few programs of these
     if dtype == torch.float16 and re.search(r"_\d+x\d+$", kernel):  # bfloat16 runs the same code
         return not kernel.endswith(("_64x64", "_16x16"))
-    if kernel == "panels":  # PyTorch multiplies, and only 16-bit types get it by default
-        return dtype.itemsize > 2
+    if kernel in ("folded", "panels"):  # others multiply, and bfloat16 gets these by default
+        return dtype != torch.bfloat16
+    if kernel == "cutlass_sm80":  # bfloat16 has these plans too
+        return dtype == torch.float16
     return kernel in PICKERS and (dtype != torch.float32 or kernel in ("sm80", "sm90"))
 
 
@@ -332,13 +344,16 @@ def test_every_kernel_has_cases():
         ("simt", torch.float32),
         ("cutlass_sm80", torch.float64),
         ("as_real", torch.complex64),
+        ("folded", torch.bfloat16),
         ("reference", torch.float32),
         ("tiled", torch.complex128),
     ],
     ids=str,
 )
 def test_the_plan_means_the_product(host_card, exhaustive, kernel, dtype):
-    cases = [case for case in general_cases(dtype) if multiplications(case) < 2e6]
+    cases = [
+        x for x in (kernel and own_cases(kernel, dtype)) or general_cases(dtype) if multiplications(x) < 2e6
+    ]
     cases = list(served(kernel, cases, HOPPER)) if kernel else cases
     assert len(cases) >= FEWEST_CASES
     cases = cases if exhaustive else cases[:: math.ceil(len(cases) / (60 if kernel is None else 20))]

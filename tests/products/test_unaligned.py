@@ -1,30 +1,16 @@
 """The kernels that read unaligned operands where they lie, on the CPU's threads and on a GPU."""
 
-import functools
 import itertools
 
 import pytest
 import torch
 
-from tests.products.test_kernels import HOPPER, assert_all_right, launch, problem
-from tests.support.host_threads import run_threads
+from tests.products.test_kernels import HOPPER, problem
 from tests.support.product_cases import DENSE, OPERAND, RESULT, SYMMETRIC, Case
-from trimat_cutlass._jit.spec import Card
 from trimat_cutlass._products.dispatch import PRODUCTS
 from trimat_cutlass._products.kernels import reading
 
 BF16, C64 = torch.bfloat16, torch.complex64
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def check(request):
-    """On a card of one SM, so that small cases get the layouts of large ones."""
-    if request.param == "cpu":
-        request.getfixturevalue("host_card").driver.on_launch = run_threads
-    card = (HOPPER if request.param == "cpu" else Card.of_device(0))._replace(sm_count=1)
-    return lambda kernel, cases: assert_all_right(
-        cases, request.param, functools.partial(launch, kernel, card)
-    )
 
 
 def test_lines_of_every_alignment_are_read_where_they_lie(check):

@@ -331,3 +331,18 @@ def symmetric_cases(dtype):
             Case(dtype, structure, n, n, k, layouts, placements, batches, integers=rng.random() < 0.8)
         )
     return cases
+
+
+@functools.cache
+def narrow_batch_cases(dtype):
+    """One matrix for a batch of narrow ones, of which some lie side by side already."""
+    rng, cases = random.Random("narrow batch"), []
+    for layouts, n, structure in itertools.product(("rrr", "rcr", "rrc"), (3, 24), (OPERAND, DENSE)):
+        batches = (), rng.choice(((5,), (2, 3), (2, 1, 2)))
+        placements = "tight", *rng.choices(("tight", "tight", "odd"), k=2)
+        cases.append(Case(dtype, structure, 72, n, 72, layouts, placements, batches))
+    return [
+        *cases,
+        Case(dtype, OPERAND, 3, 40, 40, "rrc", batches=((), (7,)), left=False, upper=True, unit=True),
+        Case(dtype, DENSE, 5, 72, 33, "crr", batches=((4,), ()), wide=dtype.itemsize == 2),
+    ]

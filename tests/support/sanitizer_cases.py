@@ -47,6 +47,14 @@ def few_row_calls(dtype):
         yield tc.gemm, (random(dtype, 2, rows, k), random(dtype, 2, k, 72)), {}
 
 
+def skinny_calls(dtype):
+    """The largest has several chunks for each block."""
+    for m, n in ((24, 136), (7, 333), (67, 40001)):
+        a, b = random(dtype, m, m), random(dtype, m * n + 1)[n % 2 :][: m * n]
+        yield tc.trmm, (a, b.view(m, n)), {}
+        yield tc.trmm, (a, b.view(n, m)), {"left": False}
+
+
 def large_form_calls(dtype):
     """The forms for calls with much data, on little."""
     sm90.comes_from_memory = scores.outgrows_cache = lambda p: True
@@ -163,6 +171,7 @@ FAMILIES = {
     "sm80": (product_calls, (BF16, F32, F64), ("sm80_64x64", "sm80_small")),
     "no_copy": (product_calls, (BF16, F64), ("dots", "direct", "sm80_strided_32x32", "sm80_small_16x64")),
     "words": (product_calls, (F32,), ("sm80_words_64x64", "outer", "sm80_dots")),
+    "skinny": (skinny_calls, (BF16, F32), ("sm80_skinny",)),
     "few_rows": (few_row_calls, (BF16,), ("few_rows",)),
     "cutlass_sm80": (product_calls, (F64, torch.complex64), ("cutlass_sm80",)),
     "hermitian": (hermitian_calls, (torch.complex64,), ("as_real", "cutlass_sm80")),
@@ -183,7 +192,7 @@ FAMILIES = {
 _TOGETHER = (
     ("muon_sm90", "sm90_fp16x3", "sm90_scores", "sm90_short_k", "sm90_large_forms"),
     ("sm90_float64", "cutlass_sm90", "sm90_tf32"),
-    ("sm80", "words", "few_rows", "steps", "simt"),
+    ("sm80", "words", "skinny", "few_rows", "steps", "simt"),
     ("no_copy", "cutlass_sm80", "hermitian"),
     ("attention_sm80", "attention_products", "attention_simt"),
 )

@@ -12,6 +12,7 @@ from .kernels import (
     direct,
     dots,
     few_rows,
+    folded,
     fp16x3,
     outer,
     panels,
@@ -19,6 +20,7 @@ from .kernels import (
     scores,
     short_k,
     simt,
+    skinny,
     sm80,
     sm80_dots,
     sm90,
@@ -41,6 +43,7 @@ _MODULES = (
     symmetric,
     sm80,
     small,
+    skinny,
     strided,
     vector,
     few_rows,
@@ -51,7 +54,9 @@ _MODULES = (
     simt,
 )
 KERNELS = {
-    x.name: x for module in (*_MODULES, panels, cutlass, as_real, trimat_steps, plain) for x in module.KERNELS
+    x.name: x
+    for module in (*_MODULES, panels, cutlass, as_real, folded, trimat_steps, plain)
+    for x in module.KERNELS
 }
 
 # The quickest to score come first, so that the engines can skip the tiles that cannot win.
@@ -63,6 +68,7 @@ MODELED = {
     "vector": "a few columns are bound by reading the matrix once",
     "sm80_dots": "a small or thin result of a long sum is bound by reading the operands once",
     "sm80_small": "small or thin matrices are not worth a pipeline",
+    "sm80_skinny": "a tall and skinny matrix times a small one is bound by moving its rows",
     "sm90_scores": "a large result of a short sum is bound by its stores",
     "sm90_short_k": "a large result of a very short sum needs its stores to overlap its products",
     "sm90": "TMA feeds Hopper's tensor cores with the least work on the side",
@@ -75,6 +81,7 @@ MODELED = {
     "cutlass_sm90": "CUTLASS's plan reaches Hopper's float64 tensor cores",
     "cutlass_sm80": "CUTLASS's plan reaches the tensor cores",
     "as_real": "the real kernels are the faster, even with a copy of the operands",
+    "folded": "a batch of narrow matrices fills the tiles only side by side",
 }
 _CUTLASS = ("cutlass_sm90", "cutlass_sm80")
 _BY_PROFILE = ", by this card's profile from `trimat tune`"

@@ -14,7 +14,6 @@ import torch
 
 from ..._jit.spec import Card
 from ..._plan.builder import Builder
-from ..._plan.family import Family
 from ..._plan.kernel import LINE_BYTES, Candidate, Kernel, Strides, ceil_div, dtype_name
 from ..._plan.matrix import VECTOR_BYTES, Matrix
 from ..._plan.move import move
@@ -22,7 +21,7 @@ from ..._plan.program import program
 from ..._plan.structs import cuda_struct
 from ..pieces import accumulating, fitting
 from ..problem import TRIANGULAR_B, Product, Structure
-from .modeled import copy_microseconds
+from .modeled import copy_microseconds, products
 from .traits import COMPLEX_TYPES, GENERAL_EPILOGUE
 
 NAME = "as_real"
@@ -33,12 +32,6 @@ _LEAST_MICROSECONDS = 5  # of a copy and an engine's product
 
 _Expansion = cuda_struct("products/as_real.cu", "Expansion")
 _Arguments = cuda_struct("products/as_real.cu", "ExpandArguments", _Expansion)
-
-
-def _products() -> Family[Product]:
-    from ..dispatch import PRODUCTS  # which lists this kernel
-
-    return PRODUCTS
 
 
 def real_view(x: Matrix) -> Matrix:
@@ -225,21 +218,21 @@ def _after_copying(p: Product, builder: Builder) -> list[Product]:
 def _plan_pieces(pieces: Sequence[Product], p: Product, builder: Builder) -> None:
     before, _, after = _Steps.of(p)
     if before:
-        _products().add(before, builder)
+        products().add(before, builder)
     for piece in pieces:
         with builder:
             for product in _after_copying(piece, builder):
-                _products().add(product, builder)
+                products().add(product, builder)
     if after:
-        _products().add(after, builder)
+        products().add(after, builder)
     else:
         _complete(p, builder)
 
 
 def _piece_microseconds(p: Product, card: Card) -> float:
     read = sum(map(p.stored_bytes, (p.b, p.a)[: len(_copies(p))]))
-    products = _after_copying(p, Builder(card, (), ()))
-    times = (_products().pick(x, card)[0].score or math.inf for x in products)  # `tiled` has no score
+    parts = _after_copying(p, Builder(card, (), ()))
+    times = (products().pick(x, card)[0].score or math.inf for x in parts)  # `tiled` has no score
     # The model does not know that the parts of a result each write half of every sector.
     apart = 0 if _has_whole_rows(p) else copy_microseconds(p, card, *[p.traffic.written * 1e6] * 2)
     return copy_microseconds(p, card, read, _copied_bytes(p)) + sum(times) + apart
@@ -249,7 +242,7 @@ def _candidates(p: Product, card: Card, to_beat: Callable[[], float]) -> Iterato
     if not p.spare_bytes or to_beat() < _LEAST_MICROSECONDS:
         return
     before, core, after = _Steps.of(p)
-    around = sum(_products().pick(x, card)[0].score for x in (before, after) if x)
+    around = sum(products().pick(x, card)[0].score for x in (before, after) if x)
     if not after:
         half = p.batch_count * p.m * p.n * p.d.dtype.itemsize / 2
         passes = [(0, 0)] * p.hermitian + [(half, half)] * p.mirrors + [(0, half)] * p.fills
