@@ -29,7 +29,8 @@ from trimat_cutlass._torch.sample import Variant
 
 EVERYTHING = os.environ.get("TRIMAT_COMPILE_ALL") == "1"
 PRECISIONS = list(catalogue.precisions(options.DTYPES.values()))
-KERNELS = [name for name in KERNEL_NAMES if name in products.KERNELS or name in attention.KERNELS]
+# `folded` has no program of its own.
+KERNELS = [x for x in KERNEL_NAMES if x != "folded" and (x in products.KERNELS or x in attention.KERNELS)]
 HOPPER = Card.typical(90)
 # The tests of these folders compile their own.
 _ELSEWHERE = ("optim", "jax", "distributed")

@@ -166,10 +166,9 @@ TRIMAT_INLINE void accumulate(Sums& sums, const Product& p, const ChunkA& a, Fac
     for (int slab = 0; slab < kRows / 16; ++slab) slabs[slab].set(operands.a[slab]);
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      // Other products are quicker than this branch.
-      if (Config::k3xTF32 && Config::kTriangularB &&
-          !p.b_band.touches(left + strip * kStrip, first, kStrip, kStepK))
-        continue;
+      const int col = left + strip * kStrip;
+      const bool is_zero = Config::kTriangularB ? !p.b_band.touches(col, first, kStrip, kStepK) : col >= p.n;
+      if (Config::k3xTF32 && is_zero) continue;  // other products are quicker than this branch
       const uint4 columns = load_shared<uint4>(b.at(left / kStrip + strip, step));
       memcpy(operands.b, &columns, sizeof(columns));
       operands.add_to(sums[strip], slabs);
