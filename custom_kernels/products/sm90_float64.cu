@@ -110,7 +110,14 @@ struct Consumer {
       wait(has_arrived);
       const Slab next = Slab::of(a, 0);
 #pragma unroll
-      for (int j = 0; j < kOfB; ++j) mma(sums[kSlabs - 1] + 4 * j, rows.x, y[j]), b.load(y[j], 8 * j);
+      for (int j = 0; j < kOfB; ++j) {
+        constexpr bool kLoadsEarly = kSlabs == 1;  // or no product would be left to hide the loads
+        double used[kSteps];
+        memcpy(used, y[j], sizeof(used));
+        if (kLoadsEarly) b.load(y[j], 8 * j);
+        mma(sums[kSlabs - 1] + 4 * j, rows.x, used);
+        if (!kLoadsEarly) b.load(y[j], 8 * j);
+      }
       rows = next;
     }
 #pragma unroll
