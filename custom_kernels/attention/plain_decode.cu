@@ -1,4 +1,4 @@
-// Decoding in float32 and float64, on CUDA cores. A block takes a few queries and one split of the keys.
+// Decoding on CUDA cores. A block takes a few queries and one split of the keys.
 // Its warps share out every tile, and each lane takes every 32nd column.
 #include "arch/dependent_launch.cuh"
 #include "arch/shared_memory.cuh"
@@ -7,7 +7,8 @@
 
 namespace trimat {
 
-using T = Config::In;
+using In = Config::In;
+using T = Accumulator<In>;
 constexpr int kRows = Config::kQueryTile, kKeyTile = Config::kKeyTile, kOptions = Config::kOptions;
 constexpr int kWarps = Config::kWarps, kWarpKeys = kKeyTile / kWarps, kAtOnce = Config::kKeysAtOnce;
 constexpr int kHeadCols = Config::kHead / 32, kValueCols = Config::kValue / 32;  // of a lane
@@ -28,7 +29,7 @@ struct Warp {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       read(queries[r], p.q, p.q_strides, top + r, top + r < p.queries ? p.head_size : 0);
-      if (kOptions & kSinks && takes_sink) start_with_sink<T>(softmax, r, true, p, batch, top + r);
+      if (kOptions & kSinks && takes_sink) start_with_sink<In>(softmax, r, true, p, batch, top + r);
     }
   }
 
@@ -36,9 +37,10 @@ struct Warp {
   template <int kCols>
   TRIMAT_INLINE void read(T (&to)[kCols], const void* matrix, const Strides& strides, int row,
                           int size) const {
-    const T* from = static_cast<const T*>(matrix) + strides.start(batch) + strides.at(row, lane_index());
+    const In* from = static_cast<const In*>(matrix) + strides.start(batch) + strides.at(row, lane_index());
 #pragma unroll
-    for (int j = 0; j < kCols; ++j) to[j] = lane_index() + 32 * j < size ? from[32 * j * strides.col] : T(0);
+    for (int j = 0; j < kCols; ++j)
+      to[j] = convert<T>(lane_index() + 32 * j < size ? from[32 * j * strides.col] : In{});
   }
 
   // All lanes hold the same scores and sums.

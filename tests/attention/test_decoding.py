@@ -116,3 +116,24 @@ def test_nan_spreads_only_from_a_key_that_is_seen_and_rows_of_minus_infinity_are
     result = tc.causal_attention(q, spoilt, v)
     assert torch.equal(result[:, 0], clean[:, 0]) and result[:, 1:].isnan().all()
     assert not tc.causal_attention(torch.full_like(q, -1e30), torch.full_like(k, 1e30), v).any()
+
+
+def crowded_cases(heads):
+    base = Case(Kind.ATTENTION, BF16, 1, 3, 325, 325, batch=(heads, 2))
+    return [
+        base,
+        replace(base, keys=19, mask="random", inputs="odd", output="columns"),
+        replace(base, keys=24, head=1, value=1, mask="left", wide=True),
+        replace(base, dtype=HALF, keys=32, head=16, value=5, inputs="columns", window=9, sinks=True),
+    ]
+
+
+@pytest.mark.parametrize("place", ["host_threads", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_many_tiny_caches_of_an_awkward_head_get_a_warp_each(request, place):
+    q, k = (torch.empty(9999, n, 325, dtype=BF16, device="meta") for n in (1, 3))
+    (launch,) = tc.explain(tc.causal_attention, q, k, k, arch="sm_90")._choice.plan.launches
+    assert (launch.blocks, launch.threads) == (9999, 32)
+    if place == "host_threads":
+        use_card(request.getfixturevalue(place), 90, 1)
+    device, heads = ("cuda", 700) if place == "cuda" else ("cpu", 4)
+    assert not [fault for case in crowded_cases(heads) if (fault := fault_of("decode", case, device))]

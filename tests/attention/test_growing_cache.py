@@ -48,7 +48,7 @@ def test_every_length_is_right_and_only_two_of_each_class_are_planned(
     monkeypatch.setattr(call_cache, "make_runner", lambda *args: plans.append(args) or make_runner(*args))
     call_cache.clear()
     results = [tc.causal_attention(*inputs, **options) for inputs, options in calls + calls[::-1]]
-    assert len(plans) == 4
+    assert len(plans) == 6  # tiny, short and other caches
     for result, (inputs, options) in zip(results, calls + calls[::-1], strict=True):
         expected = causal_attention(*(x.double() for x in inputs), **options)
         torch.testing.assert_close(result.double(), expected, rtol=0, atol=TOLERANCES[dtype] * 2)

@@ -22,7 +22,7 @@ from .blocks import score_derivative
 from .bounds import log_sum_error
 from .checks import with_options
 from .form import Form, Weighing, by_token_shape, finite, log_sum_exp
-from .problem import LONG_KV_CACHE, SHORT_KV_CACHE, Kind
+from .problem import LONG_KV_CACHE, SHORT_KV_CACHE, TINY_KV_CACHE, Kind
 
 # A call with more queries takes far longer than its planning, and tensor cores take no more keys.
 _DECODING_QUERIES, _MAX_GROWN_KEYS = 128, 2**29
@@ -322,7 +322,7 @@ class _CausalAttention(AttentionOperation):
             return None
         # A KV cache is either made anew by concatenation, or is the start of a longer buffer.
         rest = [q_shape, q.stride(), diagonal if diagonal is None else diagonal - keys, flags[1:]]
-        rest += keys > SHORT_KV_CACHE, keys > LONG_KV_CACHE
+        rest += keys > TINY_KV_CACHE, keys > SHORT_KV_CACHE, keys > LONG_KV_CACHE
         rest += k_shape[:-2], k_shape[-1], k.is_contiguous() or k.stride()
         rest += v_shape[:-2], v_shape[-1], v.is_contiguous() or v.stride()
         if key_mask is not None:

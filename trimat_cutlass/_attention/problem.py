@@ -37,6 +37,7 @@ ENDLESS_WINDOW = 2**62
 # With more keys, 16-bit decoding carries its sums in runs. That would slow the shortest calls by a tenth.
 LONG_KV_CACHE = 2**16
 SHORT_KV_CACHE = 128  # splitting so few keys would gain less than the launch that merges them takes
+TINY_KV_CACHE = 32  # half a tile of keys, which a single warp on CUDA cores keeps up with
 INPUTS = ("q", "k", "v", "key_mask", "documents", "sinks", "seeds")
 RESULTS = ("statistics", "out")
 _PER_KEY = ("k", "v", "key_mask", "documents")

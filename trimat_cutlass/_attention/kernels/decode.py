@@ -1,12 +1,13 @@
 """`decode`: attention of few queries by split-KV, as in Flash-Decoding: the KV cache is shared out to SMs."""
 
+import math
 from typing import NamedTuple
 
 from ..._jit.spec import Card, Launch, Program
 from ..._plan.builder import Builder
 from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div
 from ..._plan.structs import cuda_struct
-from ..problem import LONG_KV_CACHE, SHORT_KV_CACHE, Attention, Kind, served
+from ..problem import LONG_KV_CACHE, SHORT_KV_CACHE, TINY_KV_CACHE, Attention, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
 from .documents import with_ranges
 from .operands import padded, prepare_operands
@@ -20,7 +21,7 @@ _RING_BYTES = 96 * 1024
 _SHARING_BLOCKS, _SHARING_RING_BYTES, _NARROW_HEAD = 3, 64 * 1024, 32
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 _MERGE_SLICES = 8
-# For float32 and float64, which CUDA cores keep up with.
+# On CUDA cores, which keep up with float32 and float64.
 _PLAIN_QUERY_TILE, _PLAIN_WARPS, _WIDEST_PLAIN_HEAD = 4, 8, 256
 _LOAD_WORDS, _WORDS_OF_TWO_BLOCKS = 32, 48
 DecodeArguments = cuda_struct("attention/decode.cuh", "Decode", AttentionArguments)
@@ -35,12 +36,32 @@ class _Main(NamedTuple):
     splits: int
 
 
+def _plain_query_tile(p: Attention) -> int:
+    return 1 if p.queries == 1 else _PLAIN_QUERY_TILE
+
+
 def _query_tile(p: Attention) -> int:
-    return QUERY_TILE if p.dtype in HALF_TYPES else 1 if p.queries == 1 else _PLAIN_QUERY_TILE
+    return QUERY_TILE if p.dtype in HALF_TYPES else _plain_query_tile(p)
 
 
 def job_count(p: Attention) -> int:
     return p.batch_count * ceil_div(p.queries, _query_tile(p))
+
+
+def _is_crowded(p: Attention, card: Card) -> bool:
+    """Many short caches fill the card with a warp each, where most warps of a block would have no key."""
+    return p.keys <= SHORT_KV_CACHE and job_count(p) >= _PLAIN_WARPS * card.sm_count
+
+
+def _wastes_tensor_cores(p: Attention, card: Card) -> bool:
+    """Their tiles would be mostly padding, for a head that is narrow, or needs a copy or several passes.
+
+    The backward kernels reproduce the tensor cores' statistics bit for bit, so those stay there.
+    """
+    if p.keys > TINY_KV_CACHE or p.queries > 1 or p.statistics or not _is_crowded(p, card):
+        return False
+    widest = max(p.head_size, p.value_size)
+    return math.gcd(p.head_size, p.value_size) % 8 > 0 or not _NARROW_HEAD < widest <= _WIDEST_PLAIN_HEAD
 
 
 def _part_bytes(p: Attention) -> int:
@@ -68,7 +89,7 @@ def _limit(p: Attention, card: Card) -> str | None:
 def _program(p: Attention, file: str, **members: int | bool) -> Program:
     sizes = {"kValue": padded(p.value_size), "kKeyTile": _KEY_TILE, "kQueryTile": _query_tile(p)}
     entry = f"attention_{file.removeprefix('sm80_')}"
-    return attention_program(p, file, DecodeArguments, entry, **sizes, **members)
+    return attention_program(p, file, DecodeArguments, entry, **sizes | members)
 
 
 def _splits(p: Attention, card: Card, occupancy: int) -> int:
@@ -93,22 +114,26 @@ def _on_tensor_cores(p: Attention, card: Card) -> _Main:
 
 
 def _on_cuda_cores(p: Attention, card: Card) -> _Main:
-    head, rows = padded(p.head_size), _query_tile(p)
+    head, rows = padded(p.head_size), _plain_query_tile(p)
     # A lane's registers for one key and its value, and as many for each query and its sums.
-    words = (head + padded(p.value_size)) * p.dtype.itemsize // 128
-    at_once = min(_KEY_TILE // _PLAIN_WARPS // (1 + (rows > 1)), 1 << (_LOAD_WORDS // words).bit_length() - 1)
+    words = (head + padded(p.value_size)) * max(p.dtype.itemsize, 4) // 128
+    most = 1 << max(_LOAD_WORDS // words, 1).bit_length() - 1
+    at_once = min(_KEY_TILE // _PLAIN_WARPS // (1 + (rows > 1)), most)
     occupancy = 2 if (rows + at_once) * words <= _WORDS_OF_TWO_BLOCKS else 1
-    # Many short caches fill the card with a warp each, where most warps of a block would have no key.
-    is_crowded = p.keys <= SHORT_KV_CACHE and job_count(p) >= _PLAIN_WARPS * card.sm_count
-    warps = 1 if is_crowded else _PLAIN_WARPS
-    blocks = occupancy * _PLAIN_WARPS // warps
-    program = _program(p, "plain_decode", kHead=head, kKeysAtOnce=at_once, kWarps=warps, kBlocksPerSM=blocks)
+    warps = 1 if _is_crowded(p, card) else _PLAIN_WARPS
+    members = {
+        "kHead": head,
+        "kKeysAtOnce": at_once,
+        "kWarps": warps,
+        "kBlocksPerSM": occupancy * _PLAIN_WARPS // warps,
+    }
+    program = _program(p, "plain_decode", kQueryTile=rows, **members)
     return _Main(program, 32 * warps, warps * rows * _part_bytes(p), _splits(p, card, occupancy))
 
 
 def _plan(p: Attention, builder: Builder) -> None:
-    """It asks only whether a KV cache is short or long, so a plan can be patched as the cache grows."""
-    if p.dtype not in HALF_TYPES:
+    """It asks only whether a KV cache is tiny, short or long, so a plan can be patched as the cache grows."""
+    if p.dtype not in HALF_TYPES or _wastes_tensor_cores(p, builder.card):
         _launch(with_ranges(p, builder), _on_cuda_cores(p, builder.card), builder)
         return
     for own, prepared in zip(value_blocks(p), value_blocks(prepare_operands(p, builder)), strict=True):
