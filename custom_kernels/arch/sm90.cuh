@@ -208,7 +208,15 @@ TRIMAT_INLINE void store_eight(uint32 address, const float* x) {
                               pack_pair<Out>(x[4], x[5]), pack_pair<Out>(x[6], x[7]));
 }
 
-// As sm80::mma in float64, over 16 of k. The sums pass through the registers less often, which saves power.
+// As sm80::mma in float64, over 8 of k.
+TRIMAT_INLINE void mma(double* d, const double (&a)[4], const double (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+}
+
+// The same over 16. The sums pass through the registers less often, which saves power.
 TRIMAT_INLINE void mma(double* d, const double (&a)[8], const double (&b)[4]) {
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f64.f64.f64.f64"

@@ -14,7 +14,9 @@ using Out = Config::Out;
 using TileA = Pipeline::TileA;
 constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kBlockK = Pipeline::kBlockK;
 constexpr int kWarpM = Config::kWarpM, kWarpN = Config::kWarpN, kSlabs = kWarpM / 16, kPerSlab = kWarpN / 2;
-constexpr int kSteps = TileA::kSteps, kOfB = kWarpN / 8;  // one instruction takes all steps of a block
+constexpr int kOfB = kWarpN / 8;
+// A turn is kDepth steps, in one instruction. A warp with one slab needs two turns to hide a block's loads.
+constexpr int kTurns = kSlabs == 1 ? 2 : 1, kDepth = TileA::kSteps / kTurns;
 using Sums = double[kSlabs][kPerSlab];
 
 // Which k of a block a lane takes in a step. Any order serves if a and b agree, and this one is free of
@@ -39,12 +41,12 @@ struct LaneTile {
 
   // x[i] is of row `row` + 8 * (i % kHalves) + lane / 4.
   template <int kCount>
-  TRIMAT_INLINE void load(double (&x)[kCount], int row) const {
-    constexpr int kHalves = kCount / kSteps;
+  TRIMAT_INLINE void load(double (&x)[kCount], int row, int turn) const {
+    constexpr int kHalves = kCount / kDepth;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int mine = row + i % kHalves * 8, in_panel = kKMajor ? 0 : mine % 16;
-      const uint32 within = Tile{0}.element(in_panel, 2 * (i / kHalves));
+      const uint32 within = Tile{0}.element(in_panel, 2 * (turn * kDepth + i / kHalves));
       x[i] = load_shared<double>(Tile{first ^ within}.from_row(mine - in_panel).address);
     }
   }
@@ -52,13 +54,27 @@ struct LaneTile {
 using LaneA = LaneTile<Config::kAKMajor>;
 using LaneB = LaneTile<Config::kBKMajor>;
 
-// A lane's part of 16 rows of a block of a.
+// What a lane holds of one turn: of a slab of a, and of b.
 struct Slab {
-  double x[2 * kSteps];
+  double x[2 * kDepth];
 
-  static TRIMAT_INLINE Slab of(LaneA a, int slab) {
+  static TRIMAT_INLINE Slab of(LaneA a, int slab, int turn) {
     Slab own;
-    return a.load(own.x, 16 * slab), own;
+    return a.load(own.x, 16 * slab, turn), own;
+  }
+};
+struct Columns {
+  double y[kOfB][kDepth];
+
+  static TRIMAT_INLINE Columns of(LaneB b, int turn) {
+    Columns own;
+#pragma unroll
+    for (int j = 0; j < kOfB; ++j) b.load(own.y[j], 8 * j, turn);
+    return own;
+  }
+  TRIMAT_INLINE void add_to(double* sums, const Slab& rows) const {
+#pragma unroll
+    for (int j = 0; j < kOfB; ++j) mma(sums + 4 * j, rows.x, y[j]);
   }
 };
 
@@ -89,52 +105,65 @@ struct Consumer {
   }
 
   // To save registers, a warp holds two slabs of a, and loads each part of b as its last use ends.
-  TRIMAT_INLINE void multiply_whole(Sums& sums, int blocks) {
-    double y[kOfB][kSteps];
+  TRIMAT_INLINE void multiply_by_slabs(Sums& sums, int blocks) {
     wait();
-    Slab rows = Slab::of(a, 0);
-#pragma unroll
-    for (int j = 0; j < kOfB; ++j) b.load(y[j], 8 * j);
+    Slab rows = Slab::of(a, 0, 0);
+    Columns cols = Columns::of(b, 0);
 #pragma unroll 1
     while (true) {
       const bool has_arrived = next_has_arrived();
 #pragma unroll
       for (int slab = 0; slab < kSlabs - 1; ++slab) {
-        const Slab next = Slab::of(a, slab + 1);
-#pragma unroll
-        for (int j = 0; j < kOfB; ++j) mma(sums[slab] + 4 * j, rows.x, y[j]);
+        const Slab next = Slab::of(a, slab + 1, 0);
+        cols.add_to(sums[slab], rows);
         rows = next;
       }
       release();
       if (--blocks == 0) break;
       wait(has_arrived);
-      const Slab next = Slab::of(a, 0);
+      const Slab next = Slab::of(a, 0, 0);
 #pragma unroll
-      for (int j = 0; j < kOfB; ++j) {
-        constexpr bool kLoadsEarly = kSlabs == 1;  // or no product would be left to hide the loads
-        double used[kSteps];
-        memcpy(used, y[j], sizeof(used));
-        if (kLoadsEarly) b.load(y[j], 8 * j);
-        mma(sums[kSlabs - 1] + 4 * j, rows.x, used);
-        if (!kLoadsEarly) b.load(y[j], 8 * j);
-      }
+      for (int j = 0; j < kOfB; ++j)
+        mma(sums[kSlabs - 1] + 4 * j, rows.x, cols.y[j]), b.load(cols.y[j], 8 * j, 0);
       rows = next;
     }
-#pragma unroll
-    for (int j = 0; j < kOfB; ++j) mma(sums[kSlabs - 1] + 4 * j, rows.x, y[j]);
+    cols.add_to(sums[kSlabs - 1], rows);
+  }
+
+  TRIMAT_INLINE void multiply_by_turns(Sums& sums, int blocks) {
+    wait();
+    Columns cols = Columns::of(b, 0);
+    Slab rows = Slab::of(a, 0, 0);
+    const auto add_and_load = [&](int turn) {
+      const Columns next = Columns::of(b, turn);
+      cols.add_to(sums[0], rows);
+      rows = Slab::of(a, 0, turn), cols = next;
+    };
+#pragma unroll 1
+    while (true) {
+      const bool has_arrived = next_has_arrived();
+      add_and_load(1);
+      release();
+      if (--blocks == 0) break;
+      wait(has_arrived);
+      add_and_load(0);
+    }
+    cols.add_to(sums[0], rows);
   }
 
   // A block that meets the diagonal. Slabs beyond it are skipped, and only those that it cuts are masked.
   // The mask selects, because the other triangle may hold NaN.
   TRIMAT_INLINE void multiply_masked(Sums& sums, int row, int col, int k) {
-    double y[kOfB][kSteps];
+    Columns cols[kTurns];
     wait();
 #pragma unroll
-    for (int j = 0; j < kOfB; ++j) {
-      b.load(y[j], 8 * j);
+    for (int i = 0; i < kTurns * kOfB; ++i) {
+      const int turn = i / kOfB, j = i % kOfB;
+      b.load(cols[turn].y[j], 8 * j, turn);
 #pragma unroll
-      for (int step = 0; Config::kTriangularB && step < kSteps; ++step) {
-        if (!p.b_band.contains<int>(col + 8 * j + threadIdx.x % 32 / 4, k + lane_k(step))) y[j][step] = 0;
+      for (int step = 0; Config::kTriangularB && step < kDepth; ++step) {
+        if (!p.b_band.contains<int>(col + 8 * j + threadIdx.x % 32 / 4, k + lane_k(turn * kDepth + step)))
+          cols[turn].y[j][step] = 0;
       }
     }
 #pragma unroll
@@ -142,16 +171,19 @@ struct Consumer {
       const Band& band = p.a_band_in_place();
       const int corner = k - row - 16 * slab;  // column - row
       if (!band.touches(0, corner, 16, 16)) continue;
-      Slab rows = Slab::of(a, slab);
+      Slab rows[kTurns];
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) rows[turn] = Slab::of(a, slab, turn);
       if (!band.narrowed(p.unit).covers(0, corner, 16, 16)) {
 #pragma unroll
-        for (int i = 0; i < 2 * kSteps; ++i) {
+        for (int i = 0; i < kTurns * 2 * kDepth; ++i) {
           const int offset = corner + lane_k(i / 2) - i % 2 * 8 - threadIdx.x % 32 / 4;
-          rows.x[i] = p.unit && offset == 0 ? 1 : band.contains(0, offset) ? rows.x[i] : 0;
+          double& entry = rows[i / (2 * kDepth)].x[i % (2 * kDepth)];
+          entry = p.unit && offset == 0 ? 1 : band.contains(0, offset) ? entry : 0;
         }
       }
 #pragma unroll
-      for (int j = 0; j < kOfB; ++j) mma(sums[slab] + 4 * j, rows.x, y[j]);
+      for (int turn = 0; turn < kTurns; ++turn) cols[turn].add_to(sums[slab], rows[turn]);
     }
     release();
   }
@@ -164,7 +196,7 @@ struct Consumer {
 #pragma unroll 1
     for (int block = blocks.begin; block < blocks.end;) {
       if (whole.has(block)) {
-        multiply_whole(sums, whole.end - block);
+        kTurns == 1 ? multiply_by_slabs(sums, whole.end - block) : multiply_by_turns(sums, whole.end - block);
         block = whole.end;
       } else {
         multiply_masked(sums, row, col, block++ * kBlockK);

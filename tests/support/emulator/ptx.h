@@ -246,6 +246,9 @@ void store_matrices(unsigned address, unsigned x, unsigned y, unsigned z, unsign
   host::move_matrices(address, words, kTransposed, true);
 }
 
+inline void mma(double* d, const double (&a)[4], const double (&b)[2]) {
+  host::mma(host::kDouble, 8, d, a, b);
+}
 inline void mma(double* d, const double (&a)[8], const double (&b)[4]) {
   host::mma(host::kDouble, 16, d, a, b);
 }
