@@ -116,3 +116,17 @@ def test_it_has_derivatives_of_two_orders_in_both_modes_and_batches():
     )
     assert torch.autograd.gradgradcheck(_cholesky_gradient, tensors, check_fwd_over_rev=True, fast_mode=True)
     torch.library.opcheck(torch.ops.trimat_cutlass._cholesky_gradient.default, (*tensors, None, None))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("jitter", [1e-2, 1.0])
+def test_a_large_one_is_as_accurate_as_pytorch_s(jitter):
+    """On Hopper, its largest products are by 3xFP16."""
+    n = 8192
+    points = torch.randn(n, 8, device="cuda", dtype=F64) / 2
+    a = (torch.cdist(points, points).square_().div_(-2).exp_() + jitter * torch.eye(n, device="cuda")).float()
+    grad = torch.randn_like(a).tril_()
+    expected, leaf = pytorchs(a.double(), grad.double()), a.clone().requires_grad_()
+    found = torch.autograd.grad(tc.cholesky(leaf), leaf, grad)[0], pytorchs(a, grad)
+    ours, theirs = ((x - expected).norm() for x in found)
+    assert ours <= 4 * theirs

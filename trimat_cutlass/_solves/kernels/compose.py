@@ -13,7 +13,10 @@ SPARE_BYTES = 2**25
 
 def plan(method: Method, p: Solve, builder: Builder) -> None:
     a, b, x, batch = p.a, p.b, p.x, p.batch
-    room = 0 if p.has_buffer else math.prod(batch) * x.rows * x.cols * x.dtype.itemsize // 2
+    size = math.prod(batch) * x.rows * x.cols * x.dtype.itemsize
+    room = 0 if p.has_buffer else size // 2
+    if p.kind is Kind.GRADIENT:  # only its corners take the buffer
+        room = max(size // 2 - gradient.RECURSIVE_BYTES, 0)
     if x.dtype.is_complex and not p.info and all(each.has_vector_lines for each in (a, b or x, x)):
         room = 2 * room + SPARE_BYTES // 2  # The real forms are twice as large, and nothing needs aligning.
     # A factorization in place should take little beside its matrix, and give the same bits as any other.

@@ -15,6 +15,8 @@ from .recursive import Planner
 
 # Of the factors. Below this, recursion adds more to the critical path of solves than it saves in work.
 RECURSIVE_BYTES = 12 * 2**20
+# Of the time, the most that the two products of one level take. They have 9/16 of the work at the top.
+_SHARE = 0.56
 
 
 def plan(planner: Planner, factor: Matrix, grad: Matrix, x: Matrix) -> None:
@@ -29,12 +31,21 @@ def plan(planner: Planner, factor: Matrix, grad: Matrix, x: Matrix) -> None:
     corner, panel = block(factor, first, first), block(factor, last, first)
     of_corner, of_panel, of_last = block(x, first, first), block(x, last, first), block(x, last, last)
     plan(planner, block(factor, last, last), block(grad, last, last), of_last)
-    planner.multiply(Structure.DENSE, of_last, panel, block(grad, last, first), of_panel, -2.0, 1.0)
+    planner.multiply(
+        Structure.DENSE, of_last, panel, block(grad, last, first), of_panel, -2.0, 1.0, share=_SHARE
+    )
     turned = of_panel.transposed
     planner.substitute(Substitution(corner.transposed, turned, turned, batch, upper=True, alpha=0.5))
     move(planner.builder, of_panel.adjoint, block(x, first, last), batch)
     planner.multiply(
-        Structure.RESULT, of_panel.adjoint, panel, block(grad, first, first), of_corner, -2.0, 1.0
+        Structure.RESULT,
+        of_panel.adjoint,
+        panel,
+        block(grad, first, first),
+        of_corner,
+        -2.0,
+        1.0,
+        share=_SHARE,
     )
     return plan(planner, corner, of_corner, of_corner)
 
