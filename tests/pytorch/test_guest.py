@@ -74,8 +74,8 @@ def test_100000_shapes_leave_memory_flat_and_need_no_new_program(host_card, monk
     ]
     shapes = list(itertools.product(range(1, 101), range(1, 1001)))
     random.Random(0).shuffle(shapes)
-    # Each batch keeps one plan for all its short KV caches, which the first shapes would not all reach.
-    for shape in itertools.product(range(1, 101), (100, 101)):
+    # Each batch keeps a plan for its tiny KV caches and one for its short ones. The first shapes miss some.
+    for shape in itertools.product(range(1, 101), (20, 21, 100, 101)):
         decode(tc.causal_attention, *shape, 2)
     measured = []
     for part in (shapes[:10_000], shapes[10_000:]):
