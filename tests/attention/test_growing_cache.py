@@ -7,7 +7,7 @@ import trimat_cutlass as tc
 from tests.support.attention_harness import use_card
 from tests.support.attention_ops import causal_attention
 from tests.support.product_ops import NAN
-from trimat_cutlass._attention.problem import LONG_KV_CACHE
+from trimat_cutlass._attention.problem import LONG_KV_CACHE, TINY_KV_CACHE
 from trimat_cutlass._torch import call_cache
 
 CAPACITY = 300
@@ -54,6 +54,22 @@ def test_every_length_is_right_and_only_two_of_each_class_are_planned(
         torch.testing.assert_close(result.double(), expected, rtol=0, atol=TOLERANCES[dtype] * 2)
         call_cache.clear()
         assert torch.equal(result, tc.causal_attention(*inputs, **options))
+
+
+def test_many_tiny_caches_grow_from_a_warp_each_onto_tensor_cores(host_threads):
+    use_card(host_threads, 90, 1)
+    threads, run = [], host_threads.driver.on_launch
+    host_threads.driver.on_launch = lambda seen: threads.append(seen.config.blockDimX) or run(seen)
+    q, (k, v) = torch.randn(9, 1, 16).bfloat16(), torch.randn(2, 9, 40, 16).bfloat16()
+    calls = [(q, k[:, :n], v[:, :n]) for n in (2, 3, TINY_KV_CACHE, TINY_KV_CACHE + 1, 35, 36, 9)]
+    call_cache.clear()
+    results = [tc.causal_attention(*inputs) for inputs in calls]
+    assert threads == [32, 32, 32, 128, 128, 128, 32]
+    for result, inputs in zip(results, calls, strict=True):
+        expected = causal_attention(*(x.double() for x in inputs))
+        torch.testing.assert_close(result.double(), expected, rtol=0, atol=TOLERANCES[torch.bfloat16])
+        call_cache.clear()
+        assert torch.equal(result, tc.causal_attention(*inputs))
 
 
 def test_a_cache_that_needs_a_copy_is_planned_for_each_length(host_card):
