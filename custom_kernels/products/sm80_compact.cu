@@ -3,6 +3,7 @@
 #include "arch/dependent_launch.cuh"
 #include "products/epilogue.cuh"
 #include "products/recompute.cuh"
+#include "tile/lines.cuh"
 #include "tile/step.cuh"
 
 namespace trimat::sm80 {
@@ -20,11 +21,6 @@ constexpr int kCols = Config::kCols, kStepK = 32 / sizeof(In), kPerRegister = si
 // Left to itself (0), ptxas would spill the widest tiles to fit one more block on an SM.
 constexpr int kLeastBlocks = kCols < 64 || sizeof(In) == 2 ? 0 : sizeof(In) == 4 ? 5 : 3;
 using Operands = Step<In, Config::k3xTF32, 16, kCols>;
-
-// The threads that share a matrix.
-struct Team {
-  int thread, size;
-};
 
 // A matrix in shared memory. It keeps its strides, and its place within a vector.
 template <class T>

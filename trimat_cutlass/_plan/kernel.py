@@ -14,6 +14,7 @@ from .matrix import BATCH_RANK, Matrix
 
 MAX_BLOCKS = 2**31 - 1
 LINE_BYTES = 128  # of a tile in shared memory, and of the cache
+RESERVED_SHARED_BYTES = 1024  # that the driver adds to each block
 LONGEST_RUN = 8192  # terms that tensor cores, which truncate, may add in a row, as in tile/carry.cuh
 HALF_TYPES = (torch.float16, torch.bfloat16)
 CUDA_TYPES = {

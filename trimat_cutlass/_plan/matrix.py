@@ -103,6 +103,11 @@ class Matrix(NamedTuple):
         return self.cols <= 1 or self.col_stride == 1
 
     @property
+    def has_contiguous_lines(self) -> bool:
+        """Whether it is row-major or column-major."""
+        return self.row_major or self.transposed.row_major
+
+    @property
     def vector_rows(self) -> bool:
         """Whether every row is contiguous and starts on a 16-byte boundary, as TMA and cp.async need."""
         _, dtype, rows, cols, row_stride, col_stride, steps, aligned, _, _ = self

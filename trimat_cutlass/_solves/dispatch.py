@@ -181,7 +181,7 @@ def _suits_batched(p: Solve | Substitution, card: Card) -> bool:
 
 
 def _cutlass_limit(p: Solve, card: Card) -> str | None:
-    if all(x.row_major or x.transposed.row_major for x in (p.a, p.x) if x.dtype == p.working_dtype):
+    if all(x.has_contiguous_lines for x in (p.a, p.x) if x.dtype == p.working_dtype):
         return None
     return "every matrix must have contiguous rows or contiguous columns"
 

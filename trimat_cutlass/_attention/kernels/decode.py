@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..._jit.spec import Card, Launch, Program
 from ..._plan.builder import Builder
-from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div
+from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, RESERVED_SHARED_BYTES, Kernel, ceil_div
 from ..._plan.structs import cuda_struct
 from ..problem import LONG_KV_CACHE, SHORT_KV_CACHE, TINY_KV_CACHE, Attention, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
@@ -19,7 +19,6 @@ _KEY_TILE = 64
 _RING_BYTES = 96 * 1024
 # A key mask or a narrow head leaves a block waiting on itself, so several share an SM.
 _SHARING_BLOCKS, _SHARING_RING_BYTES, _NARROW_HEAD = 3, 64 * 1024, 32
-_RESERVED_BYTES = 1024  # of shared memory, for each block
 _MERGE_SLICES = 8
 # On CUDA cores, which keep up with float32 and float64.
 _PLAIN_QUERY_TILE, _PLAIN_WARPS, _WIDEST_PLAIN_HEAD = 4, 8, 256
@@ -107,7 +106,7 @@ def _on_tensor_cores(p: Attention, card: Card) -> _Main:
     shared_bytes = _shared_bytes(p, stages)
     # A block for each SM. Where whole splits would leave many idle, two, if they fit.
     fills = card.sm_count % jobs <= card.sm_count // 8
-    fitting = (card.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+    fitting = (card.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
     occupancy = min(_SHARING_BLOCKS if shares else 1 if fills else 2, fitting)
     program = _program(p, "sm80_decode", kHead=padded(p.head_size), kStages=stages, kIsLong=is_long)
     return _Main(program, 128, shared_bytes, _splits(p, card, occupancy))

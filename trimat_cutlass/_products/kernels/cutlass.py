@@ -122,7 +122,7 @@ def _limit(arch: int, p: Product, card: Card) -> str | None:
         return "a second triangle must be complex, and the first must have no unit diagonal"
     if p.triangular_b and 2 * p.stored_bytes(p.b) > p.spare_bytes:
         return "a second triangle is copied, and this one is too large"
-    if not all(x.row_major or x.transposed.row_major for x in (p.a, p.b, p.d)):
+    if not all(x.has_contiguous_lines for x in (p.a, p.b, p.d)):
         return "every matrix must have contiguous rows or contiguous columns"
     if p.dtype in HALF_TYPES and not _whole_vectors(p):
         return "the rows or columns of 16-bit matrices must start and end on 16-byte boundaries"

@@ -136,7 +136,7 @@ def scattering(p: Product) -> tuple[float, float]:
     """For kernels that load single elements: how scattered their loads of a and of b are."""
 
     def of(operand: Matrix) -> float:
-        if not (operand.row_major or operand.transposed.row_major):
+        if not operand.has_contiguous_lines:
             return 16  # each element comes with a sector of its own
         return runs_along_k(operand)
 
@@ -145,5 +145,4 @@ def scattering(p: Product) -> tuple[float, float]:
 
 def sector_waste(p: Product) -> float:
     """The bytes that loads fetch for each that they use. Between gaps, an element comes with a sector."""
-    has_gaps = not all(x.row_major or x.transposed.row_major for x in (p.a, p.b))
-    return SECTOR_BYTES / p.dtype.itemsize if has_gaps else 1
+    return 1 if p.a.has_contiguous_lines and p.b.has_contiguous_lines else SECTOR_BYTES / p.dtype.itemsize

@@ -8,7 +8,7 @@ import torch
 
 from ..._jit.spec import Card, Launch
 from ..._plan.builder import Builder
-from ..._plan.kernel import HALF_TYPES, LINE_BYTES, ceil_div, dtype_traits
+from ..._plan.kernel import HALF_TYPES, LINE_BYTES, RESERVED_SHARED_BYTES, ceil_div, dtype_traits
 from ..._plan.program import program
 from ..._plan.structs import cuda_struct
 from ..cost_model import Features
@@ -23,7 +23,6 @@ from .tiling import work_share
 
 _BURST_BYTES = 1 << 20  # of operands; three times that where `fill` keeps memory busier with writes
 _BURST_ASKERS = 32
-_RESERVED_SHARED_BYTES = 1024  # of each block
 _Arguments = cuda_struct("products/sm90_scores.cu", "sm90::ScoresArguments", EngineArguments)
 
 
@@ -89,13 +88,13 @@ def _limit(p: Product, card: Card) -> str | None:
 
 def _resident_blocks(p: Product, card: Card, tile: Passes) -> tuple[int, int]:
     """The blocks on an SM, and the shared memory that each asks for."""
-    room, needed = card.shared_bytes + _RESERVED_SHARED_BYTES, _shared_bytes(p, tile)
-    blocks = min(room // (needed + _RESERVED_SHARED_BYTES), tile.blocks_per_sm)
+    room, needed = card.shared_bytes + RESERVED_SHARED_BYTES, _shared_bytes(p, tile)
+    blocks = min(room // (needed + RESERVED_SHARED_BYTES), tile.blocks_per_sm)
     if not (p.fills and p.d.vector_rows and outgrows_cache(p)):
         return blocks, needed
     # Blocks that only fill flood memory's queues, and every read waits behind them. Fewer are faster.
     blocks = min(blocks, 3 if p.d.dtype.itemsize == 2 else 2)
-    return blocks, room // blocks - _RESERVED_SHARED_BYTES
+    return blocks, room // blocks - RESERVED_SHARED_BYTES
 
 
 def _arguments(p: Product, tile: Passes, lead: int) -> ctypes.Structure:

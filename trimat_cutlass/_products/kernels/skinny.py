@@ -8,7 +8,7 @@ import torch
 
 from ..._jit.spec import Card, Launch
 from ..._plan.builder import Builder
-from ..._plan.kernel import HALF_TYPES, Candidate, Kernel, ceil_div, dtype_traits
+from ..._plan.kernel import HALF_TYPES, RESERVED_SHARED_BYTES, Candidate, Kernel, ceil_div, dtype_traits
 from ..._plan.matrix import VECTOR_BYTES, Matrix
 from ..._plan.structs import cuda_struct
 from ..cost_model import Features
@@ -24,7 +24,6 @@ _MOST_ROW_BYTES = 576  # of a row of `a` and one of the result together
 _LEAST_ROWS, _LEAST_IN_ALL = 128, 2048  # of each tall matrix, and of the batch
 _LEAST_MICROSECONDS = 3
 _STEPS_PER_WAIT = 8
-_RESERVED_BYTES = 1024  # of shared memory, for each block
 _MOST_SLABS = 32
 _WARPS_PER_SM = 16
 
@@ -40,7 +39,7 @@ def _limit(p: Product, card: Card) -> str | None:
     x, width = (p.b, p.m) if _is_turned(p) else (p.a, p.n)
     if not p.k or p.k * p.dtype.itemsize + width * p.d.dtype.itemsize > _MOST_ROW_BYTES:
         return f"it is for a small factor, whose two sides take at most {_MOST_ROW_BYTES} bytes"
-    if not all(y.row_major or y.transposed.row_major for y in (x, p.d)):
+    if not all(y.has_contiguous_lines for y in (x, p.d)):
         return "it needs contiguous rows or columns"
     return size_refusal(p)
 
@@ -102,7 +101,7 @@ class _Layout(NamedTuple):
         def chunks(slabs: int) -> tuple[_Chunk, _Chunk]:
             return _Chunk.of(p.a, slabs * _SLAB, padded_k), _Chunk.of(p.d, slabs * _SLAB, padded_n)
 
-        one, two = (b_bytes + a.size + d.size + _RESERVED_BYTES for a, d in (chunks(1), chunks(2)))
+        one, two = (b_bytes + a.size + d.size + RESERVED_SHARED_BYTES for a, d in (chunks(1), chunks(2)))
 
         def fitting(blocks: int) -> int:
             return min((card.shared_bytes // blocks - one) // (two - one) + 1, _MOST_SLABS)

@@ -16,7 +16,7 @@ TYPES = dtype_traits(*DTYPES)
 def _limit(name: str, p: LUProblem, card: Card) -> str | None:
     if name == "cutlass_sm80" and p.kind is Kind.SOLUTION:
         solved = (p.matrices[slot] for slot in ("lu", "x"))
-        if not all(x.row_major or x.transposed.row_major for x in solved):
+        if not all(x.has_contiguous_lines for x in solved):
             return "the factors and the result must have contiguous rows or contiguous columns"
     if step := p.elimination:
         return factor.limit(name, step, card)

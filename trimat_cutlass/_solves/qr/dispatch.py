@@ -40,7 +40,7 @@ def _small_limit(p: QrProblem, card: Card) -> str | None:
 
 
 def _cutlass_limit(p: QrProblem, card: Card) -> str | None:
-    if p.b and not all(x.row_major or x.transposed.row_major for x in (p.b, p.x) if x):
+    if p.b and not all(x.has_contiguous_lines for x in (p.b, p.x) if x):
         return "every matrix must have contiguous rows or contiguous columns"
     return _limit(p, card)
 
