@@ -18,7 +18,7 @@ def early_recursion(monkeypatch):
     """`blocked` halves small problems as it does large ones."""
     for name in ("_ENGINE_COLUMNS", "_WORTH_AN_ENGINE", "_LEAST_RECURSIVE", "_LEAST_BLOCKED_FACTOR"):
         monkeypatch.setattr(dispatch, name, 0)
-    monkeypatch.setattr(dispatch, "_LONGEST_STRIP", 128)
+    monkeypatch.setattr(dispatch, "STRIP_ORDER", 128)
     monkeypatch.setattr(dispatch, "_WORTH_RECURSING", dict.fromkeys(dispatch._WORTH_RECURSING, 0))
     call_cache.clear()
     yield

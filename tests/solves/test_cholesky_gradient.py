@@ -1,4 +1,4 @@
-"""The gradient of a factorization: its plan, by formula and by halves, and its own derivatives."""
+"""The gradient of a factorization: its plans, by formula, halves and columns, and its own derivatives."""
 
 import functools
 import random
@@ -14,13 +14,17 @@ from tests.support.solve_ops import assert_close, hidden, rbf_matrix, well_condi
 from trimat_cutlass._solves.cholesky_gradient import _cholesky_gradient
 from trimat_cutlass._solves.kernels import gradient, small
 from trimat_cutlass._torch import call_cache
+from trimat_cutlass._torch.sample import launches
 
 F32, F64 = torch.float32, torch.float64
 
 
-@pytest.fixture(params=["formula", "halves"])
+@pytest.fixture(params=["formula", "halves", "columns"])
 def method(request, monkeypatch, early_recursion):
-    if request.param == "halves":
+    if request.param == "columns":
+        monkeypatch.setattr(gradient, "STRIP_ORDER", 32)
+        monkeypatch.setattr(gradient, "_MOST_COLUMNS", 3)
+    if request.param != "formula":
         monkeypatch.setattr(gradient, "RECURSIVE_BYTES", 0)
         monkeypatch.setattr(small, "most_gradient_order", lambda dtype: 16)
 
@@ -58,12 +62,14 @@ def test_the_backward_pass_is_one_call_also_from_an_expanded_gradient(host_card,
     assert len(host_card.launched) == 2
 
 
-def test_halves_leave_the_formula_only_the_corners(monkeypatch):
-    orders, a = [], torch.empty(4200, 4200, device="meta")
+def test_halves_end_in_block_columns_whose_solves_take_one_launch_each(monkeypatch):
+    orders, a = [], torch.empty(8400, 8400, device="meta")
     formula = gradient._by_formula
     monkeypatch.setattr(gradient, "_by_formula", lambda *x: (orders.append(x[1].rows), formula(*x)))
     tc.explain(_cholesky_gradient, a, a, arch="sm_90")
-    assert orders == [1128, 1024, 1024, 1024]
+    assert orders == [656, 576]
+    plan = launches(tc.explain(_cholesky_gradient, *[a[:4096, :4096]] * 2, arch="sm_90"))
+    assert [x.program.entry for x in plan if "solve" in x.program.entry] == ["trimat_solve_strips"] * 16
 
 
 @pytest.mark.sampled(at_most=1)

@@ -215,7 +215,8 @@ def test_smooth_kernels_need_at_most_twice_pytorch_s_jitter(n, batch, kernel, dt
 @both_types
 def test_the_gradient_of_a_factorization_is_the_hermitian_part_of_pytorch_s(card, monkeypatch, dtype):
     rng = random.Random(str(dtype))
-    for n, recursive_bytes in ((5, 0), (32, 0), (70, 2**30), (70, 0)):
+    monkeypatch.setattr(gradient, "STRIP_ORDER", 128)
+    for n, recursive_bytes in ((5, 0), (32, 0), (70, 2**30), (70, 0), (140, 0)):
         monkeypatch.setattr(gradient, "RECURSIVE_BYTES", recursive_bytes)
         call_cache.clear()
         a, grad = well_conditioned(2, n, dtype=C128).requires_grad_(), torch.randn(2, n, n, dtype=C128)

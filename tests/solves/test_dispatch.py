@@ -76,6 +76,14 @@ def test_the_default_kernel(op, sizes, kernel):
     assert plan(op, *sizes).kernel == kernel
 
 
+@pytest.mark.parametrize("upper", [False, True])
+@pytest.mark.parametrize(("n", "strips"), [(1536, 3), (2500, 5)])
+def test_a_ragged_solve_takes_the_fewest_strips(n, strips, upper):
+    a, b = (torch.empty(n, columns, device="meta") for columns in (n, 1024))
+    plan = tc.explain(tc.trsm, a, b, upper=upper, arch="sm_90")._choice.plan
+    assert [x.program.entry for x in plan.launches].count("trimat_solve_strips") == strips
+
+
 def test_a_shared_triangle_takes_a_batch_of_vectors_as_columns():
     a, b = torch.empty(512, 512, device="meta"), torch.empty(640, 512, 1, device="meta")
     assert tc.explain(trsm, a, b, arch="sm_90")._choice.plan.main.arguments.columns == 640

@@ -15,6 +15,7 @@ from .._plan.family import Family
 from .._plan.kernel import HALF_TYPES, MAX_BLOCKS, Kernel, ceil_div, dtype_traits
 from .._plan.raw_layout import raw_layout_limit
 from .kernels import batched, reference, resident, sm80, small, strips, vector, widening
+from .kernels.pieces import STRIP_ORDER
 from .kernels.recursive import Method
 from .problem import FACTORIZATION, SUBSTITUTION, Factorization, Solve, Substitution
 
@@ -29,12 +30,12 @@ _WORTH_AN_ENGINE = 2**30
 _LAUNCH_ENTRIES = 512
 # n**3 over the batch, for each entry of the critical path. Up to here, one launch's other tiles hide it.
 _WORTH_RECURSING = {Factorization: 2**25, Substitution: 2**23}
-_LEAST_RECURSIVE = _LONGEST_STRIP = 512
+_LEAST_RECURSIVE = 512
 # A recursive factorization begins with a pass over its triangle. That pays from this order on, and from so
 # many times the work that halves are worth.
 _LEAST_BLOCKED_FACTOR, _BLOCKED_FACTOR_MARGINS = 2048, {_F32: 1.65, _F64: 1.125, _C64: 1.0, _C128: 1.125}
 # Systems. With fewer, the products between strips take longer than the strips save.
-_WORTH_STRIPS = {_F32: 2048, _F64: 256, _C64: 256, _C128: 2048}
+_WORTH_STRIPS = {_F32: 1024, _F64: 256, _C64: 256, _C128: 2048}
 # Up to each order, the matrices for each SM from which `resident` factors them sooner than tiles do.
 _RESIDENT_MATRICES: dict[torch.dtype, dict[int, float]] = {
     **{
@@ -55,7 +56,7 @@ _COMPLEX_RESIDENT_COLUMNS = (17, 5)  # at the orders that `small` takes, and bey
 
 
 def _longest_strip(step: Substitution | Factorization) -> int:
-    return min(_LONGEST_STRIP, strips.MOST_ORDER[step.x.dtype])
+    return min(STRIP_ORDER, strips.MOST_ORDER[step.x.dtype])
 
 
 def _suits_strips(step: Substitution | Factorization, card: Card) -> bool:

@@ -11,6 +11,7 @@ from ..._plan.matrix import VECTOR_BYTES, Matrix
 from ..._plan.move import is_column_major, move
 
 ALIGNMENT = 128  # of the halves: the side of the engines' float32 and float64 tiles
+STRIP_ORDER = 512  # the longest triangle that one launch of `strips` solves
 
 
 class Range(NamedTuple):

@@ -19,7 +19,7 @@ from ..._products.dispatch import PRODUCTS
 from ..._products.problem import Product, Structure
 from ..problem import Factorization, Substitution
 from . import trailing_update, vector
-from .pieces import ALIGNMENT, Range, block, cuts, halves
+from .pieces import ALIGNMENT, STRIP_ORDER, Range, block, cuts, halves
 
 # The float64 engines sum in one level. With longer sums, a factorization would near twice PyTorch's jitter.
 FLOAT64_RUN = 16 * ALIGNMENT
@@ -56,7 +56,9 @@ class Planner:
         if not self._recurses(step):
             return self.method.substitute(step, self.builder)
         a, b, x = step.a, step.b, step.x
-        first, second = halves(a.rows)[:: -1 if step.upper else 1]  # in the order in which they are solved
+        # Whole strips are fewer, and so are the products between them.
+        parts = halves(a.rows, STRIP_ORDER if b and a.rows > 2 * STRIP_ORDER else ALIGNMENT)
+        first, second = parts[:: -1 if step.upper else 1]  # in the order in which they are solved
         between = block(a, second, first)
         if b:
             known, rest = block(x, first), block(x, second)
