@@ -25,6 +25,30 @@ struct alignas(16) Factors {
   }
 };
 
+// A thread's elements of a tile: in each of kLines rows or columns, two that lie a warp apart.
+struct Share {
+  bool by_columns;
+  int line, first;
+  uint32 inside = 0;  // the triangle: a bit for each
+
+  TRIMAT_INLINE Share(bool by_columns, int line, int first, int n)
+      : by_columns(by_columns), line(line), first(first) {
+#pragma unroll
+    for (int i = 0; i < 2 * kLines; ++i) {
+      const int down = line + i / 2, along = first + i % 2 * 32;
+      inside |= ((by_columns ? down <= along : along <= down) & (max(down, along) < n)) << i;
+    }
+    inside = opaque(inside);
+  }
+
+  TRIMAT_INLINE bool has(int i) const { return inside >> i & 1; }
+  template <class Element>
+  TRIMAT_INLINE View<Element> of(View<Element> x) const {
+    return (by_columns ? x.transposed() : x).from(line, first);
+  }
+};
+
+// With kTurns, the lines of a run across those of l, and shared memory turns its tile around.
 extern "C" __global__ void __launch_bounds__(32 * kWarps, sizeof(Config::T) == 4   ? 4
                                                           : sizeof(Config::T) == 8 ? 3
                                                                                    : 2)
@@ -45,14 +69,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, sizeof(Config::T) == 4
   const bool by_columns = p.l_strides.row < p.l_strides.col;
   const int top = kDepth + kSide * (by_columns ? col : row), left = kDepth + kSide * (by_columns ? row : col);
   const int own_line = threadIdx.x / 32 * kLines, lane = threadIdx.x % 32, line = top + own_line;
-  const auto own_part = [&](auto x) { return (by_columns ? x.transposed() : x).from(line, left + lane); };
-  uint32 inside = 0;  // a bit for each of the thread's elements
-#pragma unroll
-  for (int i = 0; i < 2 * kLines; ++i) {
-    const int down = line + i / 2, along = left + lane + i % 2 * 32;
-    inside |= ((by_columns ? down <= along : along <= down) & (max(down, along) < p.n)) << i;
-  }
-  inside = opaque(inside);
+  const Share own{by_columns, line, left + lane, p.n};
 
   if (col == 0) {  // the zeros beside the corner
 #pragma unroll 1
@@ -64,30 +81,34 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, sizeof(Config::T) == 4
   }
 
   T rest[kLines][2] = {};
-  const View<const T> source = own_part(View<const T>::of(p.a, p.a_strides, matrix));
+  const Share read = Config::kTurns ? Share{!by_columns, left + own_line, top + lane, p.n} : own;
+  const View<const T> source = read.of(View<const T>::of(p.a, p.a_strides, matrix));
 #pragma unroll
-  for (int i = 0; i < 2 * kLines; ++i)
-    load_if(inside >> i & 1, &source(i / 2, i % 2 * 32), rest[i / 2][i % 2]);
+  for (int i = 0; i < 2 * kLines; ++i) load_if(read.has(i), &source(i / 2, i % 2 * 32), rest[i / 2][i % 2]);
   factors[0].load(l.from(top, 0).read_only(), p.n - top, by_columns);
   factors[1].load(l.from(left, 0).read_only(), p.n - left, !by_columns);
+  T(*const turned)[kSide + 1] = reinterpret_cast<T(*)[kSide + 1]>(factors + 2);
+#pragma unroll
+  for (int i = 0; i < 2 * kLines * Config::kTurns; ++i)
+    turned[lane + i % 2 * 32][own_line + i / 2] = rest[i / 2][i % 2];
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < 2 * kLines; ++i) {
-    T& own = rest[i / 2][i % 2];
-    own = drop_imaginary(conjugate(own, p.conjugates_a), line + i / 2 == left + lane + i % 2 * 32);
+    T& x = rest[i / 2][i % 2];
+    if constexpr (Config::kTurns) x = turned[own_line + i / 2][lane + i % 2 * 32];
+    x = drop_imaginary(conjugate(x, p.conjugates_a), line + i / 2 == left + lane + i % 2 * 32);
   }
 #pragma unroll 4
   for (int k = 0; k < kDepth; ++k) {
 #pragma unroll
     for (int i = 0; i < 2 * kLines; ++i) {
-      T& own = rest[i / 2][i % 2];
-      own = fma(-factors[0].at[k][own_line + i / 2], factors[1].at[k][lane + i % 2 * 32], own);
+      T& x = rest[i / 2][i % 2];
+      x = fma(-factors[0].at[k][own_line + i / 2], factors[1].at[k][lane + i % 2 * 32], x);
     }
   }
-  const View<T> target = own_part(l);
+  const View<T> target = own.of(l);
 #pragma unroll
-  for (int i = 0; i < 2 * kLines; ++i)
-    store_if(inside >> i & 1, &target(i / 2, i % 2 * 32), rest[i / 2][i % 2]);
+  for (int i = 0; i < 2 * kLines; ++i) store_if(own.has(i), &target(i / 2, i % 2 * 32), rest[i / 2][i % 2]);
 }
 
 }  // namespace trimat::solves

@@ -197,6 +197,15 @@ def test_no_nan_looks_like_an_element_that_has_not_arrived(card, dtype, bits):
     assert cholesky_ex(a.to(card), kernel="sm80").info.tolist() == [6, 71, 71]
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("dtype", [F32, F64, torch.complex128], ids=str)
+@pytest.mark.parametrize("upper", [False, True])
+def test_a_blocked_factor_has_the_same_bits_from_either_layout(card, early_recursion, dtype, upper):
+    a = hidden(well_conditioned(2, 170, dtype=dtype), upper=upper).to(card)
+    ours, turned = (cholesky(x, upper=upper, kernel="blocked") for x in (a, a.mT.contiguous().mT))
+    assert ours.isfinite().all() and torch.equal(ours, turned)
+
+
 def test_long_float64_updates_are_cut_into_runs(card, early_recursion, monkeypatch):
     monkeypatch.setattr(recursive, "FLOAT64_RUN", 48)
     check(cholesky, "blocked", 290, F64, card, random.Random(0))

@@ -7,6 +7,7 @@ import torch
 from ..._plan.builder import Builder
 from ..._plan.kernel import LINE_BYTES, ceil_div
 from ..._plan.matrix import VECTOR_BYTES
+from ..._plan.move import is_column_major
 from ..problem import Factorization
 from .launches import launch, solve_program
 
@@ -26,6 +27,8 @@ def plan(step: Factorization, builder: Builder) -> None:
     dtype, depth = step.x.dtype, depth_for(step.x.dtype)
     tiles = ceil_div(step.x.rows - depth, _TILE)
     blocks = math.prod(step.batch) * tiles * (tiles + 1) // 2
+    turns = is_column_major(step.a) != is_column_major(step.x)
     shared_bytes = 2 * depth * (_TILE * dtype.itemsize + VECTOR_BYTES)
-    code = solve_program(step, "trailing_update", kDepth=depth)
+    shared_bytes += turns * _TILE * (_TILE + 1) * dtype.itemsize
+    code = solve_program(step, "trailing_update", "turned" * turns, kDepth=depth, kTurns=turns)
     launch(builder, step, code, blocks, _THREADS, shared_bytes)
