@@ -203,6 +203,18 @@ def test_the_guard_refuses_rather_than_take_long(device, rows, accepted):
     assert verdict == accepted and (result == 63).all()
 
 
+@pytest.mark.parametrize(
+    ("terms", "accepted"), [([40], True), ([40, 41], True), ([40, 552], False), ([40, 72, 104], False)]
+)
+def test_a_lone_small_entry_counts_for_its_own_block(device, terms, accepted):
+    """The sample covers the loss of two blocks of terms. A warp measures three, 512 terms apart."""
+    a, b = torch.ones(3, 1100, device=device), torch.ones(1100, 8, device=device)
+    a[1, :32], a[1, terms] = 2.0**-21, 1e-12
+    result, verdict = run(DENSE, a, b)
+    assert verdict == accepted
+    assert_accurate(result, a, b)
+
+
 def test_one_matrix_of_a_batch_can_refuse(device):
     a, b = (
         torch.stack([x, y])

@@ -1,5 +1,6 @@
 // The first pass of 3xFP16: the summary of each row of the factors.
 #include "products/fp16x3/factor.cuh"
+#include "tile/shuffle.cuh"
 
 namespace trimat::fp16x3 {
 
@@ -13,38 +14,49 @@ constexpr float kNeededPerTerm = 0x1p6f;
 // For Inf and NaN in a sample. What sees them is computed again, but a masked zero must not see them.
 constexpr float kNotFinite = 0x1p60f;
 
-// The bits of the largest and of the least magnitude among finite entries that are not zero.
+// The bits of magnitudes among the finite entries that are not zero, in some runs of eight.
 struct Extent {
-  uint32 largest, below_least;  // one less, so that zero wraps round
+  uint32 largest;
+  uint32 least, least_of_other_runs;  // one less, so that zero wraps round
 
+  static TRIMAT_INLINE Extent empty() { return {0, ~0u, ~0u}; }
+  static TRIMAT_INLINE Extent of_run(const float (&run)[8]) {
+    Extent own = empty();
+#pragma unroll
+    for (float x : run) {
+      const uint32 bits = is_finite(x) ? __float_as_uint(fabs(x)) : 0;
+      own.largest = max(own.largest, bits), own.least = min(own.least, bits - 1);
+    }
+    return own;
+  }
   TRIMAT_INLINE void include(Extent other) {
-    largest = max(largest, other.largest), below_least = min(below_least, other.below_least);
+    least_of_other_runs = min(min(least_of_other_runs, other.least_of_other_runs), max(least, other.least));
+    largest = max(largest, other.largest), least = min(least, other.least);
   }
-  TRIMAT_INLINE void include(float x) {
-    const uint32 bits = is_finite(x) ? __float_as_uint(fabs(x)) : 0;
-    include(Extent{bits, bits - 1});
+  // At most so many of `all` squares have an entry below x.
+  TRIMAT_INLINE int squares_below(float x, int all) const {
+    return least_of_other_runs < __float_as_uint(x) - 1 ? all : least < __float_as_uint(x) - 1;
   }
-  TRIMAT_INLINE bool has_less_than(float x) const { return below_least < __float_as_uint(x) - 1; }
 };
 
 // That of row top + lane, over this warp's squares.
 TRIMAT_INLINE Extent extent_in_warp(const Entries& entries, int top) {
-  Extent of_rows[4] = {{0, ~0u}, {0, ~0u}, {0, ~0u}, {0, ~0u}}, own;
+  Extent of_rows[4] = {Extent::empty(), Extent::empty(), Extent::empty(), Extent::empty()}, own;
 #pragma unroll 1
   for (int left = threadIdx.x / 32 * kRows; left < entries.k; left += kWarps * kRows) {
     if (top >= entries.factor.rows || !entries.factor.band.touches(top, left, kRows, kRows)) continue;
     float x[4][8];
     entries.load_square(x, top, left);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) of_rows[i / 8].include(x[i / 8][i % 8]);
+    for (int i = 0; i < 4; ++i) of_rows[i].include(Extent::of_run(x[i]));
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     Extent& x = of_rows[i];
 #pragma unroll
     for (int distance = 1; distance < 4; distance *= 2) {
-      x.include(Extent{__shfl_xor_sync(kAllLanes, x.largest, distance),
-                       __shfl_xor_sync(kAllLanes, x.below_least, distance)});
+      x.include({from_partner_lane(x.largest, distance), from_partner_lane(x.least, distance),
+                 from_partner_lane(x.least_of_other_runs, distance)});
     }
     if (i == 0 || threadIdx.x % 4 == i) own = x;
   }
@@ -82,12 +94,11 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps)
   }
   if (warp > 0) return;
 
-  // All the terms of a warp that has met a small entry count as lost.
-  const float terms_of_warp = float(ceil_div(args.k, kWarps * kRows)) * kRows;
+  // All the terms of a square with a small entry count as lost.
   float lost = 0;
 #pragma unroll
   for (int i = 0; i < kWarps; ++i)
-    lost += of_warps[i][lane].has_less_than(kLeastHeld * unit) ? terms_of_warp : 0;
+    lost += kRows * of_warps[i][lane].squares_below(kLeastHeld * unit, ceil_div(args.k, kWarps * kRows));
   args.summary(strip.which, strip.matrix, kUnit)[row] = unit;
   args.summary(strip.which, strip.matrix, kNeeded)[row] = !largest      ? -1
                                                           : is_in_range ? lost * kNeededPerTerm
