@@ -4,6 +4,7 @@
 #include "arch/shared_memory.cuh"
 #include "attention/softmax_carry.cuh"
 #include "attention/decode.cuh"
+#include "tile/shuffle.cuh"
 
 namespace trimat {
 
@@ -43,6 +44,38 @@ struct Warp {
       to[j] = convert<T>(lane_index() + 32 * j < size ? from[32 * j * strides.col] : In{});
   }
 
+  // The same for kAtOnce rows of a column-major matrix. Neighbouring lanes read neighbours in a column, and
+  // `turn` then gives each its own.
+  template <int kCols>
+  TRIMAT_INLINE void read_columns(T (&to)[kAtOnce][kCols], const void* matrix, const Strides& strides,
+                                  int first, int size) const {
+    const int row = first + lane_index() % kAtOnce, left = lane_index() / kAtOnce * kAtOnce;
+    const int rest = Visible{p, batch}.needs(top, kRows, row) ? size - left : 0;
+    const In* from = static_cast<const In*>(matrix) + strides.start(batch) + strides.at(row, left);
+#pragma unroll
+    for (int j = 0; j < kCols; ++j, from = opaque(from + 32 * strides.col)) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        to[i][j] = convert<T>(32 * j + i < rest ? from[i * strides.col] : In{});
+    }
+  }
+
+  // Transposes each square of kAtOnce lanes and registers.
+  template <int kCols>
+  static TRIMAT_INLINE void turn(T (&x)[kAtOnce][kCols]) {
+#pragma unroll
+    for (int bit = 1; bit < kAtOnce; bit *= 2) {
+      const bool is_odd = lane_index() & bit;
+#pragma unroll
+      for (int index = 0; index < kAtOnce * kCols; ++index) {
+        const int i = index / kCols, j = index % kCols;
+        if (i & bit) continue;
+        const T got = from_partner_lane(is_odd ? x[i][j] : x[i | bit][j], bit);
+        x[i][j] = is_odd ? got : x[i][j], x[i | bit][j] = is_odd ? x[i | bit][j] : got;
+      }
+    }
+  }
+
   // All lanes hold the same scores and sums.
   TRIMAT_INLINE void attend(int first) {
     const Visible visible{p, batch};
@@ -50,9 +83,13 @@ struct Warp {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const bool seen = visible.needs(top, kRows, first + i);  // the others may be NaN
-      read(keys[i], p.k, p.k_strides, first + i, seen ? p.head_size : 0);
-      read(values[i], p.v, p.v_strides, first + i, seen ? p.value_size : 0);
+      if (!Config::kKeysByColumns) read(keys[i], p.k, p.k_strides, first + i, seen ? p.head_size : 0);
+      if (!Config::kValuesByColumns) read(values[i], p.v, p.v_strides, first + i, seen ? p.value_size : 0);
     }
+    if constexpr (Config::kKeysByColumns) read_columns(keys, p.k, p.k_strides, first, p.head_size);
+    if constexpr (Config::kValuesByColumns) read_columns(values, p.v, p.v_strides, first, p.value_size);
+    if constexpr (Config::kKeysByColumns) turn(keys);
+    if constexpr (Config::kValuesByColumns) turn(values);
     RegisterTile<T, kRows, kAtOnce> weights{};
 #pragma unroll
     for (int i = 0; i < kRows * kAtOnce; ++i) {

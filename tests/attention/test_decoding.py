@@ -137,3 +137,26 @@ def test_many_tiny_caches_of_an_awkward_head_get_a_warp_each(request, place):
         use_card(request.getfixturevalue(place), 90, 1)
     device, heads = ("cuda", 700) if place == "cuda" else ("cpu", 4)
     assert not [fault for case in crowded_cases(heads) if (fault := fault_of("decode", case, device))]
+
+
+@pytest.mark.parametrize("place", ["host_threads", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("dtype", "queries", "head", "value"),
+    [(torch.float32, 1, 50, 64), (torch.float32, 3, 80, 96), (torch.float64, 1, 128, 100)],
+    ids=str,
+)
+def test_a_column_major_cache_gives_the_bits_of_a_row_major_one(request, place, dtype, queries, head, value):
+    """Lanes read 8, 4 and 2 keys at once. Masked ones, and the memory after the last, are NaN."""
+    if place == "host_threads":
+        use_card(request.getfixturevalue(place), 90, 4)
+    device = "cuda" if place == "cuda" else "cpu"
+    q, mask = torch.randn(2, queries, head, dtype=dtype, device=device), torch.rand(160, device=device) < 0.8
+    mask[147:] = False
+    k, v = (
+        torch.randn(2, size, 160, dtype=dtype, device=device).where(mask, torch.nan).mT[:, :147]
+        for size in (head, value)
+    )
+    options = {"key_mask": mask[:147], "kernel": "decode"}
+    assert tc.verify(tc.causal_attention, q, k, v, **options)
+    by_rows = tc.causal_attention(q, k.contiguous(), v.contiguous(), **options)
+    assert torch.equal(tc.causal_attention(q, k, v, **options), by_rows) and by_rows.isfinite().all()

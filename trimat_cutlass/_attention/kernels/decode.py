@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..._jit.spec import Card, Launch, Program
 from ..._plan.builder import Builder
 from ..._plan.kernel import HALF_TYPES, MAX_BLOCKS, RESERVED_SHARED_BYTES, Kernel, ceil_div
+from ..._plan.matrix import Matrix
 from ..._plan.structs import cuda_struct
 from ..problem import LONG_KV_CACHE, SHORT_KV_CACHE, TINY_KV_CACHE, Attention, Kind, served
 from .arguments import AttentionArguments, attention_program, attention_values
@@ -112,6 +113,10 @@ def _on_tensor_cores(p: Attention, card: Card) -> _Main:
     return _Main(program, 128, shared_bytes, _splits(p, card, occupancy))
 
 
+def _is_by_columns(x: Matrix | None) -> bool:
+    return bool(x and x.row_stride == 1 and x.cols > 1)
+
+
 def _on_cuda_cores(p: Attention, card: Card) -> _Main:
     head, rows = padded(p.head_size), _plain_query_tile(p)
     # A lane's registers for one key and its value, and as many for each query and its sums.
@@ -123,6 +128,8 @@ def _on_cuda_cores(p: Attention, card: Card) -> _Main:
     members = {
         "kHead": head,
         "kKeysAtOnce": at_once,
+        "kKeysByColumns": at_once > 1 and _is_by_columns(p.k),
+        "kValuesByColumns": at_once > 1 and _is_by_columns(p.v),
         "kWarps": warps,
         "kBlocksPerSM": occupancy * _PLAIN_WARPS // warps,
     }
