@@ -11,12 +11,6 @@ namespace trimat {
 
 TRIMAT_INLINE bool any_lane(bool vote) { return __any_sync(kAllLanes, vote); }
 
-// For a launch that looks at all results: the rows that a warp takes at once, so that each has about one
-// turn.
-TRIMAT_INLINE int rows_of_a_warp(int64 all_rows) {
-  return min(ceil_div<int64>(all_rows, gridDim.x * (blockDim.x / 32)), 64LL);
-}
-
 // Finds NaN and Inf in the tiles that it is given. Two entries share an instruction, so huge ones count too.
 template <class T>
 struct FiniteCheck {
