@@ -8,7 +8,7 @@
 
 namespace trimat::sm80 {
 
-// A chunk of a or d in shared memory. Its lines lie as far apart as in global memory, modulo a vector.
+// A chunk of a, c or d in shared memory. Its lines lie as far apart as in global memory, modulo a vector.
 struct Staging {
   int offset, pitch;
   int joined;      // its rows have no gaps, and move as one line
@@ -18,8 +18,8 @@ struct Staging {
 
 struct SkinnyArguments {
   Product product;
-  int64 a_extent;  // the bytes of all its matrices
-  Staging a, d;
+  int64 a_extent, c_extent;  // the bytes of all their matrices
+  Staging a, c, d;
   int rows;       // of a chunk
   uint32 chunks;  // of a matrix
   // So many blocks share the chunks that have the same b.
@@ -70,9 +70,14 @@ struct Chunk {
             step * pitch,
             step * staging.pitch};
   }
+
+  TRIMAT_INLINE void fetch(int rows, int cols, const void* tensor, int64 extent) const {
+    const Lines<T> own = lines(rows, cols);
+    if (own.bytes) own.fetch(team(), static_cast<const char*>(tensor) + extent);
+  }
 };
 using ChunkA = Chunk<In, Config::kAByColumns>;
-using ChunkD = Chunk<Out, Config::kDByColumns>;
+using ChunkD = Chunk<Out, Config::kDByColumns>;  // also of c
 
 TRIMAT_INLINE uint32 as_register(const In (&x)[kPerRegister]) {
   uint32 word;
@@ -176,30 +181,39 @@ TRIMAT_INLINE void accumulate(Sums& sums, const Product& p, const ChunkA& a, Fac
   }
 }
 
-// Calls put(address, col, values) for each 16 x 16 of the scaled sums, given the lane's place in the first.
-template <class Put>
-TRIMAT_INLINE void for_each_square(const Sums& sums, const Product& p, const ChunkD& d, int row, int col,
-                                   Put put) {
-  const uint32 own = d.at(row, col);
+// Calls visit(address, col, values) for each 16 x 16 of the sums, given the lane's place in the first.
+template <class Visit>
+TRIMAT_INLINE void for_each_square(Sums& sums, const ChunkD& chunk, int row, int col, Visit visit) {
+  const uint32 own = chunk.at(row, col);
 #pragma unroll
-  for (int i = 0; i < kStrips * kRows / 16; ++i) {
-    float x[8];
+  for (int i = 0; i < kStrips * kRows / 16; ++i)
+    visit(own + chunk.offset(i % 2 * 16, i / 2 * kStrip), col + i / 2 * kStrip, sums[i / 2][i % 2]);
+}
+
+// Scales the sums, and adds c.
+TRIMAT_INLINE void finish(Sums& sums, const Product& p, const ChunkD& c, int top, int left) {
+  const int lane = lane_index();
+  for_each_square(sums, c, top + lane / 4, left + lane % 4 * 2, [&](uint32 at, int first, float* x) {
 #pragma unroll
-    for (int j = 0; j < 8; ++j) x[j] = float(p.alpha) * sums[i / 2][i % 2][j];
-    put(own + d.offset(i % 2 * 16, i / 2 * kStrip), col + i / 2 * kStrip, x);
-  }
+    for (int i = 0; i < 8; ++i) {
+      x[i] *= float(p.alpha);
+      if (Config::kHasC && first + fragment_column(i) < p.n)
+        x[i] += float(p.beta) *
+                convert<float>(load_shared<Out>(at + c.offset(fragment_row(i), fragment_column(i))));
+    }
+  });
 }
 
 template <class T = Out>
-TRIMAT_INLINE void stage(const Sums& sums, const Product& p, const ChunkD& d, int top, int left) {
+TRIMAT_INLINE void stage(Sums& sums, const Product& p, const ChunkD& d, int top, int left) {
   const int lane = lane_index(), row = top + lane / 4, col = left + lane % 4 * 2;
   if constexpr (sizeof(T) == 2 && Config::kDByColumns && Config::kHasMatrixStores) {
     if (d.staging.aligned)
-      return for_each_square(sums, p, d, top + (lane & 8), left + lane / 16 * 8 + lane % 8,
+      return for_each_square(sums, d, top + (lane & 8), left + lane / 16 * 8 + lane % 8,
                              [](uint32 at, int, const float* x) { sm90::store_eight<T, true>(at, x); });
   } else if constexpr (sizeof(T) == 2 && !Config::kDByColumns) {
     if (d.staging.aligned)
-      return for_each_square(sums, p, d, row, col, [&](uint32 at, int first, const float* x) {
+      return for_each_square(sums, d, row, col, [&](uint32 at, int first, const float* x) {
 #pragma unroll
         for (int i = 0; i < 8; i += 2)
           store_shared_if(first + fragment_column(i) < p.n,
@@ -207,7 +221,7 @@ TRIMAT_INLINE void stage(const Sums& sums, const Product& p, const ChunkD& d, in
                           __uint_as_float(pack_pair<T>(x[i], x[i + 1])));
       });
   }
-  for_each_square(sums, p, d, row, col, [&](uint32 at, int first, const float* x) {
+  for_each_square(sums, d, row, col, [&](uint32 at, int first, const float* x) {
 #pragma unroll
     for (int i = 0; i < 8; ++i)
       store_shared_if(Config::kDByColumns || first + fragment_column(i) < p.n,
@@ -224,7 +238,7 @@ TRIMAT_INLINE void mend(const Product& p, BatchIndex batch, const ChunkD& d, int
   for (int col = left; col < min(left + kCols, p.n); ++col) {
     if (is_suspect<In>(convert<float>(load_shared<Out>(d.at(row, col))), p, first + row, col)) {
       const float sum = float(matrix.plain_sum(first + row, col, {0, p.k}));
-      store_shared_if(true, d.at(row, col), convert<Out>(float(p.alpha) * sum));
+      store_shared_if(true, d.at(row, col), matrix.finished(first + row, col, sum));
     }
   }
   __syncwarp();
@@ -245,12 +259,12 @@ extern "C" __global__ void __launch_bounds__(256, 2)
   BatchIndex batch;
   int first, rows;
   const auto of_a = [&] { return ChunkA(args.a, b.shared, p.a, p.a_strides, batch, first); };
+  const auto of_c = [&] { return ChunkD(args.c, b.shared, p.c, p.c_strides, batch, first); };
   const auto fetch = [&] {
     batch = BatchIndex::of(job / args.chunks, p.batch), first = job % args.chunks * args.rows;
     rows = min(args.rows, p.m - first);
-    const ChunkA a = of_a();
-    const Lines<In> lines = a.lines(rows, p.k);
-    if (lines.bytes) lines.fetch(a.team(), static_cast<const char*>(p.a) + args.a_extent);
+    of_a().fetch(rows, p.k, p.a, args.a_extent);
+    if constexpr (Config::kHasC) of_c().fetch(rows, p.n, p.c, args.c_extent);
     commit_copies();
   };
   wait_for_previous_kernel();
@@ -272,11 +286,11 @@ extern "C" __global__ void __launch_bounds__(256, 2)
         accumulate<true>(sums, p, a, b, slab * kRows, left);
       else
         accumulate<false>(sums, p, a, b, slab * kRows, left);
+      const auto& all = reinterpret_cast<const float (&)[1][kRows * kCols / 32]>(sums);
+      const bool is_spoiled = (Config::kTriangularB || kSame<In, float>) && has_suspects<true, true>(all, p);
+      finish(sums, p, of_c(), slab * kRows, left);
       stage(sums, p, d, slab * kRows, left);
-      if constexpr (Config::kTriangularB || kSame<In, float>) {
-        const auto& all = reinterpret_cast<const float (&)[1][kRows * kCols / 32]>(sums);
-        if (has_suspects<true, true>(all, p)) mend(p, batch, d, first, slab * kRows, left);
-      }
+      if (is_spoiled) mend(p, batch, d, first, slab * kRows, left);
     }
     __syncthreads();
     if ((job += args.group_blocks) < end)

@@ -161,9 +161,10 @@ def test_few_rows_splits_a_long_sum_only_to_fill_the_card(n, k, launches):
     assert len(plan._choice.plan.launches) * (plan.kernel == "few_rows") == launches
 
 
-def test_one_query_on_many_short_keys_reads_them_as_vectors():
-    q, k = (torch.empty(80, rows, 40, dtype=torch.bfloat16, device="meta") for rows in (1, 27224))
-    assert tc.explain(tc.causal_scores, q, k, arch="sm_90").kernel == "dots"
+@pytest.mark.parametrize(("head", "kernel"), [(40, "sm80_skinny"), (200, "dots")])
+def test_one_query_on_many_short_keys_reads_them_as_vectors(head, kernel):
+    q, k = (torch.empty(80, rows, head, dtype=torch.bfloat16, device="meta") for rows in (1, 27224))
+    assert tc.explain(tc.causal_scores, q, k, arch="sm_90").kernel == kernel
 
 
 @pytest.mark.exhaustive

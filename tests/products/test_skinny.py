@@ -10,7 +10,7 @@ from tests.products.test_kernels import problem
 from tests.support.product_cases import DENSE, OPERAND, Case
 from tests.support.product_ops import NAN, assert_same, integers
 from trimat_cutlass._jit.spec import Card
-from trimat_cutlass._products.dispatch import PRODUCTS
+from trimat_cutlass._products.dispatch import KERNELS, PRODUCTS
 
 BF16, F32 = torch.bfloat16, torch.float32
 PLACEMENTS = [("tight",) * 3, ("padded",) * 3, ("odd",) * 3]
@@ -42,21 +42,28 @@ def test_dense_products_on_either_side(check, form):
     check("sm80_skinny", cases)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_an_addend_and_the_longest_rows(check, dtype):
+    longest = 800 // dtype.itemsize
+    sizes = itertools.cycle([(700, 24, 40), (130, 19, longest), (23, 515, 17), (333, 30, 9), (300, 17, 1)])
+    cases = [
+        Case(dtype, DENSE, *next(sizes), layouts, placements, ((2,), ()), c=c)
+        for layouts, c in (("rrr", "d"), ("crr", "row-major"), ("rcc", "d"), ("rrr", "row"))
+        for placements in PLACEMENTS
+    ]
+    check("sm80_skinny", cases)
+
+
 @pytest.mark.parametrize("capability", [80, 86, 90])
 def test_the_largest_factors_fit_every_card(capability):
     card = Card.typical(capability)
-    shapes = [
-        (BF16, 144, 144),
-        (BF16, 129, 159),
-        (BF16, 193, 95),
-        (BF16, 287, 1),
-        (BF16, 1, 287),
-        (F32, 65, 79),
-        (F32, 1, 143),
-    ]
-    for (dtype, n, k), layouts, placements in itertools.product(shapes, LAYOUTS, PLACEMENTS):
-        case = Case(dtype, OPERAND, n, 99999, k, layouts, placements)
-        assert PRODUCTS.choose(problem(case), card, "sm80_skinny").plan.main.shared_bytes <= card.shared_bytes
+    sides = [(side, name) for side in (1, 48, 129) for name in "nk"]
+    for dtype, (side, other), c, layouts in itertools.product((BF16, F32), sides, (None, "d"), LAYOUTS):
+        case = Case(dtype, DENSE, 99999, side, side, layouts, ("odd",) * 3, c=c)
+        products = (problem(case._replace(**{other: size})) for size in range(799, 0, -16))
+        p = next(x for x in products if not KERNELS["sm80_skinny"].refusal(x, card))
+        assert c or (p.k + min(p.m, p.n)) * dtype.itemsize >= 576
+        assert PRODUCTS.choose(p, card, "sm80_skinny").plan.main.shared_bytes <= card.shared_bytes
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(24, 10**6, 24), (10**6, 41, 50)])

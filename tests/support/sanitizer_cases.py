@@ -53,6 +53,7 @@ def skinny_calls(dtype):
         a, b = random(dtype, m, m), random(dtype, m * n + 1)[n % 2 :][: m * n]
         yield tc.trmm, (a, b.view(m, n)), {}
         yield tc.trmm, (a, b.view(n, m)), {"left": False}
+        yield tc.gemm, (b.view(n, m), a, b.view(n, m)), {}
 
 
 def large_form_calls(dtype):

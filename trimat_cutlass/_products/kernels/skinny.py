@@ -20,7 +20,8 @@ from .reading import SECTOR_BYTES, word_bytes
 
 NAME = "sm80_skinny"
 _SLAB, _STRIP, _MOST_STRIPS, _STEP_BYTES = 32, 16, 4, 32  # of a warp
-_MOST_ROW_BYTES = 576  # of a row of `a` and one of the result together
+_MOST_BYTES = 98 * 1024  # so that it runs on every card
+_PADDING = 1.875  # the most that a slab takes, over its elements
 _LEAST_ROWS, _LEAST_IN_ALL = 128, 2048  # of each tall matrix, and of the batch
 _LEAST_MICROSECONDS = 3
 _STEPS_PER_WAIT = 8
@@ -35,12 +36,37 @@ def _is_turned(p: Product) -> bool:
     return p.structure is Structure.OPERAND or p.n > p.m
 
 
+def _is_by_columns(x: Matrix) -> bool:
+    return x.transposed.row_major and x.col_stride != 1
+
+
+def _is_like_the_result(p: Product) -> bool:
+    assert p.c
+    return p.c.dtype == p.d.dtype and (p.c.transposed if _is_by_columns(p.d) else p.c).row_major
+
+
+def _passes(n: int) -> tuple[int, int]:
+    """Over a slab, and the strips of each."""
+    passes = ceil_div(n, _STRIP * _MOST_STRIPS)
+    return passes, ceil_div(n, _STRIP * passes)
+
+
+def _padded_factor(k: int, n: int, dtype: torch.dtype) -> tuple[int, int]:
+    return k + -k % (_STEP_BYTES // dtype.itemsize), math.prod(_passes(n)) * _STRIP
+
+
 def _limit(p: Product, card: Card) -> str | None:
     x, width = (p.b, p.m) if _is_turned(p) else (p.a, p.n)
-    if not p.k or p.k * p.dtype.itemsize + width * p.d.dtype.itemsize > _MOST_ROW_BYTES:
-        return f"it is for a small factor, whose two sides take at most {_MOST_ROW_BYTES} bytes"
+    k, n = _padded_factor(p.k, width, p.dtype)
+    row_bytes = k * p.dtype.itemsize + n * p.d.dtype.itemsize * (1 + bool(p.c))
+    if not p.k or k * n * p.dtype.itemsize + _PADDING * _SLAB * row_bytes > _MOST_BYTES:
+        return (
+            f"it is for a small factor, which fits in shared memory with {_SLAB} rows of the other matrices"
+        )
     if not all(y.has_contiguous_lines for y in (x, p.d)):
         return "it needs contiguous rows or columns"
+    if p.c and not _is_like_the_result(p.transposed if _is_turned(p) else p):
+        return "c must have the dtype and the orientation of the result"
     return size_refusal(p)
 
 
@@ -55,8 +81,8 @@ class _Chunk(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, x: Matrix, rows: int, padded_cols: int) -> "_Chunk":
-        itemsize, by_columns = x.dtype.itemsize, x.transposed.row_major and x.col_stride != 1
+    def of(cls, x: Matrix, rows: int, padded_cols: int, by_columns: bool) -> "_Chunk":
+        itemsize = x.dtype.itemsize
         lines = x.transposed if by_columns else x
         length, pitch = (rows if by_columns else x.cols) * itemsize, lines.row_stride * itemsize
         # Lines that lie about an odd number of vectors apart have few bank conflicts.
@@ -90,18 +116,18 @@ class _Layout(NamedTuple):
     b_bytes: int
     a: _Chunk
     d: _Chunk
+    c: _Chunk | None = None
 
     @classmethod
     def of(cls, p: Product, card: Card) -> "_Layout":
-        steps, passes = ceil_div(p.k * p.dtype.itemsize, _STEP_BYTES), ceil_div(p.n, _STRIP * _MOST_STRIPS)
-        strips = ceil_div(p.n, _STRIP * passes)
-        padded_k, padded_n = steps * _STEP_BYTES // p.dtype.itemsize, passes * strips * _STRIP
-        b_bytes = steps * _STEP_BYTES * padded_n
+        (padded_k, padded_n), (passes, strips) = _padded_factor(p.k, p.n, p.dtype), _passes(p.n)
+        steps, b_bytes = padded_k * p.dtype.itemsize // _STEP_BYTES, padded_k * padded_n * p.dtype.itemsize
 
-        def chunks(slabs: int) -> tuple[_Chunk, _Chunk]:
-            return _Chunk.of(p.a, slabs * _SLAB, padded_k), _Chunk.of(p.d, slabs * _SLAB, padded_n)
+        def chunks(slabs: int) -> list[_Chunk]:
+            a = _Chunk.of(p.a, slabs * _SLAB, padded_k, _is_by_columns(p.a))
+            return [a, *(_Chunk.of(x, slabs * _SLAB, padded_n, _is_by_columns(p.d)) for x in (p.d, p.c) if x)]
 
-        one, two = (b_bytes + a.size + d.size + RESERVED_SHARED_BYTES for a, d in (chunks(1), chunks(2)))
+        one, two = (b_bytes + sum(x.size for x in chunks(slabs)) + RESERVED_SHARED_BYTES for slabs in (1, 2))
 
         def fitting(blocks: int) -> int:
             return min((card.shared_bytes // blocks - one) // (two - one) + 1, _MOST_SLABS)
@@ -132,10 +158,13 @@ def _plan(p: Product, builder: Builder) -> None:
     p = p.transposed if _is_turned(p) else p
     x = _Layout.of(p, builder.card)
     threads, rows, (of_a, of_d) = 32 * x.warps, x.slabs * _SLAB, _aligned(p, x)
+    c_start = x.b_bytes + x.a.size + x.d.size
     arguments = _Arguments(
         ProductArguments.of(p),
         p.a.pointer(p.batch).size,
+        p.c.pointer(p.batch).size if p.c else 0,
         x.a.staging(x.b_bytes, threads, of_a),
+        x.c.staging(c_start, threads, False) if x.c else _Staging(),
         x.d.staging(x.b_bytes + x.a.size, threads, of_d),
         rows,
         ceil_div(p.m, rows),
@@ -145,14 +174,18 @@ def _plan(p: Product, builder: Builder) -> None:
     config = {
         "kTriangularB": p.triangular_b,
         "k3xTF32": p.precision == "float32",
+        "kHasC": bool(p.c),
         "kStrips": x.strips,
         "kAByColumns": x.a.by_columns,
         "kDByColumns": x.d.by_columns,
         "kHasMatrixStores": builder.card.capability >= 90,
     }
-    details = f", {x.strips * _STRIP} columns, {'rc'[x.a.by_columns]}{'rc'[x.d.by_columns]}"
+    details = (
+        f", {x.strips * _STRIP} columns, {'rc'[x.a.by_columns]}{'rc'[x.d.by_columns]}"
+        + ", with c" * bool(p.c)
+    )
     code = product_program(NAME, p, _Arguments, details, config)
-    blocks, shared_bytes = x.groups * x.group_blocks, x.b_bytes + x.a.size + x.d.size
+    blocks, shared_bytes = x.groups * x.group_blocks, c_start + (x.c.size if x.c else 0)
     builder.launch(
         Launch(code, blocks, threads, arguments, product_values(p), shared_bytes, dependent_launch=True)
     )
@@ -187,5 +220,6 @@ def _features(p: Product, card: Card) -> Features:
     )
 
 
-_TRAITS = dtype_traits(*HALF_TYPES, torch.float32) | structure_traits(Structure.DENSE, Structure.OPERAND)
+_TRAITS = dtype_traits(*HALF_TYPES, torch.float32) | structure_traits(Structure.OPERAND)
+_TRAITS |= structure_traits(Structure.DENSE, with_c=True)
 KERNELS = (Kernel(NAME, _TRAITS, _plan, _limit, _candidates),)
