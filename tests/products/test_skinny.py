@@ -60,7 +60,7 @@ def test_the_largest_factors_fit_every_card(capability):
     sides = [(side, name) for side in (1, 48, 129) for name in "nk"]
     for dtype, (side, other), c, layouts in itertools.product((BF16, F32), sides, (None, "d"), LAYOUTS):
         case = Case(dtype, DENSE, 99999, side, side, layouts, ("odd",) * 3, c=c)
-        products = (problem(case._replace(**{other: size})) for size in range(799, 0, -16))
+        products = (problem(case._replace(**{other: size})) for size in range(1999, 0, -16))
         p = next(x for x in products if not KERNELS["sm80_skinny"].refusal(x, card))
         assert c or (p.k + min(p.m, p.n)) * dtype.itemsize >= 576
         assert PRODUCTS.choose(p, card, "sm80_skinny").plan.main.shared_bytes <= card.shared_bytes
@@ -70,6 +70,14 @@ def test_the_largest_factors_fit_every_card(capability):
 def test_it_is_the_default_for_a_long_matrix_in_16_bits(m, n, k):
     choice = PRODUCTS.choose(problem(Case(BF16, OPERAND if m == k else DENSE, m, n, k)), Card.typical(90))
     assert choice.kernel == "sm80_skinny" and not choice.plan.workspace_bytes
+
+
+def test_a_triangle_that_takes_a_whole_sm(check):
+    if torch.cuda.is_available() and Card.of_device(0).shared_bytes < 160_000:
+        pytest.skip("needs the shared memory of an A100")
+    case = Case(F32, OPERAND, 120, 259424, 120, "ccr", ("tight", "tight", "odd"), tf32=True)
+    assert PRODUCTS.choose(problem(case), Card.typical(90)).kernel == "sm80_skinny"
+    check("sm80_skinny", [case._replace(n=333), Case(BF16, OPERAND, 200, 301, 200, "rcc", upper=True)])
 
 
 def test_lines_that_repeat_or_overlap(hopper, request):

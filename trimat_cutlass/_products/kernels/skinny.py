@@ -20,7 +20,7 @@ from .reading import SECTOR_BYTES, word_bytes
 
 NAME = "sm80_skinny"
 _SLAB, _STRIP, _MOST_STRIPS, _STEP_BYTES = 32, 16, 4, 32  # of a warp
-_MOST_BYTES = 98 * 1024  # so that it runs on every card
+_SHARING_BYTES = 99 * 1024  # with more, a block has its SM to itself, and nothing fills its waits
 _PADDING = 1.875  # the most that a slab takes, over its elements
 _LEAST_ROWS, _LEAST_IN_ALL = 128, 2048  # of each tall matrix, and of the batch
 _LEAST_MICROSECONDS = 3
@@ -55,15 +55,23 @@ def _padded_factor(k: int, n: int, dtype: torch.dtype) -> tuple[int, int]:
     return k + -k % (_STEP_BYTES // dtype.itemsize), math.prod(_passes(n)) * _STRIP
 
 
-def _limit(p: Product, card: Card) -> str | None:
-    x, width = (p.b, p.m) if _is_turned(p) else (p.a, p.n)
-    k, n = _padded_factor(p.k, width, p.dtype)
+def _long_operand(p: Product) -> Matrix:
+    return p.b if _is_turned(p) else p.a
+
+
+def _least_bytes(p: Product) -> float:
+    """Of shared memory: the factor and one slab."""
+    k, n = _padded_factor(p.k, p.m if _is_turned(p) else p.n, p.dtype)
     row_bytes = k * p.dtype.itemsize + n * p.d.dtype.itemsize * (1 + bool(p.c))
-    if not p.k or k * n * p.dtype.itemsize + _PADDING * _SLAB * row_bytes > _MOST_BYTES:
+    return k * n * p.dtype.itemsize + _PADDING * _SLAB * row_bytes + RESERVED_SHARED_BYTES
+
+
+def _limit(p: Product, card: Card) -> str | None:
+    if not p.k or _least_bytes(p) > card.shared_bytes:
         return (
             f"it is for a small factor, which fits in shared memory with {_SLAB} rows of the other matrices"
         )
-    if not all(y.has_contiguous_lines for y in (x, p.d)):
+    if not all(y.has_contiguous_lines for y in (_long_operand(p), p.d)):
         return "it needs contiguous rows or columns"
     if p.c and not _is_like_the_result(p.transposed if _is_turned(p) else p):
         return "c must have the dtype and the orientation of the result"
@@ -191,9 +199,18 @@ def _plan(p: Product, builder: Builder) -> None:
     )
 
 
+def _may_win(p: Product) -> bool:
+    """A block alone on its SM gains reliably only on a triangle, where the engines meet unaligned lines."""
+    if _least_bytes(p) <= _SHARING_BYTES:
+        return True
+    is_aligned = _long_operand(p).has_vector_lines and p.d.has_vector_lines
+    return p.structure is Structure.OPERAND and p.precision != "float32" and not is_aligned
+
+
 def _candidates(p: Product, card: Card, to_beat: Callable[[], float]) -> Iterator[Candidate]:
     length = p.n if _is_turned(p) else p.m
-    if length >= _LEAST_ROWS and p.batch_count * length >= _LEAST_IN_ALL and to_beat() > _LEAST_MICROSECONDS:
+    is_long = length >= _LEAST_ROWS and p.batch_count * length >= _LEAST_IN_ALL
+    if is_long and to_beat() > _LEAST_MICROSECONDS and _may_win(p):
         yield scored(NAME, _plan, p, card, _features(p.transposed if _is_turned(p) else p, card))
 
 
