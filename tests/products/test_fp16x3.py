@@ -196,11 +196,15 @@ def test_nan_changes_no_bit_of_other_rows_and_columns(device):
     assert accepted and torch.equal(spoiled[1:, 1:], clean[1:, 1:])
 
 
-@pytest.mark.parametrize(("rows", "accepted"), [(96, True), (97, False)])
-def test_the_guard_refuses_rather_than_take_long(device, rows, accepted):
-    a, b = changed(torch.ones(rows, 64, device=device), (..., 40), 1e-12), torch.ones(64, 8, device=device)
-    result, verdict = run(DENSE, a, b)
-    assert verdict == accepted and (result == 63).all()
+@pytest.mark.parametrize(
+    ("rows", "k", "late", "accepted"),
+    [(40, 64, 0, True), (41, 64, 0, False), (41, 4100, 0, True), (20, 64, 8, True), (21, 64, 8, False)],
+)
+def test_the_guard_refuses_rather_than_take_long(device, rows, k, late, accepted):
+    """A row whose sample begins with eight zeros takes two rounds."""
+    a, b = changed(torch.ones(rows, k, device=device), (..., 40), 1e-12), torch.ones(k, 8, device=device)
+    result, verdict = run(DENSE, changed(a, (..., slice(late)), 0), b)
+    assert verdict == accepted and (result == k - 1 - late).all()
 
 
 @pytest.mark.parametrize(

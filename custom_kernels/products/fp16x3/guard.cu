@@ -5,9 +5,9 @@
 namespace trimat::fp16x3 {
 
 constexpr int kSide = 256;
-// A thread adds so many terms between two looks at its sum. It refuses rather than take more such rounds,
-// since a verdict that came later would make refused data slow.
-constexpr int kRound = 8, kMostRounds = 96;
+// A thread adds so many terms between two looks at its sum. A late verdict would make refused data slow, so
+// it refuses rather than take more such rounds than kRounds, or one for every kTermsPerRound of k.
+constexpr int kRound = 8, kRounds = 40, kTermsPerRound = 100;
 
 // This thread's row of a or of b.mT.
 struct Row {
@@ -40,7 +40,8 @@ struct Needy {
 
 // Whether the samples cover what the rows of one factor need, with this thread's row of the other factor.
 // `computed` is the band of the elements (row, other) that count. All threads must call it.
-TRIMAT_INLINE bool is_covered(const Row& row, const Row& other, Band computed, Needy& needy, int& rounds) {
+TRIMAT_INLINE bool is_covered(const Row& row, const Row& other, Band computed, Needy& needy,
+                              int& rounds_left) {
   if (!__syncthreads_or(row.needed > 0)) return true;
   if (threadIdx.x == 0) needy.count = 0;
   __syncthreads();
@@ -63,11 +64,11 @@ TRIMAT_INLINE bool is_covered(const Row& row, const Row& other, Band computed, N
     for (int i = 0; i < kSampled; ++i) {
       if (i % kRound == 0) {
         if (sum >= needed) break;
-        ++rounds;
+        --rounds_left;
       }
       sum = fmaf(needy.samples[place][i], own[i], sum);
     }
-    if (rounds > kMostRounds) return false;
+    if (rounds_left < 0) return false;
     if (sum < needed && computed.contains(needy.index[place], other.first + int(threadIdx.x))) return false;
   }
   return true;
@@ -85,8 +86,9 @@ extern "C" __global__ void __launch_bounds__(kSide)
   if (!args.result_band.touches(top, left, kSide, kSide)) return;
 
   const Row row = Row::of(args, 0, batch, top), col = Row::of(args, 1, batch, left);
-  int rounds = 0;
-  bool refuses = __syncthreads_or(!is_finite(row.needed) || !is_finite(col.needed));
+  int rounds = max(kRounds, args.k / kTermsPerRound);
+  const int least_rounds = __syncthreads_count(row.needed > 0) + __syncthreads_count(col.needed > 0);
+  bool refuses = __syncthreads_or(least_rounds > rounds || !is_finite(row.needed) || !is_finite(col.needed));
   if (!refuses) refuses = __syncthreads_or(!is_covered(row, col, args.result_band, needy, rounds));
   if (!refuses)
     refuses = __syncthreads_or(!is_covered(col, row, args.result_band.transposed(), needy, rounds));

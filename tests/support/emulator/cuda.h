@@ -110,7 +110,8 @@ inline int atomicMin(int* word, int x) {
 }
 
 #define __syncthreads() host::sync_block(__LINE__)
-#define __syncthreads_or host::any_in_block
+#define __syncthreads_count host::count_in_block
+#define __syncthreads_or(vote) bool(host::count_in_block(vote))
 #define __syncwarp host::sync_warp
 HOST_INLINE unsigned __ballot_sync(unsigned, bool vote) { return host::ballot(vote); }
 HOST_INLINE bool __any_sync(unsigned, bool vote) { return host::ballot(vote); }

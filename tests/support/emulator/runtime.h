@@ -29,7 +29,7 @@ void refuse();
 
 // `line` is 0 where threads may come from any.
 void sync_block(int line);
-bool any_in_block(bool vote);
+int count_in_block(bool vote);
 void sync_warp();
 void join_named_barrier(int index, int threads, bool waits);
 unsigned long long shuffle(unsigned long long offer, int lane);

@@ -90,7 +90,7 @@ struct Block {
   unsigned index;
   char* shared;
   Barrier barrier, named_barriers[16];
-  bool any;
+  int votes;
   unsigned cluster_arrivals;  // of its running threads, at any of its cluster's barriers so far
   Thread threads[1024];
   Warp warps[32];
@@ -242,11 +242,11 @@ void refuse() { refused = self().done = true, yield(); }
 void sync_block(int line) { wait_at(block->barrier, line); }
 void sync_warp() { wait_at(own_warp().barrier); }
 
-bool any_in_block(bool vote) {
-  sync_block(-1), block->any = false;
-  sync_block(-2), block->any |= vote;
+int count_in_block(bool vote) {
+  sync_block(-1), block->votes = 0;
+  sync_block(-2), block->votes += vote;
   sync_block(-3);
-  return block->any;
+  return block->votes;
 }
 
 void join_named_barrier(int index, int threads, bool waits) {
