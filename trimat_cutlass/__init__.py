@@ -20,7 +20,7 @@ from ._torch.inspection import explain, verify
 from ._torch.verification import Verification
 from .integrations.accelerate import accelerate, is_available
 
-__version__ = "0.8.0"
+__version__ = "0.9.0"
 
 __all__ = [
     "Explanation",
