@@ -192,7 +192,7 @@ TRIMAT_INLINE void for_each_square(Sums& sums, const ChunkD& chunk, int row, int
 
 // Scales the sums, and adds c.
 TRIMAT_INLINE void finish(Sums& sums, const Product& p, const ChunkD& c, int top, int left) {
-  const int lane = lane_index();
+  const int lane = late_lane_index();
   for_each_square(sums, c, top + lane / 4, left + lane % 4 * 2, [&](uint32 at, int first, float* x) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -238,7 +238,9 @@ TRIMAT_INLINE void mend(const Product& p, BatchIndex batch, const ChunkD& d, int
   for (int col = left; col < min(left + kCols, p.n); ++col) {
     if (is_suspect<In>(convert<float>(load_shared<Out>(d.at(row, col))), p, first + row, col)) {
       const float sum = float(matrix.plain_sum(first + row, col, {0, p.k}));
-      store_shared_if(true, d.at(row, col), matrix.finished(first + row, col, sum));
+      store_shared_if(true, d.at(row, col),
+                      Config::kHasC ? matrix.finished(opaque(first + row), col, sum)
+                                    : convert<Out>(float(p.alpha) * sum));
     }
   }
   __syncwarp();
@@ -288,7 +290,7 @@ extern "C" __global__ void __launch_bounds__(256, 2)
         accumulate<false>(sums, p, a, b, slab * kRows, left);
       const auto& all = reinterpret_cast<const float (&)[1][kRows * kCols / 32]>(sums);
       const bool is_spoiled = (Config::kTriangularB || kSame<In, float>) && has_suspects<true, true>(all, p);
-      finish(sums, p, of_c(), slab * kRows, left);
+      finish(sums, p, of_c(), slab * kRows, opaque(left));
       stage(sums, p, d, slab * kRows, left);
       if (is_spoiled) mend(p, batch, d, first, slab * kRows, left);
     }
