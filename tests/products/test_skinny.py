@@ -88,3 +88,20 @@ def test_lines_that_repeat_or_overlap(hopper, request):
         a = memory.as_strided((300, 40), strides, 1)
         out = torch.full((300, 24), NAN, dtype=BF16, device=hopper)
         assert_same(tc.gemm(a, b, out=out, kernel="sm80_skinny"), (a.double() @ b.double()).to(BF16), strides)
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90])
+def test_the_documented_factors_are_served_on_every_card(capability):
+    card = Card.typical(capability)
+    shapes = [
+        (BF16, 144, 144),
+        (BF16, 129, 159),
+        (BF16, 193, 95),
+        (BF16, 287, 1),
+        (BF16, 1, 287),
+        (F32, 65, 79),
+        (F32, 1, 143),
+    ]
+    for (dtype, n, k), layouts, placements in itertools.product(shapes, LAYOUTS, PLACEMENTS):
+        case = Case(dtype, OPERAND, n, 99999, k, layouts, placements)
+        assert PRODUCTS.choose(problem(case), card, "sm80_skinny").plan.main.shared_bytes <= card.shared_bytes
